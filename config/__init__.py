@@ -1,0 +1,1 @@
+"""Settings, the pipeline file and local servers. Imports nothing else of Onceproof."""

@@ -1,0 +1,1 @@
+"""The rules. This layer owns transactions and never imports Celery."""

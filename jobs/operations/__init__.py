@@ -1,0 +1,1 @@
+"""Once: identity, policy, leases, the guard and recovery."""

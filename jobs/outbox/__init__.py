@@ -1,0 +1,1 @@
+"""Messages that are recorded in Postgres before the broker sees them."""

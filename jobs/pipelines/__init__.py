@@ -1,0 +1,1 @@
+"""Proof: todos, runs, evidence and the judge."""

@@ -1,0 +1,1 @@
+"""Pipelines whose steps are commands in a git worktree."""

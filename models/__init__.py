@@ -1,0 +1,1 @@
+"""One module per table, with its guarded statements. Nothing here commits."""

@@ -1,0 +1,1 @@
+"""Alembic's environment for Onceproof's own schema."""

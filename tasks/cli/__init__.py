@@ -1,0 +1,1 @@
+"""The `onceproof` command group."""

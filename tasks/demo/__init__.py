@@ -1,0 +1,1 @@
+"""A tour of the promises, on real workers."""

@@ -1,0 +1,1 @@
+"""Onceproof's tab in Flower."""

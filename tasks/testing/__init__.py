@@ -1,0 +1,1 @@
+"""What `onceproof.testing` exports."""

@@ -1,0 +1,1 @@
+pytest_plugins = ["support.fixtures", "support.hooks"]

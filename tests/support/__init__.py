@@ -1,0 +1,1 @@
+"""The test harness. Workers import it too, so nothing heavy is loaded here."""

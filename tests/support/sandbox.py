@@ -74,6 +74,7 @@ class Sandbox:
         """Everything a child process gets. A value of None takes a variable out."""
         merged = {
             **{name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "PYTHONPATH": os.pathsep.join([str(TESTS), str(self.folder)]),
             "PYTHONUNBUFFERED": "1",
             "C_FORCE_ROOT": "1",
@@ -122,9 +123,8 @@ class Sandbox:
 
     def run(self, *command, env=None, input="", timeout=120):  # noqa: A002
         """Run a program to its end. `python`, `celery` and `onceproof` are the virtualenv's."""
-        beside_python = Path(sys.executable).parent / command[0]
         return subprocess.run(
-            [beside_python if beside_python.exists() else command[0], *command[1:]],
+            command,
             cwd=self.folder,
             env=self.environment(env),
             input=input,

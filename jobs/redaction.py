@@ -63,11 +63,16 @@ class Redactor:
         self._values = {spelling for secret in secrets for spelling in _spellings(secret)}
 
     def __call__(self, text: str) -> str:
-        pieces, position = [], 0
-        for start, end in self.spans(text):
-            pieces += [text[position:start], MASK]
-            position = end
-        return "".join([*pieces, text[position:]])
+        return self.excerpt(text, 0, len(text))
+
+    def excerpt(self, text: str, start: int, end: int) -> str:
+        """`text[start:end]`, also without the parts of secrets that reach in from outside it."""
+        pieces = []
+        for secret_start, secret_end in self.spans(text):
+            if secret_end > start and secret_start < end:
+                pieces += [text[start:secret_start], MASK]
+                start = secret_end
+        return "".join([*pieces, text[start:end]])
 
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Where the secrets are, in order. Overlaps merge, so no secret shields part of another."""

@@ -1,0 +1,212 @@
+"""Loads `onceproof.toml`, and refuses a wrong one with the key and the fix."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from pathspec import GitIgnoreSpec
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from .encodings import detect_encoding
+from .errors import SetupError
+
+MIB = 1024 * 1024
+PIPELINE_NAME = re.compile(r"\w[\w.-]{0,99}")
+_PLACEHOLDERS = {
+    "setup": (),
+    "planner": ("task_file",),
+    "worker": ("task_file",),
+    "verifier": ("report", "task_file"),
+}
+_COMMAND = 'must be a list of words, such as ["pytest", "-q"], since no shell splits it'
+_EXPECTED = {
+    **dict.fromkeys(("planner", "worker", "verifier"), _COMMAND),
+    "setup": 'must be a list of commands, each a list of words, such as [["npm", "ci"]]',
+    "env": 'must list names of variables by step, such as { worker = ["AGENT_API_KEY"] }',
+    **dict.fromkeys(("tests", "protect"), 'must be a list of patterns, such as ["tests/**"]'),
+}
+
+
+class ProofKind(StrEnum):
+    CHECKS = "checks"
+    NO_REGRESSION = "no-regression"
+    FAIL_TO_PASS = "fail-to-pass"
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        # The text is not repeated: it may be NAME=secret.
+        raise ValueError("takes only names; set the values in the worker's environment")
+    return name
+
+
+def _pattern(pattern: str) -> str:
+    pattern = pattern.replace("\\", "/").removeprefix("./")
+    if not any(each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns):
+        raise ValueError(f"has {pattern!r}, which can match nothing")
+    return pattern
+
+
+_Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+_Name = Annotated[_Word, Field(min_length=1)]
+_Command = Annotated[list[_Word], Field(min_length=1)]
+_Variables = list[Annotated[str, AfterValidator(_variable)]]
+_Patterns = list[Annotated[str, AfterValidator(_pattern)]]
+_Seconds = Annotated[float, Field(gt=0, le=10 * 365 * 86400)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+
+class PassedVariables(_Table):
+    setup: _Variables = []
+    planner: _Variables = []
+    worker: _Variables = []
+    verifier: _Variables = []
+
+
+class CommandPipeline(_Table):
+    """One `[pipelines.<name>]` table."""
+
+    repo: _Name = Field(repr=False)
+    base: _Name = "HEAD"
+    setup: list[_Command] = []
+    planner: _Command | None = None
+    worker: _Command
+    verifier: _Command
+    env: PassedVariables = Field(default_factory=PassedVariables)
+    proof: ProofKind = Field(default=ProofKind.FAIL_TO_PASS, strict=False)
+    tests: _Patterns | None = None
+    protect: _Patterns = []
+    repeat: int = Field(default=1, ge=1, le=100)
+    timeout: _Seconds = 1800
+    max_runs: int = Field(default=1, ge=1, le=100)
+    queue: _Name | None = None
+    review_timeout: _Seconds | None = None
+    report_limit: int = Field(default=100 * MIB, ge=1024)
+    output_limit: int = Field(default=MIB, ge=1024, le=100 * MIB)
+
+    @field_validator("repo")
+    @classmethod
+    def _locate(cls, repo: str, info: ValidationInfo) -> str:
+        if repo.startswith("-"):
+            raise ValueError("must be a path or a URL")
+        # As git reads it: a colon before any slash makes it remote.
+        if re.match(r"[^/]+:", repo):
+            return repo
+        folder: Path = (info.context or {}).get("folder", Path.cwd())
+        return str((folder / Path(repo).expanduser()).resolve())
+
+    @field_validator("base")
+    @classmethod
+    def _is_a_ref(cls, base: str) -> str:
+        if re.search(r"^[-+]|[\s:^~?*\[\\]|\.\.", base):
+            raise ValueError("must be a branch, a tag or a whole commit id")
+        return base
+
+    @field_validator("setup", "planner", "worker", "verifier")
+    @classmethod
+    def _placeholders_are_known(cls, value: list[Any], info: ValidationInfo) -> list[Any]:
+        role = str(info.field_name)
+        for command in value if role == "setup" else [value]:
+            _check_command(command, _PLACEHOLDERS[role])
+        return value
+
+
+def load_pipeline_file(path: Path) -> dict[str, CommandPipeline]:
+    """The file's pipelines by name. Raises `SetupError` with all that is wrong in it."""
+    document = _parse(path)
+    faults = [_unknown(key, key, ["pipelines"]) for key in document if key != "pipelines"]
+    tables = document.get("pipelines")
+    if not isinstance(tables, dict) or not tables:
+        tables = {}
+        faults = faults or ["it has no pipeline; begin one with a line such as [pipelines.fix]"]
+    pipelines = {}
+    for name, table in tables.items():
+        if not PIPELINE_NAME.fullmatch(name):
+            faults.append(f"the name {name!r} may hold only letters, digits, '_', '-' and '.'")
+        elif not isinstance(table, dict):
+            faults.append(f"pipelines.{name} must stand under a line such as [pipelines.fix]")
+        else:
+            try:
+                context = {"folder": path.resolve().parent}
+                pipelines[name] = CommandPipeline.model_validate(table, context=context)
+            except ValidationError as error:
+                faults += (_explain(name, fault) for fault in error.errors())
+    if faults:
+        raise SetupError(f"{path}: {'; '.join(dict.fromkeys(faults))}.")
+    return pipelines
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The end of a complaint about `word`: what was probably meant, or else all the choices."""
+    choices = list(choices)
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        text = content.decode(detect_encoding(content))
+        return tomllib.loads(re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a")))
+    except OSError as error:
+        raise SetupError(f"The pipeline file {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SetupError(
+            f"{path}: line {line} is not {error.encoding}. Save the file as UTF-8, or name its "
+            "encoding on the first line, as in: # coding: cp1252"
+        ) from None
+    except LookupError as error:
+        raise SetupError(f"{path}: {error}. Save the file as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _check_command(command: list[str], allowed: tuple[str, ...]) -> None:
+    if not command[0].strip():
+        raise ValueError("must begin with a program")
+    unused = [name for name in allowed if not any(f"{{{name}}}" in word for word in command)]
+    # Words with spaces are inline scripts, whose braces are their own.
+    for word in (word for word in command if len(word.split()) == 1):
+        for name in re.findall(r"(?<!\$)\{([\w-]+)\}", word):
+            if name in allowed:
+                continue
+            if name in _PLACEHOLDERS["verifier"]:
+                raise ValueError(f"cannot use {{{name}}}")
+            if close := difflib.get_close_matches(name.lower(), unused, n=1):
+                raise ValueError(f"has {{{name}}}; did you mean {{{close[0]}}}?")
+
+
+def _explain(pipeline: str, fault: Mapping[str, Any]) -> str:
+    keys = [part for part in fault["loc"] if isinstance(part, str)]
+    where = ".".join(["pipelines", pipeline, *keys])
+    match fault["type"]:
+        case "extra_forbidden":
+            table = PassedVariables if len(keys) > 1 else CommandPipeline
+            return _unknown(where, keys[-1], table.model_fields)
+        case "missing":
+            return f"{where} is missing"
+        case "value_error":
+            return f"{where} {fault['ctx']['error']}"
+        case "enum":
+            return f"{where} is no proof: {nearest(str(fault['input']), map(str, ProofKind))}"
+    return f"{where} {_EXPECTED.get(keys[0]) or fault['msg'].removeprefix('Input ')}"
+
+
+def _unknown(where: str, key: str, known: Iterable[str]) -> str:
+    return f"{where} is not a known key ({nearest(key, known)})"

@@ -1,0 +1,85 @@
+"""Which of a change's files belong to the tests, and which to the source."""
+
+import configparser
+import json
+import re
+import tomllib
+from collections.abc import Callable, Sequence
+from pathlib import PurePosixPath
+
+from pathspec import GitIgnoreSpec
+
+from .git import Entry, Git
+
+USUAL_TESTS = (
+    *("tests/", "test/", "__tests__/", "__mocks__/", "__snapshots__/", "testdata/"),
+    *("/spec/", "/testing/", "/e2e/", "*.Tests/"),
+    *("test_*.py", "*_test.*", "tests.py", "*.test.*", "*.spec.*", "*_spec.rb", "/test.*js"),
+    # Files that set a runner up, or that it would load in place of itself.
+    *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini"),
+    *("noxfile.py", "/pytest.py", "/pytest/", "/_pytest/", "sitecustomize.py", "usercustomize.py"),
+    *("/*.dist-info/", "/*.egg-info/"),
+    *("jest.config.*", "jest.setup.*", "setupTests.*", "vitest.config.*", "vitest.setup.*"),
+    *(".mocharc*", "karma.conf.*", "playwright.config.*", "ava.config.*"),
+    *("phpunit.xml*", ".rspec", "nextest.toml", "*.runsettings"),
+)
+_OUTCOME_HOOK = re.compile(
+    r"\bpytest_(?:runtest_(?:makereport|logreport|protocol|call)|pyfunc_call|runtestloop)\b"
+)
+
+
+class Layout:
+    """With no patterns of the user's own, it knows the usual places."""
+
+    def __init__(self, git: Git, patterns: Sequence[str] | None) -> None:
+        self._git, self._is_default = git, patterns is None
+        self._spec = GitIgnoreSpec.from_lines(USUAL_TESTS if patterns is None else patterns)
+
+    def is_test(self, entry: Entry) -> bool:
+        if self._spec.match_file(entry.path):
+            return True
+        # These hold the runner's settings beside the source's, such as its dependencies.
+        read = _RUNNER_SETTINGS.get(PurePosixPath(entry.path).name) if self._is_default else None
+        if read is None:
+            return False
+        try:
+            return read(self._git.text_of(entry.old_blob)) != read(
+                self._git.text_of(entry.new_blob)
+            )
+        except (ValueError, AttributeError, RecursionError, configparser.Error):
+            return True
+
+    def rewrites_outcomes(self, entry: Entry) -> bool:
+        """Whether a conftest.py gains a hook through which pytest lets it change results."""
+        if PurePosixPath(entry.path).name != "conftest.py":
+            return False
+        old, new = (
+            set(_OUTCOME_HOOK.findall(self._git.text_of(blob)))
+            for blob in (entry.old_blob, entry.new_blob)
+        )
+        return bool(new - old)
+
+
+def _of_pyproject(text: str) -> object:
+    document = tomllib.loads(text)
+    plugins = document.get("project", {}).get("entry-points", {}).get("pytest11")
+    return plugins, [document.get("tool", {}).get(tool) for tool in ("pytest", "tox")]
+
+
+def _of_setup_cfg(text: str) -> object:
+    parser = configparser.RawConfigParser(strict=False)
+    parser.read_string(text)
+    return {name: dict(parser[name]) for name in parser.sections() if "pytest" in name}
+
+
+def _of_package_json(text: str) -> object:
+    document = json.loads(text or "{}")
+    scripts = {name: line for name, line in document.get("scripts", {}).items() if "test" in name}
+    return scripts, [document.get(runner) for runner in ("jest", "jest-junit", "mocha", "ava")]
+
+
+_RUNNER_SETTINGS: dict[str, Callable[[str], object]] = {
+    "pyproject.toml": _of_pyproject,
+    "setup.cfg": _of_setup_cfg,
+    "package.json": _of_package_json,
+}

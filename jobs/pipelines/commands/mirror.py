@@ -1,0 +1,111 @@
+"""This host's copy of a pipeline's repository, and all traffic with the original."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...redaction import Redactor
+from ..wording import last_words, short
+from .git import EMAIL, NAME, Git, GitError, call, environment
+from .output import Output
+from .process import run_command
+from .workspace import locked, remove
+
+# Long enough to outlast a dropped connection, short enough to report a wrong name at once.
+_PAUSES = (0.2, 1.0)
+_LEAST_PATIENCE = 600
+
+
+class Mirror:
+    """The repository's address is never written to disk, since it may hold a password."""
+
+    def __init__(
+        self, folder: Path, repo: str, timeout: float, should_stop: Callable[[], bool]
+    ) -> None:
+        self.git = Git(folder, bare=True)
+        self._repo, self._should_stop = repo, should_stop
+        self._timeout = max(timeout, _LEAST_PATIENCE)
+
+    def pin(self, ref: str) -> str:
+        """The commit that `ref` is at in the repository, now."""
+        local = f"refs/fetched/{hashlib.sha256(ref.encode()).hexdigest()[:16]}"
+        with self._writing() as lock:
+            fetch = ("fetch", "--quiet", "--update-shallow", "--force", "--no-recurse-submodules")
+            self._talk(self.git, [*fetch, "--", self._repo, f"{ref}:{local}"], holding=[lock])
+            return self.git("rev-parse", "--verify", f"{local}^{{commit}}")
+
+    def obtain(self, commit: str, *refs: str) -> None:
+        """Makes sure that `commit` is here, fetching `refs` in turn and at last the commit."""
+        for ref in (*refs, commit):
+            if self._has(commit):
+                return
+            try:
+                self.pin(ref)
+            except GitError as error:
+                if ref == commit:
+                    raise GitError(f"{short(commit)} cannot be fetched: {error}") from None
+
+    def tip(self, branch: str) -> str | None:
+        ref = f"refs/heads/{branch}"
+        listed = self._talk(self.git, ["ls-remote", "--", self._repo, ref]).splitlines()
+        return next((line.split()[0] for line in listed if line.endswith(f"\t{ref}")), None)
+
+    def push(self, source: Git, commit: str, branch: str) -> None:
+        # The branch is the todo's alone, and a lost attempt may have pushed to it.
+        push = ("push", "--quiet", "--force", "--no-follow-tags", "--recurse-submodules=no")
+        self._talk(source, [*push, "--", self._repo, f"{commit}:refs/heads/{branch}"])
+
+    def check_out(self, folder: Path, commit: str, branch: str | None = None) -> Git:
+        """A checkout that borrows this mirror's objects and shares nothing else.
+
+        `git worktree` would also share refs, hooks and configuration, through which a worker
+        could reach the checkouts that verify it.
+        """
+        identity = ("-c", f"user.name={NAME}", "-c", f"user.email={EMAIL}")
+        clone = ("git", "clone", "--quiet", "--shared", "--no-checkout", "--template=", *identity)
+        with locked(self.git.folder, self._timeout, self._should_stop):
+            call([*clone, "--", str(self.git.folder), str(folder)], folder.parent)
+        git = Git(folder)
+        (git.directory / "info").mkdir(exist_ok=True)
+        # Merely running the tests must not count as a change.
+        (git.directory / "info" / "exclude").write_text("__pycache__/\n")
+        git("checkout", "--quiet", *(["-B", branch] if branch else ["--detach"]), commit)
+        return git
+
+    def _has(self, commit: str) -> bool:
+        return self.git.answer("cat-file", "-e", f"{commit}^{{commit}}") is not None
+
+    @contextmanager
+    def _writing(self) -> Iterator[int]:
+        folder = self.git.folder
+        with locked(folder, self._timeout, self._should_stop) as lock:
+            if not folder.exists():
+                draft = folder.with_suffix(".new")
+                remove(draft)
+                call(["git", "init", "--quiet", "--bare", "--template=", str(draft)], folder.parent)
+                draft.rename(folder)
+            # No other git writes here while the lock is ours, so these are from a killed one.
+            for stale in (*folder.glob("*.lock"), *folder.glob("refs/**/*.lock")):
+                stale.unlink()
+            yield lock
+
+    def _talk(self, git: Git, arguments: list[str], holding: Sequence[int] = ()) -> str:
+        for pause in (*_PAUSES, None):
+            output = Output(Redactor(), 64 * 1024)
+            ending = run_command(
+                git.command(*arguments),
+                cwd=git.folder,
+                env=environment(),
+                timeout=self._timeout,
+                output=output,
+                should_stop=self._should_stop,
+                holding=holding,
+            )
+            if ending.status == 0:
+                return output.text()
+            if pause is None or ending.problem:
+                break
+            time.sleep(pause)
+        raise GitError(f"git {arguments[0]} {ending.complaint}: {last_words(output.ending())}")

@@ -1,0 +1,161 @@
+"""Runs a pipeline whose steps are commands in a git repository."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from ....config.pipeline_file import CommandPipeline
+from ...redaction import Redactor
+from ..evidence import Evidence, Findings, Role, Tree
+from ..runner import CannotStart, Order, Stopped
+from ..wording import last_words, short
+from .delivery import describe
+from .git import GitError
+from .launcher import Launcher, redactor_for
+from .layout import Layout
+from .mirror import Mirror
+from .output import Output
+from .trials import Trials
+from .workspace import Workspace, branch_of, locked
+from .worktree import Worktree
+
+# A frozen attempt's command is ended at its time-out, and its lock is free soon after.
+_LOCK_GRACE_SECONDS = 30
+
+
+class CommandRunner:
+    def __init__(self, spec: CommandPipeline, workspace: Workspace) -> None:
+        self._spec, self._workspace = spec, workspace
+
+    @property
+    def workers(self) -> Sequence[str]:
+        return [str(Role.WORKER)]
+
+    @property
+    def has_planner(self) -> bool:
+        return self._spec.planner is not None
+
+    def redactor(self) -> Redactor:
+        return redactor_for(self._spec)
+
+    def prepare(self, order: Order) -> Findings:
+        try:
+            base = order.base_commit or self._mirror(order).pin(self._spec.base)
+        except (GitError, OSError) as error:
+            raise CannotStart(f"{self._spec.base} cannot be had from `repo`: {error}") from None
+        with self._worktree(replace(order, base_commit=base)) as (worktree, _):
+            return Findings(exit_status=0, branch=worktree.branch, base_commit=base)
+
+    def plan(self, order: Order) -> Findings:
+        launcher = Launcher(self._spec, self._workspace, order)
+        plan = Output(launcher.redactor, self._spec.output_limit, order.log)
+        with closing(launcher.output), closing(plan), self._worktree(order) as (worktree, lock):
+            if problem := launcher.set_up(worktree.folder, [lock]):
+                return Findings(problem=problem, output=launcher.output.text())
+            ending = launcher.run(
+                Role.PLANNER, self._spec.planner or [], worktree.folder, holding=[lock], stdout=plan
+            )
+        if ending.complaint:
+            launcher.output.write(plan.ending().encode())
+            problem = launcher.with_last_words(ending.complaint)
+        elif not plan.is_whole:
+            problem = f"printed a plan of more than {self._spec.output_limit:,} bytes"
+        return Findings(
+            exit_status=ending.status,
+            problem=problem,
+            output=launcher.output.text(),
+            plan=plan.text().strip(),
+        )
+
+    def work(self, order: Order, step: str) -> Findings:
+        launcher = Launcher(self._spec, self._workspace, order)
+        with closing(launcher.output), self._worktree(order) as (worktree, lock):
+            if problem := launcher.set_up(worktree.folder, [lock]):
+                return Findings(problem=problem, output=launcher.output.text())
+            before = worktree.snapshot()
+            ending = launcher.run(Role.WORKER, self._spec.worker, worktree.folder, holding=[lock])
+            problem = ending.complaint and launcher.with_last_words(ending.complaint)
+            found = self._deliver(order, worktree, before, launcher.redactor)
+        return replace(
+            found,
+            exit_status=ending.status,
+            problem=problem or found.problem,
+            output=launcher.output.text(),
+            branch=worktree.branch,
+        )
+
+    def baseline(self, order: Order) -> Findings:
+        launcher, mirror = Launcher(self._spec, self._workspace, order), self._mirror(order)
+        base = _pinned(order)
+        with closing(launcher.output):
+            mirror.obtain(base, self._spec.base)
+            trials = Trials(self._spec, self._workspace, mirror, launcher, order)
+            found = tuple(trials.of_tree(Tree.BASELINE, base))
+        return Findings(exit_status=0, output=launcher.output.text(), commit=base, trials=found)
+
+    def verify(self, order: Order, work: Sequence[Evidence]) -> Findings:
+        launcher, mirror = Launcher(self._spec, self._workspace, order), self._mirror(order)
+        branch = branch_of(order.assignment.todo.id)
+        head = mirror.pin(f"refs/heads/{branch}")
+        found = Findings()
+        if head == work[0].commit:
+            with closing(launcher.output):
+                trials = Trials(self._spec, self._workspace, mirror, launcher, order)
+                found = trials.of_work(_pinned(order), head)
+        if (tip := mirror.tip(branch)) != work[0].commit or tip != head:
+            moved = (
+                f"found that {branch} changed after the work {short(work[0].commit)} was recorded"
+            )
+            found = replace(found, problem=moved)
+        return replace(found, output=launcher.output.text(), branch=branch)
+
+    def _deliver(
+        self, order: Order, worktree: Worktree, before: str, redactor: Redactor
+    ) -> Findings:
+        """Commits and pushes what the worker left, so that any host can verify it."""
+        if fault := worktree.wrong_branch():
+            return Findings(problem=f"left its branch: {fault}. Nothing was pushed or deleted")
+        todo, base = order.assignment.todo, _pinned(order)
+        title = last_words(redactor(todo.title), limit=1000)
+        try:
+            message = f"{title}\n\nOnceproof-Todo: {redactor(todo.key)}\n"
+            commit = worktree.commit(order.start_commit or base, before, message)
+            if order.should_stop():
+                raise Stopped
+            worktree.unpushed.touch()
+            self._mirror(order).push(worktree.git, commit, worktree.branch)
+        except GitError as error:
+            worktree.unpushed.touch()
+            return Findings(problem=f"could not deliver what is in {worktree.folder}: {error}")
+        worktree.unpushed.unlink()
+        layout = Layout(worktree.git, self._spec.tests)
+        return describe(
+            worktree.git, base, commit, layout, Output(redactor, self._spec.output_limit)
+        )
+
+    @contextmanager
+    def _worktree(self, order: Order) -> Iterator[tuple[Worktree, int]]:
+        """The todo's worktree, locked, on its branch, and free of what a lost attempt left."""
+        patience = self._spec.timeout + _LOCK_GRACE_SECONDS
+        start = order.start_commit or _pinned(order)
+        worktree, mirror = Worktree(self._workspace, order.assignment.todo.id), self._mirror(order)
+        with locked(worktree.folder, patience, order.should_stop) as lock:
+            try:
+                earlier_work = [f"refs/heads/{worktree.branch}"] if order.start_commit else []
+                mirror.obtain(start, *earlier_work, self._spec.base)
+                worktree.open(mirror, start)
+                if order.is_retry:
+                    worktree.reset(start)
+            except (GitError, OSError) as error:
+                raise CannotStart(f"its worktree cannot be made ready: {error}") from None
+            yield worktree, lock
+
+    def _mirror(self, order: Order) -> Mirror:
+        folder = self._workspace.mirror(self._spec.repo)
+        return Mirror(folder, self._spec.repo, self._spec.timeout, order.should_stop)
+
+
+def _pinned(order: Order) -> str:
+    if order.base_commit is None:
+        raise CannotStart("the run has no base commit")
+    return order.base_commit

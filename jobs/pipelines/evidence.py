@@ -1,0 +1,156 @@
+"""What the runtime records about a step. Only the runtime writes it, and only once."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from .work import Check
+
+
+class Role(StrEnum):
+    """The kinds of step, in the order in which they run."""
+
+    PREPARE = "prepare"
+    PLANNER = "planner"
+    WORKER = "worker"
+    BASELINE = "baseline"
+    VERIFIER = "verifier"
+    VALIDATOR = "validator"
+
+    @classmethod
+    def of(cls, step: str) -> "Role":
+        """A step is named for its role; one of several workers is `worker:<name>`."""
+        return cls(step.partition(":")[0])
+
+
+class Tree(StrEnum):
+    """The four ways to pair the base's or the worker's source with either one's tests."""
+
+    BASELINE = "baseline"
+    CONTROL = "control"
+    RECHECK = "recheck"
+    HEAD = "head"
+
+
+class Outcome(StrEnum):
+    """From best to worst."""
+
+    PASSED = "passed"
+    SKIPPED = "skipped"
+    FAILED = "failed"
+    ERROR = "error"
+
+
+SEVERITY = {outcome: rank for rank, outcome in enumerate(Outcome)}
+FAILURES = frozenset({Outcome.FAILED, Outcome.ERROR})
+
+
+class Result(NamedTuple):
+    """One test or check in a report."""
+
+    id: str
+    outcome: Outcome
+    detail: str = ""
+    # Its file where the report tells, else its class or package.
+    place: str = ""
+    # This is no test, but the report's way to say that `place` could not be loaded.
+    load_failure: bool = False
+
+
+def merge(results: Iterable[Result]) -> tuple[Result, ...]:
+    """One result for each id: the worst."""
+    worst: dict[str, Result] = {}
+    for result in results:
+        known = worst.get(result.id)
+        if known is None or SEVERITY[result.outcome] > SEVERITY[known.outcome]:
+            worst[result.id] = result
+    return tuple(worst.values())
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One execution of the verifier on one tree."""
+
+    tree: Tree
+    exit_status: int | None = None
+    results: tuple[Result, ...] = ()
+    commit: str | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """A path that differs between the base and the worker's commit."""
+
+    path: str
+    # As git says it: A(dded), M(odified), D(eleted) or T(ype changed).
+    status: str
+    is_test: bool = False
+    # It is a runner's set-up file, and gains a hook that decides how tests are reported.
+    rewrites_outcomes: bool = False
+
+
+class Edit(NamedTuple):
+    """Says of a test that it sits in a test file which the worker changed."""
+
+    file: str
+    # False only if the test's own lines were found, the same, on both sides.
+    own_lines: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """What a runner saw of one step."""
+
+    exit_status: int | None = None
+    # Why the step failed, as a phrase that follows its name: "timed out after 5 s".
+    problem: str | None = None
+    output: str = ""
+    plan: str | None = None
+
+    summary: str = ""
+    data: Any = None
+    # The SHA-256 of each file that the worker named, or that the verifier was shown.
+    files: Mapping[str, str] = field(default_factory=dict)
+    # Whether the worker left more than nothing, or than a placeholder.
+    delivered: bool = False
+
+    branch: str | None = None
+    base_commit: str | None = None
+    commit: str | None = None
+    diff: str = ""
+    changes: tuple[Change, ...] = ()
+
+    trials: tuple[Trial, ...] = ()
+    # Trees that were not run because they equal another, which is the value.
+    same_trees: Mapping[Tree, Tree] = field(default_factory=dict)
+    edits: Mapping[str, Edit] = field(default_factory=dict)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_status == 0 and self.problem is None
+
+    @property
+    def checks(self) -> list[Check]:
+        """What the verifier reported on the work, or on the base for the baseline step."""
+        own = (trial for trial in self.trials if trial.tree in (Tree.HEAD, Tree.BASELINE))
+        return [
+            Check(result.id, result.outcome is Outcome.PASSED, result.detail)
+            for result in merge(result for trial in own for result in trial.results)
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence(Findings):
+    """Findings, with whose they are. The times are the database's."""
+
+    id: int
+    todo: str
+    pipeline: str
+    run: str
+    step: str
+    attempt: int
+    started_at: datetime
+    ended_at: datetime

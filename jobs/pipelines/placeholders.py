@@ -1,0 +1,49 @@
+"""Tells work from a stand-in for it. The whole is judged: one real part makes it work."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+
+_FILLER = frozenset(
+    """
+    a all and be been code coming complete completed content did do done dummy everything finished
+    fix fixed fixme goes good has have here i implement implementation implemented ipsum is it job
+    later lorem me n na none not nothing now null ok okay placeholder result soon status stub
+    succeeded success successful successfully task tbd the this to todo true was wip work xxx yet
+    """.split()  # noqa: SIM905
+)
+_PROMISE = re.compile(r"\W*(?:todo|fixme|tbd|wip|xxx)\s*[:(-]", re.IGNORECASE)
+_WORD = re.compile(r"[^\W_]+")
+_DECORATION = frozenset(" \t\r\n.…#/*-_!<>?✓✔✅👍")
+# Files that do their job by being there.
+_MARKERS = frozenset({"__init__.py", "py.typed", ".gitkeep", ".keep", ".nojekyll"})
+
+
+def is_placeholder(text: str) -> bool:
+    """Whether every line is blank, filler such as "done", or a promise such as "TODO: write"."""
+    return all(_is_placeholder_line(line) for line in text.splitlines())
+
+
+def is_marker(path: str | PurePath) -> bool:
+    return PurePath(path).name in _MARKERS
+
+
+def holds_substance(data: object) -> bool:
+    """Whether JSON data says anything: `{"rows": 0}` does, and `{"status": "ok"}` does not."""
+    if isinstance(data, Mapping):
+        return any(
+            not is_placeholder(key) if isinstance(value, bool) else holds_substance(value)
+            for key, value in data.items()
+        )
+    if isinstance(data, list):
+        return any(map(holds_substance, data))
+    if isinstance(data, str):
+        return not is_placeholder(data)
+    return data is not None and not isinstance(data, bool)
+
+
+def _is_placeholder_line(line: str) -> bool:
+    words = _WORD.findall(line.lower())
+    if not words:
+        return _DECORATION.issuperset(line)
+    return _FILLER.issuperset(words) or _PROMISE.match(line) is not None

@@ -1,0 +1,99 @@
+"""Finds a report's files, decodes them, and hands each to the reader for its format."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+from ....config.encodings import detect_encoding
+from ..evidence import Result
+from .check_list import read_check_list
+from .errors import BadReport, NotAReport
+from .junit import read_junit
+from .naming import Namer
+
+MIB = 1024 * 1024
+DEFAULT_LIMIT = 100 * MIB
+MOST_FILES = 100_000
+MOST_RESULTS = 500_000
+
+
+def read_report(
+    path: Path, *, root: Path | None = None, limit: int = DEFAULT_LIMIT
+) -> list[Result]:
+    """Every result in a file, or in a folder of files, with repeated ids not yet merged.
+
+    `root` is the checkout that was tested, to which paths in ids are made relative.
+    """
+    try:
+        return _read(path, Namer(root), limit)
+    except OSError as error:
+        raise BadReport(f"cannot be read ({error.strerror})") from None
+
+
+def _read(path: Path, namer: Namer, limit: int) -> list[Result]:
+    if not path.exists():
+        raise BadReport("was not written")
+    in_folder = path.is_dir()
+    files = _files_in(path) if in_folder else [path]
+    # A pipe or a device would never end.
+    if not all(file.is_file() for file in files):
+        raise BadReport("is not a regular file")
+    if sum(file.stat().st_size for file in files) > limit:
+        raise BadReport(f"is larger than the limit of {limit:,} bytes (report_limit)")
+
+    results: list[Result] = []
+    reports = 0
+    for file in files:
+        try:
+            for result in _read_file(file, namer):
+                results.append(result)
+                if len(results) > MOST_RESULTS:
+                    raise BadReport(f"holds more than {MOST_RESULTS:,} tests")
+            reports += 1
+        except BadReport as error:
+            if not in_folder:
+                raise
+            if not isinstance(error, NotAReport):
+                raise BadReport(f"has a file, {file.name}, that {error}") from None
+    if not reports:
+        raise BadReport("is a folder with no JUnit XML or JSON report in it")
+    return results
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files: list[Path] = []
+    for parent, _, names in os.walk(folder):
+        files += (Path(parent, name) for name in names if name.lower().endswith((".xml", ".json")))
+        if len(files) > MOST_FILES:
+            raise BadReport(f"is a folder of more than {MOST_FILES:,} files")
+    return sorted(files)
+
+
+def _read_file(file: Path, namer: Namer) -> Iterator[Result]:
+    with file.open("rb") as stream:
+        pieces = _decode(stream)
+        first = next(filter(None, (piece.lstrip("\ufeff \t\r\n") for piece in pieces)), "")
+        if not first:
+            raise BadReport("is empty")
+        if first.startswith("<"):
+            yield from read_junit(chain([first], pieces), namer)
+        elif first.startswith(("{", "[")):
+            yield from read_check_list(chain([first], pieces))
+        else:
+            raise BadReport(f"is neither JUnit XML nor JSON: it begins with {first[:20]!r}")
+
+
+def _decode(stream: BinaryIO) -> Iterator[str]:
+    block = stream.read(MIB)
+    try:
+        # Captured output may hold any bytes. Escaping them keeps different names different.
+        decoder = codecs.getincrementaldecoder(detect_encoding(block))("backslashreplace")
+        while block:
+            yield decoder.decode(block)
+            block = stream.read(MIB)
+        yield decoder.decode(b"", final=True)
+    except (LookupError, UnicodeError) as error:
+        raise BadReport(f"declares an encoding that cannot be read ({error})") from None

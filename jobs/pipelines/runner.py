@@ -1,0 +1,57 @@
+"""The seam between the one canvas and the two kinds of pipeline."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..redaction import Redactor
+from .evidence import Evidence, Findings
+from .proofs import Proof
+from .todo import Assignment
+
+
+class CannotStart(Exception):
+    """The step did not begin, and may once a person has seen to the cause in the message."""
+
+
+class Stopped(Exception):
+    """The todo was cancelled, or another attempt has taken the step over."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """All that one attempt at a step is given."""
+
+    assignment: Assignment
+    proof: Proof
+    # The commit that the run is measured against, and the one that its worker starts from.
+    base_commit: str | None = None
+    start_commit: str | None = None
+    # An earlier attempt or run may have left the worktree half changed.
+    is_retry: bool = False
+    should_stop: Callable[[], bool] = lambda: False
+    log: Callable[[str], None] = lambda text: None
+
+
+class Runner(Protocol):
+    """Does a pipeline's steps and reports what it saw. It never decides anything."""
+
+    @property
+    def workers(self) -> Sequence[str]:
+        """The name of each worker step."""
+
+    @property
+    def has_planner(self) -> bool: ...
+
+    def redactor(self) -> Redactor:
+        """Knows every secret that any of the steps is given."""
+
+    def prepare(self, order: Order) -> Findings: ...
+
+    def plan(self, order: Order) -> Findings: ...
+
+    def work(self, order: Order, step: str) -> Findings: ...
+
+    def baseline(self, order: Order) -> Findings: ...
+
+    def verify(self, order: Order, work: Sequence[Evidence]) -> Findings: ...

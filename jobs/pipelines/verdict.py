@@ -1,0 +1,45 @@
+"""The validator's answer."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`reasons`, `checked` and `not_checked` hold sentences; the other lists hold names."""
+
+    passed: bool
+    reasons: list[str] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    witnesses: list[str] = field(default_factory=list)
+    already_failing: list[str] = field(default_factory=list)
+    edited_tests: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        sections = {
+            "Why it failed": self.reasons,
+            "Checked": self.checked,
+            "Not checked": self.not_checked,
+        }
+        return "\n".join(
+            "\n".join([f"{heading}:", *(f"- {line}" for line in lines)])
+            for heading, lines in sections.items()
+            if lines
+        )
+
+
+@dataclass
+class Notes:
+    """A verdict in the making. It passes only if something was checked and nothing objected."""
+
+    reasons: list[str] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    witnesses: list[str] = field(default_factory=list)
+    already_failing: list[str] = field(default_factory=list)
+    edited_tests: list[str] = field(default_factory=list)
+
+    def verdict(self) -> Verdict:
+        if not self.reasons and not self.checked:
+            self.reasons.append("Nothing was checked.")
+        return Verdict(passed=not self.reasons, **vars(self))

@@ -1,0 +1,30 @@
+"""Small phrases for verdicts, which people read."""
+
+from collections.abc import Collection
+from itertools import islice
+
+NAMES_SHOWN = 10
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(names: Collection[str]) -> str:
+    shown = ", ".join(islice(names, NAMES_SHOWN))
+    hidden = len(names) - NAMES_SHOWN
+    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
+
+
+def short(commit: str | None) -> str:
+    return (commit or "no commit")[:10]
+
+
+def sentence(text: str) -> str:
+    return text if text.endswith((".", "!", "?")) else f"{text}."
+
+
+def last_words(output: str, limit: int = 400) -> str:
+    """The end of a command's output on one line, which is where it says why it gave up."""
+    ending = " ".join(output[-4 * limit :].split())
+    return ending if len(ending) <= limit else f"…{ending[-limit:]}"

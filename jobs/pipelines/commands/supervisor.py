@@ -8,7 +8,7 @@ other end of LIFELINE, which the kernel closes however the worker dies.
 It writes `started <pid>` to LIFELINE, and then `exited <status>`, `timeout`, `stopped` or
 `failed <errno>`. It imports only what loads quickly, so neither pathlib nor contextlib.
 """
-# ruff: noqa: PTH, SIM105
+# ruff: noqa: PTH123, PTH208, SIM105
 
 import os
 import select

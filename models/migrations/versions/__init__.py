@@ -1,1 +1,3 @@
-"""The revisions, oldest first."""
+"""The revisions. Their ids count up, so they compare as text."""
+
+HEAD = "0001"

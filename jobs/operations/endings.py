@@ -1,0 +1,155 @@
+"""Where an operation goes when an attempt does not return. Pure rules, with no I/O."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+from ...models.operations import Record
+from ...models.states import State
+from ...models.transitions import Move
+from ..errors import NotApplied
+from ..text import describe
+from .options import is_duration
+from .policy import Effect, Policy
+
+CELERY_RETRY_DELAY = 180.0
+ASK_FOR = 3600.0
+
+
+class Ending(Enum):
+    NOT_APPLIED = "not_applied"
+    REFUSED = "refused"  # not applied, and not worth another try
+    RETRY = "retry"
+    ERROR = "error"
+    LOST = "lost"
+
+
+class RetryRequested(Exception):  # noqa: N818  a request, not an error
+    """A body has called Celery's `retry()`, which has checked `max_retries` already."""
+
+    def __init__(self, cause: BaseException | None, countdown: float, message: Any = None) -> None:
+        super().__init__("the task asked to be retried")
+        self.cause = cause
+        self.countdown = countdown
+        self.message = message  # replaces the stored one, if the retry changes its options
+
+
+@dataclass(frozen=True)
+class Failure:
+    ending: Ending
+    text: str
+    error: BaseException | None = None
+    countdown: float | None = None
+    within_max_retries: bool = False
+
+
+def lost(reason: str) -> Failure:
+    return Failure(Ending.LOST, f"The attempt was lost: {reason}.")
+
+
+def classify(error: BaseException, not_applied_on: tuple[type[BaseException], ...]) -> Failure:
+    if isinstance(error, RetryRequested):
+        cause = classify(error.cause, not_applied_on) if error.cause else None
+        if cause is None or cause.ending is Ending.ERROR:
+            return Failure(Ending.RETRY, describe(error.cause or error), error.cause, error.countdown, True)
+        # `autoretry_for` also catches errors that prove that nothing was applied.
+        countdown = error.countdown if cause.countdown is None else cause.countdown
+        return replace(cause, countdown=countdown, within_max_retries=True)
+    if isinstance(error, NotApplied):
+        ending = Ending.NOT_APPLIED if error.retry else Ending.REFUSED
+        countdown = error.countdown if is_duration(error.countdown) else None
+        return Failure(ending, describe(error), error, countdown)
+    if not isinstance(error, Exception):  # a shutdown, or a time limit under gevent
+        return replace(lost(describe(error)), error=error)
+    ending = Ending.NOT_APPLIED if isinstance(error, not_applied_on) else Ending.ERROR
+    return Failure(ending, describe(error), error)
+
+
+def is_ambiguous(policy: Policy, ending: Ending) -> bool:
+    return ending not in (Ending.NOT_APPLIED, Ending.REFUSED) and (
+        policy.effect is not Effect.TRANSACTIONAL
+    )
+
+
+def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
+    ambiguous = is_ambiguous(policy, failure.ending)
+    in_doubt = record.in_doubt or ambiguous
+    if ambiguous and policy.effect is Effect.AT_MOST_ONCE:
+        return unknown(policy, failure.text)
+    if record.cancel_requested:
+        return withdrawn(record._replace(in_doubt=in_doubt), policy, State.CANCELLED, failure.text)
+    retries_left = policy.max_retries is None or record.retries < policy.max_retries
+    if failure.ending in (Ending.REFUSED, Ending.ERROR) or not (
+        retries_left or failure.within_max_retries
+    ):
+        return stopped(in_doubt, policy, failure.text)
+    delay = failure.countdown
+    if delay is None:
+        # A lost attempt has already waited for the sweeper.
+        usual = 0.0 if failure.ending is Ending.LOST else CELERY_RETRY_DELAY
+        delay = policy.delay_before_retry(record.retries, usual)
+    return Move(State.PENDING, delay, failure.text, in_doubt=in_doubt, spends_retry=True)
+
+
+def after_step(record: Record, policy: Policy, failure: Failure) -> Move:
+    """A step that is safe to repeat stays pending: its parent's ending decides whether it is."""
+    ambiguous = is_ambiguous(policy, failure.ending)
+    in_doubt = record.in_doubt or ambiguous
+    if ambiguous and policy.effect is Effect.AT_MOST_ONCE:
+        return unknown(policy, failure.text)
+    if failure.ending is Ending.REFUSED:
+        return stopped(in_doubt, policy, failure.text)
+    return Move(State.PENDING, 0.0, failure.text, in_doubt=in_doubt)
+
+
+def unknown(policy: Policy, error: str | None) -> Move:
+    return Move(State.OUTCOME_UNKNOWN, 0.0 if policy.reconciles else None, error, in_doubt=True)
+
+
+def stopped(in_doubt: bool, policy: Policy, error: str | None) -> Move:
+    # `failed` means safe to run again, which ends when the provider forgets the key.
+    if in_doubt and policy.effect is Effect.IDEMPOTENT and policy.key_window is not None:
+        return unknown(policy, error)
+    return Move(State.FAILED, error=error, in_doubt=in_doubt)
+
+
+def withdrawn(record: Record, policy: Policy, wish: State, error: str | None = None) -> Move:
+    """`cancelled` and `expired` promise that nothing was applied, and cannot be taken back."""
+    if record.in_doubt:
+        return unknown(policy, error or f"It was {wish} after an attempt that may have applied it.")
+    if record.maybe_applied:
+        return Move(State.FAILED, error=error or f"It was {wish} before it could run again.")
+    return Move(wish, error=error)
+
+
+def unsafe_to_repeat(record: Record, stored: Policy, policy: Policy) -> str | None:
+    """Why a pending operation must not be claimed after all."""
+    if not record.in_doubt or record.window_from is None:
+        return None
+    if policy.effect is not stored.effect:
+        return f"Its effect changed from {stored.effect} to {policy.effect} between attempts."
+    window = policy.key_window if policy.effect is Effect.IDEMPOTENT else None
+    if window is not None and (record.now - record.window_from).total_seconds() >= window:
+        return f"Its key_window of {window:g} s ended before it could be tried again."
+    return None
+
+
+def seconds_unknown(record: Record) -> float:
+    return (record.now - (record.unknown_since or record.now)).total_seconds()
+
+
+def after_not_applied(record: Record, policy: Policy, failure: Failure) -> Move | None:
+    """Reconcile's "not applied", or None while a request may still be on its way."""
+    if seconds_unknown(record) < policy.settle_time:
+        return None
+    if failure.countdown is None:
+        failure = replace(failure, countdown=policy.delay_before_retry(record.retries, 0.0))
+    move = after_attempt(record._replace(in_doubt=False), policy, failure)
+    return replace(move, in_doubt=False, restarts_window=True, data={"by": "reconcile"})
+
+
+def delay_before_asking_again(record: Record, policy: Policy) -> float | None:
+    overtime = seconds_unknown(record) - policy.settle_time
+    if overtime < 0:
+        return -overtime
+    return None if overtime >= ASK_FOR else min(max(1.0, overtime), 300.0, ASK_FOR - overtime)

@@ -1,0 +1,68 @@
+"""Leases in Redis. Each names its attempt, and only that attempt can renew or release it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import redis
+
+from ...config.processes import PerProcess
+from ..errors import Unavailable
+from ..text import describe
+
+Lease = tuple[str, str]  # a key, and the token of the attempt that holds it
+
+# KEYS are leases, ARGV[1] is the time to live in milliseconds, and ARGV[i + 1] is KEYS[i]'s token.
+_FOR_EACH = """
+local answers = {}
+for i, lease in ipairs(KEYS) do
+    local token, holder = ARGV[i + 1], redis.call('GET', lease)
+    answers[i] = (%s) and 1 or 0
+end
+return answers
+"""
+_HOLD = _FOR_EACH % "(holder == token or not holder) and redis.call('SET', lease, token, 'PX', ARGV[1])"
+_EXTEND = _FOR_EACH % "holder == token and redis.call('PEXPIRE', lease, ARGV[1])"
+_RELEASE = _FOR_EACH % "holder == token and redis.call('DEL', lease)"
+
+
+class Leases:
+    def __init__(self, connect: Callable[[], redis.Redis], prefix: str, ttl: float) -> None:
+        self.ttl = ttl
+        self._client = PerProcess(connect)
+        self._prefix = f"{prefix}:lease:"
+        self._milliseconds = max(1, round(ttl * 1000))
+
+    def acquire(self, key: str, token: str) -> bool:
+        return bool(self._ask("SET", self._prefix + key, token, "NX", "PX", self._milliseconds))
+
+    def hold(self, leases: Sequence[Lease]) -> list[bool]:
+        """Renews each lease, or writes it if nobody has it."""
+        return self._for_each(_HOLD, leases)
+
+    def extend(self, leases: Sequence[Lease]) -> None:
+        """Renews those that are still there."""
+        self._for_each(_EXTEND, leases)
+
+    def release(self, leases: Sequence[Lease]) -> None:
+        self._for_each(_RELEASE, leases)
+
+    def are_held(self, leases: Sequence[Lease]) -> list[bool]:
+        holders = self._ask("MGET", *(self._prefix + key for key, _ in leases))
+        return [holder in (token, token.encode()) for holder, (_, token) in zip(holders, leases, strict=True)]
+
+    def _for_each(self, script: str, leases: Sequence[Lease]) -> list[bool]:
+        if not leases:
+            return []
+        names = [self._prefix + key for key, _ in leases]
+        tokens = [token for _, token in leases]
+        answers = self._ask("EVAL", script, len(names), *names, self._milliseconds, *tokens)
+        return [bool(answer) for answer in answers]
+
+    def _ask(self, *command: Any) -> Any:
+        try:
+            return self._client.get().execute_command(*command)  # type: ignore[no-untyped-call]
+        except (redis.RedisError, OSError) as error:
+            raise Unavailable(
+                f"Redis cannot keep leases ({describe(error)}). "
+                "Check the server, or correct the lease_url setting."
+            ) from None

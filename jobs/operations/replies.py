@@ -1,0 +1,66 @@
+"""What a caller is told about an operation."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...models import events
+from ...models.database import Database
+from ...models.operations import Record
+from ...models.states import State
+from ..codec import Receipts
+from ..errors import InvalidCall, KeyConflict, OperationFailed, OutcomeUnknown, Unavailable
+from .definition import Definition
+
+
+class Replies:
+    def __init__(self, database: Database, receipts: Receipts, app_name: str) -> None:
+        self._database = database
+        self._receipts = receipts
+        self._app_name = app_name
+
+    def command(self, words: str, key: str) -> str:
+        quoted = f"-- {shlex.quote(key)}" if key.startswith("-") else shlex.quote(key)
+        return f"celery -A {shlex.quote(self._app_name)} onceproof {words} {quoted}"
+
+    def value_of(self, record: Record) -> Any:
+        """The receipt; or raises the error that stands for the operation's state."""
+        if record.state is State.SUCCEEDED:
+            return self._receipts.unpack(record.result_type, record.result)
+        raise self.error_for(record)
+
+    def error_for(self, record: Record) -> Exception:
+        cause = f" ({record.error})" if record.error else ""
+        show = self.command("ops show", record.key)
+        if record.state is State.OUTCOME_UNKNOWN:
+            return OutcomeUnknown(
+                f"{record.key!r} may or may not have been applied{cause}. "
+                f"Find out, and settle it: {show}"
+            )
+        if record.state is State.AWAITING_REVIEW:
+            review = self.command("reviews show", record.key)
+            return OperationFailed(f"{record.key!r} awaits review: {review}", record.state)
+        return OperationFailed(f"{record.key!r} ended {record.state}{cause}. See: {show}", record.state)
+
+    def conflict(
+        self,
+        first: Record,
+        task: str,
+        definition: Definition | None,
+        call: tuple[Sequence[Any], Mapping[str, Any]],
+    ) -> KeyConflict:
+        """Also logs the conflict, outside any transaction of the caller's."""
+        how = "with other arguments"
+        if first.task != task or first.parent is not None:
+            how = f"for {'a step of ' if first.parent else ''}the task {first.task}"
+        elif definition and (stored := self._receipts.arguments(first.arguments_type, first.arguments)):
+            with suppress(InvalidCall):
+                names = definition.differences(stored, call)
+                how += f" ({', '.join(names)} differ{'s' * (len(names) == 1)})" * bool(names)
+        with suppress(Unavailable):
+            events.append(self._database, "operation.conflict", first.key, {"task": task})
+        return KeyConflict(
+            f"{first.key!r} was first used {how}.\nUse a new key for a new operation, "
+            f"or see the first: {self.command('ops show', first.key)}"
+        )

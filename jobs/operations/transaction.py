@@ -1,0 +1,79 @@
+"""The transaction that a transactional body shares with its receipt."""
+
+from typing import Any, Protocol
+
+from psycopg.pq import TransactionStatus
+from sqlalchemy import event
+
+from ...models.borrowed import PsycopgExecutor
+from ...models.database import Database
+from ...models.statement import Executor
+from ..errors import SetupError
+
+
+class BodyTransaction(Protocol):
+    def session(self) -> Any:
+        """For the body. Its `commit()` is only a savepoint."""
+
+    def finish_body(self) -> Executor:
+        """Flushes what the body left unwritten, and returns where to write the receipt."""
+        ...
+
+    def commit(self) -> None: ...
+
+    def close(self) -> bool:
+        """Rolls back what is not committed, and never raises. False if the connection broke."""
+        ...
+
+
+class SessionTransaction:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        with database.explained():
+            self._connection = database.engine.connect()
+        self._driver: Any = self._connection.connection.driver_connection
+        self._transaction = self._connection.begin()
+        self._session: Any = None
+        self._ours_to_commit = False
+        event.listen(self._connection, "commit", self._refuse_early_commit)
+
+    def session(self) -> Any:
+        if self._session is None:
+            from sqlalchemy.orm import Session  # noqa: PLC0415  slow, and often unneeded
+
+            self._session = Session(self._connection, join_transaction_mode="create_savepoint")
+        return self._session
+
+    def finish_body(self) -> Executor:
+        if self._session is not None:
+            self._session.commit()
+        if not self._transaction.is_active:
+            raise SetupError(
+                "The body ended the transaction that it shares with its receipt. "
+                "Call commit() and rollback() on the session, never on its connection."
+            )
+        return PsycopgExecutor(self._driver, self._database.schema)
+
+    def commit(self) -> None:
+        self._ours_to_commit = True
+        self._transaction.commit()
+
+    def close(self) -> bool:
+        try:
+            if self._session is not None:
+                self._session.close()
+            self._transaction.close()
+            if self._driver.pgconn.transaction_status != TransactionStatus.IDLE:
+                self._driver.rollback()
+        except Exception:  # noqa: BLE001  whatever it was, this connection is of no more use
+            self._connection.invalidate()
+        intact = not self._driver.closed
+        self._connection.close()
+        return intact
+
+    def _refuse_early_commit(self, _connection: object) -> None:
+        if not self._ours_to_commit:
+            raise SetupError(
+                "A transactional body commits with its receipt. "
+                "Call commit() on the session, never on its connection."
+            )

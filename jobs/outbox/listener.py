@@ -1,0 +1,67 @@
+"""Waiting for Postgres to say that something is due."""
+
+import selectors
+import time
+from contextlib import suppress
+
+import psycopg
+
+from ...models.connections import Connection, Server, is_pooled
+from ..errors import Unavailable
+
+_RECONNECT_AFTER = 1.0
+
+
+class Listener:
+    """A notification is only a hint to look now, so a missed one delays and never loses."""
+
+    def __init__(self, server: Server, channel: str) -> None:
+        self._server = server
+        self._channel = channel
+        self._connection: Connection | None = None
+        self._selector: selectors.BaseSelector | None = None
+        self._connect_at = 0.0
+
+    @property
+    def is_listening(self) -> bool:
+        return self._connection is not None
+
+    def wait(self, timeout: float) -> bool:
+        """Whether there is reason to look at once."""
+        if self._connection is None and self._connect():
+            return True  # for whatever was announced while nobody listened
+        if self._connection is None or self._selector is None:
+            time.sleep(timeout)
+            return False
+        try:
+            if not self._selector.select(timeout):
+                return False
+            self._connection.pgconn.consume_input()
+            while self._connection.pgconn.notifies():
+                pass
+        except (psycopg.Error, OSError):
+            self.close()
+        return True
+
+    def close(self) -> None:
+        if self._selector:
+            self._selector.close()
+        if self._connection:
+            self._connection.close()
+        self._connection = self._selector = None
+
+    def _connect(self) -> bool:
+        if time.monotonic() < self._connect_at:
+            return False
+        self._connect_at = time.monotonic() + _RECONNECT_AFTER
+        with suppress(Unavailable, psycopg.Error):
+            self._connection = self._server.connect()
+            if is_pooled(self._connection):
+                self._connect_at = float("inf")  # a pooler does not pass notifications on
+            else:
+                self._connection.execute(f'LISTEN "{self._channel}"')
+                self._selector = selectors.DefaultSelector()
+                self._selector.register(self._connection.fileno(), selectors.EVENT_READ)
+                return True
+        self.close()
+        return False

@@ -1,0 +1,108 @@
+"""The relay publishes what is due, and finds the messages that were lost. Any number may run."""
+
+import logging
+from collections import defaultdict
+
+from ...models import outbox, outbox_relay, turns
+from ...models.database import Database
+from ...models.outbox_relay import Batch, Parked
+from ..errors import Unavailable
+from ..text import describe
+from .broker import Broker
+
+logger = logging.getLogger("onceproof")
+
+BATCH = 500
+_MOST_AT_ONCE = 20_000
+_PARKED_AT_ONCE = 1_000
+_OVERDUE_AT_ONCE = 100
+_OVERDUE_AFTER_TTLS = 20
+
+
+class Relay:
+    def __init__(self, database: Database, broker: Broker, ttl: float, worker: str) -> None:
+        self.search_period = ttl / 3
+        self._database = database
+        self._broker = broker
+        self._ttl = ttl
+        self._worker = worker
+        self._epoch: str | None = None
+        self._has_seen_broker = False
+        self._last_parked: Parked | None = None
+
+    def run_once(self) -> int:
+        """Publishes one batch of what is due. Returns its size."""
+        if not self._has_seen_broker:
+            self._look_at_broker()
+        batch = outbox_relay.take(self._database, BATCH)
+        if not batch.messages:
+            return 0
+        try:
+            fates = self._broker.publish(batch.messages)
+        except Unavailable:
+            self._has_seen_broker = False
+            outbox_relay.put_back(self._database, batch)
+            raise
+        self._mark(batch, fates)
+        return len(batch.messages)
+
+    def seconds_until_due(self) -> float | None:
+        return outbox_relay.seconds_until_due(self._database)
+
+    def search(self) -> None:
+        """Makes due again whatever was lost. One relay does this for all, in turn."""
+        # First, so that a relay that is cut off from the broker takes no turn from the others.
+        self._look_at_broker()
+        if turns.take(self._database, "relay", self._worker, self.search_period * 0.9):
+            self._note_missing()
+            while outbox_relay.resend_abandoned(self._database, self._ttl, BATCH * 10) == BATCH * 10:
+                self.run_once()
+            self._wake_parked()
+
+    def _look_at_broker(self) -> None:
+        self._epoch = self._broker.epoch()
+        self._has_seen_broker = True
+
+    def _mark(self, batch: Batch, fates: dict[int, str | Exception | None]) -> None:
+        sent: dict[str | None, list[int]] = defaultdict(list)
+        handed_over = []
+        for row in batch.messages:
+            fate = fates[row.id]
+            if isinstance(fate, Exception):
+                reason = describe(fate)
+                logger.error("Cannot publish %s[%s] yet: %s", row.message.task, row.message.task_id, reason)
+                outbox_relay.mark_refused(self._database, batch, row.id, reason, self._ttl)
+            elif row.key is None:
+                handed_over.append(row.id)
+            else:
+                sent[fate].append(row.id)
+        if handed_over:
+            outbox_relay.delete(self._database, handed_over)
+        for queue, ids in sent.items():
+            outbox_relay.mark_sent(self._database, batch, ids, queue, self._epoch)
+
+    def _note_missing(self) -> None:
+        """Notes which sent messages are no longer in the broker. They get one `lease_ttl` to end.
+
+        A queue of depth n holds at most n of ours, and those are the newest. So a backlog that is
+        merely slow is never sent again, and an empty queue has lost or handed out all of them.
+        """
+        queues = outbox_relay.sent_by_queue(self._database, self._epoch)
+        if self._epoch is not None and any(of_old_epoch for _, _, of_old_epoch in queues):
+            outbox_relay.note_broker_lost(self._database, self._epoch, _MOST_AT_ONCE)
+        for queue, sent, of_old_epoch in queues:
+            if queue is not None and (gone := sent - of_old_epoch - self._broker.depth(queue)) > 0:
+                outbox_relay.note_left_broker(self._database, queue, min(gone, _MOST_AT_ONCE))
+        if queues:
+            # Other senders' messages can fill a queue, and hide a loss from the count.
+            age = _OVERDUE_AFTER_TTLS * self._ttl
+            outbox_relay.note_overdue(self._database, age, _OVERDUE_AT_ONCE)
+
+    def _wake_parked(self) -> None:
+        """An ending wakes those that wait for it. This catches a wake-up that a crash cut off."""
+        parked = outbox_relay.parked_after(self._database, self._last_parked, _PARKED_AT_ONCE)
+        self._last_parked = parked[-1] if len(parked) == _PARKED_AT_ONCE else None
+        if keys := list({row.key for row in parked if row.can_go}):
+            outbox.wake_duplicates(self._database, keys)
+        if lanes := list({row.lane for row in parked if row.lane is not None}):
+            outbox.wake_lanes(self._database, lanes)

@@ -1,0 +1,43 @@
+"""SQL that is written once and runs on any connection, ours or a caller's.
+
+Transitions are plain SQL because they run prepared, for every job. Write `{schema}` for the
+schema and `%(name)s::type` for a parameter. Drivers disagree on JSON, so it travels as text.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+Row = tuple[Any, ...]
+
+
+class Statement:
+    def __init__(self, sql: str) -> None:
+        self._sql = sql
+        self._by_schema: dict[str, str] = {}
+
+    def sql(self, schema: str) -> str:
+        try:
+            return self._by_schema[schema]
+        except KeyError:
+            sql = self._sql.replace("{schema}", f'"{schema}"').replace("{channel}", f"'{schema}'")
+            self._by_schema[schema] = sql
+            return sql
+
+
+class Executor(Protocol):
+    def run(self, statement: Statement, /, **parameters: Any) -> list[Row]: ...
+
+    def atomic(self) -> AbstractContextManager["Executor"]:
+        """All or nothing: a transaction, or a savepoint inside one that is already open."""
+        ...
+
+
+# Postgres is the only clock. It is read through a function, so that tests can move it.
+NOW = "{schema}.clock()"
+WAKE_RELAYS = "pg_notify({channel}, '')"
+# For bookkeeping whose loss in a crash only means that a message is sent once more.
+NEED_NOT_BE_DURABLE = "set_config('synchronous_commit', 'off', true) IS NOT NULL"
+
+
+def after(seconds: str) -> str:
+    return f"{NOW} + make_interval(secs => {seconds})"

@@ -1,0 +1,481 @@
+"""Every statement that writes an operation's state. Each is guarded, and appends its own event."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from psycopg.errors import UniqueViolation
+
+from .operations import COLUMNS, RECORD, Record, has_state
+from .outbox import Message
+from .payload import Payload
+from .statement import NOW, WAKE_RELAYS, Executor, Statement, after
+from .states import State
+
+
+class NewOperation(NamedTuple):
+    key: str
+    fingerprint: str | None
+    lane: str | None
+    message: Message
+    delay: float = 0.0
+    not_before: str | None = None  # an ISO 8601 time
+
+
+class Claimant(NamedTuple):
+    token: str
+    policy: str
+    ttl: float
+    worker: str
+
+
+@dataclass(frozen=True)
+class Move:
+    """Where an operation goes next. Fields left at None keep their value."""
+
+    state: State
+    delay: float | None = None  # until it is due: for a retry, or for asking reconcile
+    error: str | None = None
+    result: Payload | None = None
+    in_doubt: bool | None = None
+    spends_retry: bool = False
+    restarts_window: bool = False
+    overrules: bool = False
+    new_generation: bool = False
+    data: Mapping[str, Any] = field(default_factory=dict)
+
+
+def _log(source: str, data: str = "'{}'::jsonb") -> str:
+    return f"""logged AS (
+        INSERT INTO {{schema}}.events (type, key, data)
+        SELECT 'operation.' || state, key,
+            jsonb_build_object('task', task, 'attempt', attempt) || {data}
+        FROM {source}
+    )"""
+
+
+_MESSAGE_COLUMNS = "key, task, task_id, state, since, queue, envelope, body_type, body"
+_BY_WORKER = "jsonb_build_object('worker', %(worker)s::text)"
+_ALIVE_UNTIL = after("%(ttl)s::float8")
+_CLAIM = f"""
+    state = 'running', claim = %(token)s::text, policy = %(policy)s::text, attempt = attempt + 1,
+    due_at = NULL, alive_until = {_ALIVE_UNTIL}, window_from = coalesce(window_from, {NOW}),
+    revision = revision + 1, updated_at = {NOW}
+"""
+_SUCCEED = f"""
+    state = 'succeeded', error = NULL, in_doubt = false, slot = NULL, alive_until = NULL,
+    revision = revision + 1, updated_at = {NOW}
+"""
+
+# Recording
+
+_RECORD = Statement(f"""
+    WITH created AS (
+        INSERT INTO {{schema}}.operations
+            (key, task, task_id, fingerprint, lane, state, due_at, arguments_type, arguments)
+        VALUES (
+            %(key)s::text, %(task)s::text, %(task_id)s::text, %(fingerprint)s::text,
+            %(lane)s::text, 'pending',
+            greatest({after("%(delay)s::float8")}, %(not_before)s::text::timestamptz),
+            %(body_type)s::text, %(body)s::text
+        )
+        ON CONFLICT (key) DO NOTHING
+        RETURNING key, task, task_id, state, attempt, due_at, created_at
+    ), {_log("created")}, recorded AS (
+        INSERT INTO {{schema}}.outbox ({_MESSAGE_COLUMNS})
+        SELECT key, task, task_id, CASE WHEN %(in_hand)s::bool THEN 'taken' ELSE 'due' END, due_at,
+            %(queue)s::text, %(envelope)s::text, %(body_type)s::text, %(body)s::text
+        FROM created
+    )
+    SELECT created_at, CASE WHEN NOT %(in_hand)s::bool THEN {WAKE_RELAYS}::text END FROM created
+""")
+
+_RECORD_MANY = Statement(f"""
+    WITH given AS MATERIALIZED (
+        SELECT nextval('{{schema}}.operations_id_seq') AS id, *,
+            greatest({after("delay")}, not_before) AS due_at
+        FROM jsonb_to_recordset(%(calls)s::text::jsonb) AS g(
+            key text, task text, task_id text, fingerprint text, lane text, delay float8,
+            not_before timestamptz, queue text, envelope text, body_type text, body text
+        )
+    ), created AS (
+        INSERT INTO {{schema}}.operations
+            (id, key, task, task_id, fingerprint, lane, state, due_at, arguments_type, arguments)
+        SELECT id, key, task, task_id, fingerprint, lane, 'pending', due_at, body_type, body
+        -- In one order everywhere, so that two batches with common keys cannot deadlock.
+        FROM given ORDER BY key COLLATE "C"
+        ON CONFLICT (key) DO NOTHING
+        RETURNING id
+    ), fresh AS MATERIALIZED (
+        SELECT *, 'pending' AS state, 0 AS attempt FROM given
+        WHERE id NOT IN (SELECT id FROM given EXCEPT SELECT id FROM created)
+    ), {_log("fresh")}, recorded AS (
+        INSERT INTO {{schema}}.outbox ({_MESSAGE_COLUMNS})
+        SELECT key, task, task_id, 'due', due_at, queue, envelope, body_type, body FROM fresh
+    )
+    SELECT {NOW}, ARRAY(SELECT key FROM given EXCEPT SELECT key FROM fresh), {WAKE_RELAYS}::text
+""")
+
+_BIND = Statement("""
+    UPDATE {schema}.operations SET fingerprint = %(fingerprint)s::text, lane = %(lane)s::text
+    WHERE key = %(key)s::text AND fingerprint IS NULL
+""")
+
+
+def _fields(new: NewOperation) -> dict[str, Any]:
+    return {
+        "key": new.key,
+        "fingerprint": new.fingerprint,
+        "lane": new.lane,
+        "delay": new.delay,
+        "not_before": new.not_before,
+        **new.message.fields(),
+    }
+
+
+def record(executor: Executor, new: NewOperation, *, in_hand: bool = False) -> Any:
+    """The time, or None if the key is in use. A message that is `in_hand` is not sent again."""
+    rows = executor.run(_RECORD, in_hand=in_hand, **_fields(new))
+    return rows[0][0] if rows else None
+
+
+def record_many(executor: Executor, batch: Sequence[NewOperation]) -> tuple[Any, list[str]]:
+    """The time, and the keys that were already in use."""
+    [row] = executor.run(_RECORD_MANY, calls=json.dumps([_fields(new) for new in batch]))
+    return row[0], row[1]
+
+
+def bind(executor: Executor, key: str, fingerprint: str, lane: str | None) -> None:
+    """Adds what a sender without the task's code could not work out."""
+    executor.run(_BIND, key=key, fingerprint=fingerprint, lane=lane)
+
+
+# Claims
+
+_RECORD_AND_CLAIM = Statement(f"""
+    WITH claimed AS (
+        INSERT INTO {{schema}}.operations (
+            key, task, task_id, fingerprint, state, attempt, claim, policy, alive_until,
+            window_from, arguments_type, arguments
+        )
+        VALUES (
+            %(key)s::text, %(task)s::text, %(task_id)s::text, %(fingerprint)s::text, 'running', 1,
+            %(token)s::text, %(policy)s::text, {_ALIVE_UNTIL}, {NOW},
+            %(body_type)s::text, %(body)s::text
+        )
+        ON CONFLICT (key) DO NOTHING
+        RETURNING key, task, task_id, state, attempt
+    ), {_log("claimed", _BY_WORKER)}
+    INSERT INTO {{schema}}.outbox ({_MESSAGE_COLUMNS})
+    SELECT key, task, task_id, 'taken', {NOW},
+        %(queue)s::text, %(envelope)s::text, %(body_type)s::text, %(body)s::text
+    FROM claimed RETURNING 1
+""")
+
+# Revision 1 means pending, never attempted and untouched since it was recorded.
+_UNTOUCHED = f"revision = 1 AND fingerprint IS NOT NULL AND due_at <= {NOW}"
+
+_CLAIM_FIRST = Statement(f"""
+    WITH claimed AS (
+        UPDATE {{schema}}.operations o SET {_CLAIM}
+        WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND {_UNTOUCHED}
+        RETURNING key, task, state, attempt
+    ), {_log("claimed", _BY_WORKER)}
+    SELECT 1 FROM claimed
+""")
+
+_CLAIM_FIRST_OF_MANY = Statement(f"""
+    WITH free AS (
+        SELECT key FROM {{schema}}.operations
+        WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(task_ids)s::text::jsonb)))
+            AND task_id = (SELECT %(task_ids)s::text::jsonb) ->> key AND {_UNTOUCHED}
+        FOR UPDATE SKIP LOCKED
+    ), claimed AS (
+        UPDATE {{schema}}.operations o SET {_CLAIM}
+        WHERE key = ANY(ARRAY(SELECT key FROM free))
+        RETURNING key, task, state, attempt
+    ), {_log("claimed", _BY_WORKER)}
+    SELECT key FROM claimed
+""")
+
+_TAKEN_SLOTS = "SELECT slot FROM {schema}.operations r WHERE r.lane = o.lane AND slot IS NOT NULL"
+
+_CLAIM_AS_SEEN = Statement(f"""
+    WITH claimed AS (
+        UPDATE {{schema}}.operations o SET {_CLAIM}, slot = CASE WHEN lane IS NOT NULL THEN (
+            SELECT min(n) FROM generate_series(1, %(lane_limit)s::int) n
+            WHERE n NOT IN ({_TAKEN_SLOTS})
+        ) END
+        WHERE key = %(key)s::text AND revision = %(revision)s::int AND {has_state(State.PENDING)}
+            AND (NOT %(needs_approval)s::bool OR EXISTS (
+                SELECT FROM {{schema}}.reviews r
+                WHERE r.key = o.key AND r.kind = 'operation' AND r.state = 'approved'
+            ))
+            AND (lane IS NULL OR (
+                (SELECT count(*) FROM ({_TAKEN_SLOTS}) taken) < %(lane_limit)s::int
+                AND (%(lane_limit)s::int > 1 OR %(out_of_turn)s::bool OR NOT EXISTS (
+                    SELECT FROM {{schema}}.operations earlier
+                    WHERE earlier.lane = o.lane AND earlier.id < o.id AND earlier.due_at <= {NOW}
+                        AND earlier.state IS NOT DISTINCT FROM 'pending'
+                ))
+            ))
+        RETURNING {COLUMNS}
+    ), {_log("claimed", _BY_WORKER)}
+    SELECT {RECORD} FROM claimed
+""")
+
+_CLAIM_STEP = Statement(f"""
+    WITH parent AS (
+        SELECT key, task, task_id FROM {{schema}}.operations o
+        WHERE key = %(parent)s::text AND claim = %(token)s::text AND {has_state(State.RUNNING)}
+        FOR SHARE
+    ), claimed AS (
+        INSERT INTO {{schema}}.operations AS o
+            (key, parent, task, task_id, fingerprint, state, attempt, claim, policy, window_from)
+        SELECT %(key)s::text, key, task, task_id, 'step', 'running', 1,
+            %(token)s::text, %(policy)s::text, {NOW}
+        FROM parent
+        ON CONFLICT (key) DO UPDATE SET
+            state = 'running', claim = excluded.claim, policy = excluded.policy,
+            attempt = o.attempt + 1, due_at = NULL, window_from = coalesce(o.window_from, {NOW}),
+            revision = o.revision + 1, updated_at = {NOW}
+        WHERE o.revision = %(revision)s::int AND o.state = 'pending' AND o.parent = excluded.parent
+        RETURNING {COLUMNS}
+    ), {_log("claimed", _BY_WORKER)}
+    SELECT {RECORD} FROM claimed
+""")
+
+_HEARTBEAT = Statement(f"""
+    UPDATE {{schema}}.operations SET alive_until = {_ALIVE_UNTIL}
+    WHERE key = ANY(ARRAY(
+        SELECT key FROM {{schema}}.operations
+        WHERE state = 'running' AND parent IS NULL AND claim = ANY(%(tokens)s::text[])
+        FOR UPDATE SKIP LOCKED
+    ))
+    RETURNING key, claim
+""")
+
+
+def record_and_claim(executor: Executor, new: NewOperation, claimant: Claimant) -> bool:
+    return bool(executor.run(_RECORD_AND_CLAIM, **_fields(new), **claimant._asdict()))
+
+
+def claim_first(executor: Executor, key: str, task_id: str, claimant: Claimant) -> bool:
+    """The first attempt of an enqueued operation that needs no review and has no lane."""
+    return bool(executor.run(_CLAIM_FIRST, key=key, task_id=task_id, **claimant._asdict()))
+
+
+def claim_first_of_many(
+    executor: Executor, task_ids: Mapping[str, str], claimant: Claimant
+) -> set[str]:
+    rows = executor.run(_CLAIM_FIRST_OF_MANY, task_ids=json.dumps(task_ids), **claimant._asdict())
+    return {key for (key,) in rows}
+
+
+def claim(
+    executor: Executor,
+    seen: Record,
+    claimant: Claimant,
+    *,
+    needs_approval: bool,
+    lane_limit: int,
+    out_of_turn: bool,
+) -> Record | None:
+    """None if it has changed since it was seen, lacks its approval, or must wait in its lane."""
+    try:
+        rows = executor.run(
+            _CLAIM_AS_SEEN,
+            key=seen.key,
+            revision=seen.revision,
+            needs_approval=needs_approval,
+            lane_limit=lane_limit,
+            out_of_turn=out_of_turn,
+            **claimant._asdict(),
+        )
+    except UniqueViolation:  # another claim took the same slot at the same moment
+        return None
+    return Record.of(rows[0]) if rows else None
+
+
+def claim_step(
+    executor: Executor, key: str, parent: str, revision: int, claimant: Claimant
+) -> Record | None:
+    """Only while the claimant still holds the parent. A new step has revision 0."""
+    rows = executor.run(
+        _CLAIM_STEP, key=key, parent=parent, revision=revision, **claimant._asdict()
+    )
+    return Record.of(rows[0]) if rows else None
+
+
+def heartbeat(executor: Executor, tokens: list[str], ttl: float) -> list[tuple[str, str]]:
+    """The keys that these tokens still hold, each with its token."""
+    return [(key, token) for key, token in executor.run(_HEARTBEAT, tokens=tokens, ttl=ttl)]
+
+
+# Endings
+
+_FENCE = f"claim = %(token)s::text AND {has_state(State.RUNNING)}"
+
+_RECEIPT_SQL = f"""
+    WITH ended AS (
+        UPDATE {{schema}}.operations o
+        SET {_SUCCEED}, result_type = %(result_type)s::text, result = %(result)s::text
+        WHERE key = %(key)s::text AND {_FENCE}
+        RETURNING key, task, state, attempt, has_waiters, lane
+    ), {_log("ended")}
+    SELECT has_waiters, lane FROM ended
+"""
+_RECEIPT = Statement(_RECEIPT_SQL)
+
+# The receipt locks the row until the commit. A process that freezes in between must lose it.
+_RECEIPT_IN_TRANSACTION = Statement(
+    _RECEIPT_SQL + ", set_config('idle_in_transaction_session_timeout', '30s', true) AS bounded"
+)
+
+_RECEIPTS = Statement(f"""
+    WITH given AS (SELECT %(results)s::text::jsonb AS results), ended AS (
+        UPDATE {{schema}}.operations o SET {_SUCCEED},
+            result_type = (SELECT results FROM given) -> key ->> 0,
+            result = (SELECT results FROM given) -> key ->> 1
+        WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(results) FROM given)) AND {_FENCE}
+        RETURNING key, task, state, attempt, has_waiters
+    ), {_log("ended")}
+    SELECT key, has_waiters FROM ended
+""")
+
+_MOVE = Statement(f"""
+    WITH moved AS (
+        UPDATE {{schema}}.operations o SET
+            state = %(state)s::text,
+            due_at = {after("%(delay)s::float8")},
+            error = CASE WHEN %(state)s::text <> 'succeeded'
+                THEN coalesce(%(error)s::text, error) END,
+            result_type = %(result_type)s::text,
+            result = %(result)s::text,
+            in_doubt = coalesce(%(in_doubt)s::bool, in_doubt),
+            maybe_applied = maybe_applied OR coalesce(%(in_doubt)s::bool, false),
+            retries = CASE WHEN %(overrules)s::bool THEN 0
+                ELSE retries + %(spends_retry)s::bool::int END,
+            overruled = overruled OR %(overrules)s::bool,
+            cancel_requested = cancel_requested AND NOT %(overrules)s::bool,
+            generation = generation + %(new_generation)s::bool::int,
+            window_from = CASE WHEN NOT %(restarts_window)s::bool THEN window_from END,
+            unknown_since = CASE WHEN %(state)s::text = 'outcome_unknown' THEN {NOW} END,
+            slot = NULL, alive_until = NULL, revision = revision + 1, updated_at = {NOW}
+        WHERE key = %(key)s::text AND revision = %(revision)s::int
+            -- A heartbeat leaves the revision alone, so one may have come since the sweeper looked.
+            AND (NOT %(if_silent)s::bool OR alive_until < {NOW})
+        RETURNING {COLUMNS}
+    ), {_log("moved", "%(data)s::text::jsonb")}, redirected AS (
+        UPDATE {{schema}}.outbox m SET
+            state = CASE
+                WHEN moved.due_at IS NOT NULL THEN 'due'
+                WHEN moved.state = 'awaiting_review' THEN 'parked'
+                WHEN %(in_hand)s::bool THEN 'taken'
+                ELSE 'due'
+            END,
+            since = coalesce(moved.due_at, {NOW}), revision = moved.revision, resends = 0
+        FROM moved WHERE m.key = %(key)s::text AND m.task_id = moved.task_id
+        RETURNING m.state
+    )
+    SELECT {RECORD}, (SELECT {WAKE_RELAYS}::text FROM redirected WHERE state = 'due') FROM moved
+""")
+
+# The revision stays, so that asking in vain does not make a person's decision stale.
+_ASK_AGAIN = Statement(f"""
+    WITH moved AS (
+        UPDATE {{schema}}.operations o SET due_at = {after("%(delay)s::float8")}
+        WHERE key = %(key)s::text AND revision = %(revision)s::int
+            AND {has_state(State.OUTCOME_UNKNOWN)}
+        RETURNING {COLUMNS}
+    ), redirected AS (
+        UPDATE {{schema}}.outbox m SET
+            state = CASE WHEN moved.due_at IS NULL AND %(in_hand)s::bool
+                THEN 'taken' ELSE 'due' END,
+            since = coalesce(moved.due_at, {NOW})
+        FROM moved WHERE m.key = %(key)s::text AND m.task_id = moved.task_id
+    )
+    SELECT {RECORD}, {WAKE_RELAYS}::text FROM moved
+""")
+
+_REQUEST_CANCEL = Statement(f"""
+    UPDATE {{schema}}.operations
+    SET cancel_requested = true, revision = revision + 1, updated_at = {NOW}
+    WHERE key = %(key)s::text AND revision = %(revision)s::int
+    RETURNING {RECORD}
+""")
+
+_TOUCH = Statement(
+    "UPDATE {schema}.operations SET revision = revision + 1 WHERE key = %(key)s::text"
+)
+
+
+def write_receipt(
+    executor: Executor, key: str, token: str, result: Payload, *, in_transaction: bool = False
+) -> tuple[bool, str | None] | None:
+    """Whether duplicates wait, and the lane that it leaves. None if the claim is not held."""
+    rows = executor.run(
+        _RECEIPT_IN_TRANSACTION if in_transaction else _RECEIPT,
+        key=key,
+        token=token,
+        result_type=result.content_type,
+        result=result.text,
+    )
+    return (rows[0][0], rows[0][1]) if rows else None
+
+
+def write_receipts(
+    executor: Executor, token: str, results: Mapping[str, Payload]
+) -> dict[str, bool]:
+    """For each key whose claim was still held, whether duplicates wait."""
+    return dict(executor.run(_RECEIPTS, token=token, results=json.dumps(results)))
+
+
+def move(
+    executor: Executor, seen: Record, to: Move, *, in_hand: bool = False, if_silent: bool = False
+) -> Record | None:
+    """None if the operation has changed since it was seen.
+
+    The first caller's message follows it: due again for a retry or to carry the outcome, unless
+    the mover has that message `in_hand` and answers it itself.
+    """
+    rows = executor.run(
+        _MOVE,
+        key=seen.key,
+        revision=seen.revision,
+        state=str(to.state),
+        delay=to.delay,
+        error=to.error,
+        result_type=to.result.content_type if to.result else None,
+        result=to.result.text if to.result else None,
+        in_doubt=to.in_doubt,
+        spends_retry=to.spends_retry,
+        restarts_window=to.restarts_window,
+        overrules=to.overrules,
+        new_generation=to.new_generation,
+        data=json.dumps({**to.data, "error": to.error} if to.error else dict(to.data)),
+        in_hand=in_hand,
+        if_silent=if_silent,
+    )
+    return Record.of(rows[0]) if rows else None
+
+
+def ask_again(
+    executor: Executor, seen: Record, delay: float | None, *, in_hand: bool = False
+) -> Record | None:
+    """Sets when reconcile is asked next about an unknown outcome; never, if `delay` is None."""
+    rows = executor.run(
+        _ASK_AGAIN, key=seen.key, revision=seen.revision, delay=delay, in_hand=in_hand
+    )
+    return Record.of(rows[0]) if rows else None
+
+
+def request_cancel(executor: Executor, seen: Record) -> Record | None:
+    rows = executor.run(_REQUEST_CANCEL, key=seen.key, revision=seen.revision)
+    return Record.of(rows[0]) if rows else None
+
+
+def touch(executor: Executor, key: str) -> None:
+    """Makes stale any decision about the operation that is being taken right now."""
+    executor.run(_TOUCH, key=key)

@@ -1,0 +1,140 @@
+"""The relay's own connection to Celery's broker."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import redis
+from celery import uuid
+from celery.utils.nodenames import anon_nodename
+from kombu import Producer
+from kombu.common import Broadcast
+from kombu.exceptions import ChannelError, OperationalError
+
+from ..jobs.errors import Unavailable
+from ..jobs.text import describe
+from ..models.outbox import Message, Outgoing
+from . import envelope, routes
+from .parcels import Packer, Parcel
+from .serialisation import NO_FOLLOWERS, KombuCodec, dump
+
+_TIMEOUT = 5.0
+_OUTAGES = (
+    OSError,
+    OperationalError,
+    redis.ConnectionError,
+    redis.TimeoutError,
+    redis.ReadOnlyError,
+    redis.OutOfMemoryError,
+)
+
+
+class KombuBroker:
+    def __init__(self, app: Any, codec: KombuCodec, epoch_key: str) -> None:
+        self._app = app
+        self._codec = codec
+        self._epoch_key = epoch_key
+        self._packer = Packer(app, codec)
+        self._producer: Any = None
+
+    def publish(self, batch: Sequence[Outgoing]) -> dict[int, str | Exception | None]:
+        fates: dict[int, str | Exception | None] = {}
+        parcels: list[Parcel] = []
+        for rows in self._packer.packs(batch):
+            try:
+                if envelope.opened(rows[0].message.envelope).get("canvas"):
+                    fates[rows[0].id] = self._apply(rows[0].message)
+                else:
+                    parcels.append(self._packer.parcel(rows))
+            except Unavailable:
+                raise
+            except Exception as error:  # noqa: BLE001  one bad row holds up no other
+                fates.update({row.id: error for row in rows})
+        # If the whole write fails, some may have gone out. A copy is harmless.
+        all_went = len(parcels) > 1 and self._send(parcels) is None
+        for parcel in parcels:
+            refusal = None if all_went else self._send([parcel])
+            fates.update(dict.fromkeys(parcel.ids, refusal or parcel.queue))
+        return fates
+
+    def depth(self, queue: str) -> int:
+        with self._connected() as producer:
+            channel = producer.connection.channel() if _is_amqp(producer) else producer.channel
+            try:
+                return int(channel.queue_declare(queue=queue, passive=True).message_count)
+            except ChannelError:  # no such queue, which is how Redis says that it is empty
+                return 0
+            finally:
+                if channel is not producer.channel:
+                    with suppress(ChannelError):
+                        channel.close()
+
+    def epoch(self) -> str | None:
+        with self._connected() as producer:
+            if producer.connection.transport.driver_type != "redis":
+                producer.connection.heartbeat_check()
+                return None
+            with producer.channel.conn_or_acquire() as client:
+                while (epoch := client.get(self._epoch_key)) is None:
+                    client.set(self._epoch_key, uuid(), nx=True)
+                return str(epoch.decode())
+
+    def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer is not None:
+            with suppress(Exception):
+                producer.connection.collect(socket_timeout=_TIMEOUT)
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        connection = self._producer.connection if self._producer else self._connection()
+        try:
+            if self._producer is None:
+                connection.ensure_connection(max_retries=0)
+                self._producer = Producer(connection, auto_declare=False)
+            yield self._producer
+        except Exception as error:
+            self.close()
+            if isinstance(error, (*_OUTAGES, *connection.connection_errors)) or "MISCONF" in str(error):
+                raise Unavailable(
+                    f"The broker at {connection.as_uri()} takes no messages ({describe(error)})."
+                ) from None
+            raise
+
+    def _connection(self) -> Any:
+        options = {
+            **self._app.conf.broker_transport_options,
+            "confirm_publish": True,
+            "socket_timeout": _TIMEOUT,
+            "socket_connect_timeout": _TIMEOUT,
+            "read_timeout": _TIMEOUT,
+            "write_timeout": _TIMEOUT,
+            "retry_on_timeout": False,
+            "max_retries": 0,
+        }
+        return self._app.connection_for_write(transport_options=options, heartbeat=0)
+
+    def _send(self, parcels: list[Parcel]) -> Exception | None:
+        try:
+            with self._connected() as producer:
+                in_one_write = getattr(producer, "batch", None) if len(parcels) > 1 else None
+                with in_one_write() if in_one_write else nullcontext():
+                    for parcel in parcels:
+                        producer.publish(parcel.body, **parcel.options)
+        except Unavailable:
+            raise
+        except Exception as error:  # noqa: BLE001
+            return error
+        return None
+
+    def _apply(self, message: Message) -> None:
+        canvas = self._app.signature(self._codec.load(message.body))
+        with self._connected() as producer:
+            canvas.apply_async(producer=producer)
+
+
+def _is_amqp(producer: Any) -> bool:
+    """There, a passive declaration that fails closes its channel."""
+    return bool(producer.connection.transport.driver_type == "amqp")

@@ -1,0 +1,209 @@
+"""Puts a call of a guarded task through the guard, and acts out the answer in Celery's terms."""
+
+import inspect
+import logging
+import sys
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from celery import signals, uuid
+from celery.app.task import Context
+from celery.exceptions import Ignore, Reject, Retry, TaskPredicate
+from kombu.exceptions import OperationalError
+
+from ..jobs.errors import KeyConflict, NotApplied, OnceproofError, OperationFailed
+from ..jobs.operations.delivery import Answer, Delivery, Mode, Verb
+from ..jobs.operations.endings import RetryRequested
+from ..jobs.operations.guard import Guard, new_token
+from ..jobs.operations.keys import valid_key
+from ..jobs.text import describe
+from ..models.outbox import Message
+from ..models.states import State
+from . import visibility
+from .composer import Composer
+from .envelope import KEY_HEADER, RECORDED_HEADER
+from .names import NOTES_PROPERTY
+from .once_task import DeferredRetry, OnceTask
+from .serialisation import serializer_for
+
+logger = logging.getLogger("onceproof")
+
+
+class Call:
+    """One request for a guarded task."""
+
+    def __init__(self, task: OnceTask, request: Any, calls: "Calls", mode: Mode) -> None:
+        self.task = task
+        self.request = request
+        self.unthrown_retry: DeferredRetry | None = None
+        self.acknowledge: Any = None
+        self._composer = calls.composer
+        self._recorded_arguments = calls.guard.recorded_arguments
+        request.headers = request.headers or {}
+        request._onceproof_call = self
+        notes = (request.properties or {}).get(NOTES_PROPERTY, {})
+        self._serializer = serializer_for(notes.get("content_type"), task.serializer)
+        self.sends_events = bool(notes.get("sends_events"))
+
+        given_key = request.headers.get(KEY_HEADER)
+        identity, message = None, self._message
+        if request.headers.get(RECORDED_HEADER) != request.id:
+            # Now, before the body can change its arguments.
+            built, args, kwargs = self._built(request.args, request.kwargs)
+            identity = task._definition.identify(args, kwargs, given_key, valid_key(request.id))
+            message = lambda: built  # noqa: E731
+        self.delivery = Delivery(
+            definition=task._definition,
+            key=identity.key if identity else valid_key(given_key),
+            identity=identity,
+            task_id=request.id,
+            args=request.args,
+            kwargs=request.kwargs,
+            body=self._body,
+            message=message,
+            token=notes.get("token") or new_token(),
+            mode=mode,
+            withdrawn=State(notes["withdrawn"]) if "withdrawn" in notes else None,
+        )
+
+    @property
+    def is_followed(self) -> bool:
+        request = self.request
+        return bool(request.callbacks or request.chain or request.chord or request.errbacks)
+
+    def _message(self) -> Message:
+        return self._built(self.request.args, self.request.kwargs)[0]
+
+    def _built(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Message, list[Any], dict[str, Any]]:
+        return self._composer.of_request(self.task, self.request, args, kwargs, self._serializer)
+
+    def _body(self, args: Sequence[Any], kwargs: Mapping[str, Any], retries: int) -> Any:
+        self.request.retries = retries
+        self.unthrown_retry = None
+        is_pushed = self.task.request_stack.top is not self.request
+        if is_pushed:
+            self.task.request_stack.push(self.request)
+        try:
+            value = self.task._run_unguarded(*args, **kwargs)
+            if self.unthrown_retry:
+                raise self.unthrown_retry  # noqa: TRY301
+        except DeferredRetry as retry:
+            raise RetryRequested(retry.cause, retry.countdown, self._changed(retry.changes)) from None
+        except Exception as error:
+            if _is_refusal_by_pydantic(self.task, error):
+                raise NotApplied(describe(error), retry=False) from error
+            raise
+        finally:
+            if is_pushed:
+                self.task.request_stack.pop()
+        return value
+
+    def _changed(self, changes: Mapping[str, Any]) -> Message | None:
+        """The message for a retry with other options, or with other values in `ignore_args`."""
+        if not changes:
+            return None
+        options = dict(changes)
+        # As recorded: the body may have changed the objects that it was given.
+        before = self._recorded_arguments(self.delivery.key) or ([], {})
+        args, kwargs = options.pop("args", before[0]), options.pop("kwargs", before[1])
+        if "headers" in options:
+            options["headers"] = {**self.request.headers, **options["headers"]}
+        signature = self.task.signature_from_request(self.request, args, kwargs, **options)
+        message, args, kwargs = self._composer.of_signature(signature, self.task)
+        if names := self.task._definition.differences(before, (args, kwargs)):
+            raise KeyConflict(
+                f"retry() cannot change {', '.join(names)} of {self.delivery.key!r}. "
+                "Send a new call, or list the parameter in ignore_args."
+            )
+        return message
+
+
+class Calls:
+    def __init__(self, guard: Guard, composer: Composer) -> None:
+        self.guard = guard
+        self.composer = composer
+
+    def handle(self, task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        request = task.request
+        if request.called_directly or hasattr(request, "_onceproof_call"):
+            request = Context(id=uuid(), args=args, kwargs=kwargs, headers={})
+            return self._inline(Call(task, request, self, Mode.DIRECT))
+        if request.is_eager:
+            return self._inline(Call(task, request, self, Mode.EAGER))
+        call = Call(task, request, self, Mode.WORKER)
+        try:
+            answer = self.guard.run(call.delivery)
+        except Exception as error:  # noqa: BLE001  whatever it was, the message must not be lost
+            raise redelivery(error) from None
+        call.acknowledge = partial(self._acknowledge, call, answer, sys.exception())
+        visibility.announce(call, answer)
+        if answer.verb is Verb.RETURN:
+            return answer.value
+        if answer.verb is Verb.REVOKE:
+            _store_revoked(call)
+        answer.error = as_celery_error(answer)
+        raise answer.error
+
+    def _inline(self, call: Call) -> Any:
+        answer = self.guard.run(call.delivery)
+        self.guard.acknowledge(call.delivery, answer, at_once=True)
+        if answer.verb is Verb.RETURN:
+            return answer.value
+        raise as_celery_error(answer)
+
+    def _acknowledge(self, call: Call, answer: Answer, handled: BaseException | None, retval: object) -> None:
+        backend_failed = sys.exception() is not handled
+        broker_failed = isinstance(retval, OperationalError) and retval is not answer.error
+        if not backend_failed and not broker_failed:
+            # Answering twice would send the followers twice, so their window is kept short.
+            self.guard.acknowledge(call.delivery, answer, at_once=call.is_followed)
+
+
+@signals.task_postrun.connect(weak=False)
+def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> None:
+    call = getattr(task.request, "_onceproof_call", None)
+    if call is not None and call.acknowledge is not None:
+        acknowledge, call.acknowledge = call.acknowledge, None
+        acknowledge(retval)
+
+
+def redelivery(error: Exception) -> Reject:
+    known = isinstance(error, OnceproofError)
+    logger.error("A message goes back to its queue: %s", describe(error), exc_info=None if known else error)
+    time.sleep(1)  # it comes straight back
+    return Reject(describe(error), requeue=True)
+
+
+def as_celery_error(answer: Answer) -> BaseException:
+    record = answer.record
+    if answer.verb is Verb.RETRY and record and record.due_at:
+        delay = max(0.0, (record.due_at - record.now).total_seconds())
+        return Retry(exc=answer.error, when=round(delay, 3))
+    if answer.verb is not Verb.RAISE or answer.error is None:
+        return Ignore()
+    if isinstance(answer.error, TaskPredicate):  # Celery would obey it, and store no outcome
+        return OperationFailed(f"The task raised {describe(answer.error)}.")
+    return answer.error
+
+
+def _store_revoked(call: Call) -> None:
+    """What Celery does for a message that it drops itself."""
+    task, request = call.task, call.request
+    expired = call.delivery.withdrawn is State.EXPIRED
+    stores = not request.ignore_result or task.store_errors_even_if_ignored
+    reason = "expired" if expired else "revoked"
+    task.backend.mark_as_revoked(request.id, reason, request=request, store_result=stores)
+    signals.task_revoked.send(task, request=request, terminated=False, signum=None, expired=expired)
+
+
+def _is_refusal_by_pydantic(task: OnceTask, error: Exception) -> bool:
+    """Whether `pydantic=True` refused the arguments, which it does before the body starts."""
+    if type(error).__module__.partition(".")[0] not in ("pydantic", "pydantic_core"):
+        return False
+    body = getattr(inspect.unwrap(type(task).run), "__code__", None)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raised_in_celery = any(f.f_globals.get("__name__") == "celery.app.base" for f in frames[-2:])
+    return raised_in_celery and all(frame.f_code is not body for frame in frames)

@@ -1,0 +1,84 @@
+"""The stored form of a Celery message's headers and route.
+
+Format 1 is a JSON object. All but `v` may be left out:
+
+    v           1
+    headers     those that differ from the defaults of Celery's protocol 2
+    properties  arguments for Kombu's `publish`: priority, reply_to, compression and so on
+    route       [exchange, routing key]; without it, the row's queue or the relay's router decides
+    followed    true if a link, a chain or a chord waits for the message
+    canvas      true if the body is a whole signature, to be applied by the relay
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from kombu.utils import json
+
+from ..jobs.errors import SetupError
+
+FORMAT = 1
+KEY_HEADER = "operation_key"
+# Holds the message's own id, so that it means nothing when a task forwards its headers.
+RECORDED_HEADER = "onceproof_recorded"
+
+DEFAULT_HEADERS: Mapping[str, Any] = {
+    "lang": "py",
+    "shadow": None,
+    "eta": None,
+    "expires": None,
+    "group": None,
+    "group_index": None,
+    "retries": 0,
+    "timelimit": [None, None],
+    "parent_id": None,
+    "ignore_result": None,
+    "replaced_task_nesting": 0,
+    "stamped_headers": None,
+    "stamps": {},
+}
+# The row or the relay supplies these.
+_NOT_STORED = frozenset(
+    {"id", "task", "eta", "retries", "origin", "compression", RECORDED_HEADER}
+)
+
+
+def seal(
+    task_id: str,
+    headers: Mapping[str, Any],
+    properties: Mapping[str, Any],
+    route: tuple[str, str] | None,
+    *,
+    followed: bool,
+) -> str:
+    kept = {
+        name: value
+        for name, value in headers.items()
+        if name not in _NOT_STORED
+        and not name.startswith(("x-death", "x-first-death-", "x-last-death-"))
+        and (name not in DEFAULT_HEADERS or value != DEFAULT_HEADERS[name])
+        and (name, value) != ("root_id", task_id)
+    }
+    parts = {
+        "headers": kept,
+        "properties": {name: value for name, value in properties.items() if value is not None},
+        "route": route,
+        "followed": followed,
+    }
+    envelope = {"v": FORMAT, **{name: part for name, part in parts.items() if part}}
+    return str(json.dumps(envelope, separators=(",", ":")))
+
+
+CANVAS = json.dumps({"v": FORMAT, "canvas": True})
+
+
+@lru_cache(maxsize=256)
+def opened(text: str) -> Mapping[str, Any]:
+    envelope: Mapping[str, Any] = json.loads(text)
+    if envelope.get("v") != FORMAT:
+        raise SetupError(
+            f"This message has format {envelope.get('v')!r}, from a later Onceproof. "
+            "It waits for a worker that has been upgraded."
+        )
+    return envelope

@@ -1,0 +1,103 @@
+"""Wires the layers together for one app. Made on first use, and opens no connection by itself."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ..config.settings import Settings
+from ..jobs import reviews
+from ..jobs.codec import Receipts
+from ..jobs.errors import SetupError
+from ..jobs.events import EventLog, Subscribers
+from ..jobs.operations import reviewed
+from ..jobs.operations.attempts import Attempts
+from ..jobs.operations.control import Operations
+from ..jobs.operations.guard import Guard
+from ..jobs.operations.leases import Leases
+from ..jobs.operations.recovery import Recovery
+from ..jobs.operations.replies import Replies
+from ..jobs.outbox.enqueue import Enqueuer, Submission
+from ..jobs.outbox.relay import Relay
+from ..jobs.sweeper import Chore
+from ..models import outbox
+from ..models.database import Database
+from ..models.statement import Executor
+from . import lease_store
+from .broker import KombuBroker
+from .calls import Calls
+from .composer import Composer
+from .once_task import OnceTask
+from .serialisation import KombuCodec
+
+if TYPE_CHECKING:
+    from .supervisor import Supervisor
+
+
+class Runtime:
+    def __init__(self, app: Any, settings: Settings, codec: KombuCodec) -> None:
+        if settings.database_url is None:
+            raise SetupError(
+                "Onceproof needs Postgres. Pass database_url= to Onceproof(), or set "
+                "onceproof_database_url in Celery's configuration, or ONCEPROOF_DATABASE_URL."
+            )
+        self.app = app
+        self.settings = settings
+        self.codec = codec
+        self.database = database = Database(settings.database_url, settings.schema_name, settings.pool_size)
+        self.receipts = Receipts(codec, settings.max_result_bytes)
+        self.replies = Replies(database, self.receipts, app.main or "<your app>")
+        self.composer = Composer(app, codec)
+        self.enqueuer = Enqueuer(self.receipts, self.replies)
+        self.leases = Leases(
+            partial(lease_store.connect, app, settings), lease_store.key_prefix(app, settings), settings.lease_ttl
+        )
+        self.guard = Guard(Attempts(database, self.receipts), self.leases, self.replies)
+        self.calls = Calls(self.guard, self.composer)
+        self.operations = Operations(database, self.receipts, settings.max_page)
+        self.review_kinds: dict[str, reviews.Subjects] = {reviewed.KIND: reviewed.ReviewedOperations()}
+        self.reviews = reviews.Reviews(database, self.review_kinds)
+        self.events = EventLog(database, settings.max_page)
+        self.subscribers = Subscribers(database, self.events, self.enqueuer, self._call_for_event, self._is_guarded)
+        self.supervisor: Supervisor | None = None  # in a worker's main process
+
+    def publish(self, executor: Executor, signature: object) -> None:
+        timed = self.composer.plain(signature)
+        outbox.add(executor, timed.message, delay=timed.delay, not_before=timed.not_before)
+
+    def check_worker(self) -> None:
+        """Refuses what a worker could never work with."""
+        lease_store.lease_url(self.app, self.settings)
+
+    def new_relay(self, worker: str) -> tuple[KombuBroker, Relay]:
+        broker = KombuBroker(self.app, self.codec, f"onceproof:{self.settings.schema_name}:epoch")
+        return broker, Relay(self.database, broker, self.settings.lease_ttl, worker)
+
+    def new_recovery(self) -> Recovery:
+        return Recovery(self.database, self.leases)
+
+    def chores(self, worker: str) -> list[Chore]:
+        """What the sweeper does. The periods keep an idle worker under five statements a second."""
+        often = min(self.settings.lease_ttl / 4, 1.0)
+        seldom = min(self.settings.lease_ttl / 3, 5.0)
+        return [
+            Chore("recovery", often, self.new_recovery().run_once),
+            Chore("events", often if self.subscribers.declared else seldom, self.subscribers.run_once),
+            Chore("review expiry", seldom, partial(reviews.expire_overdue, self.database, self.review_kinds)),
+        ]
+
+    def flush(self) -> None:
+        if keeper := self.guard.keeper.peek():
+            keeper.flush()
+
+    def close(self) -> None:
+        """Ends this process's threads and connections. They come back on the next use."""
+        if keeper := self.guard.keeper.forget():
+            keeper.stop()
+        self.database.close()
+
+    def _is_guarded(self, name: str) -> bool:
+        return isinstance(self.app.tasks.get(name), OnceTask)
+
+    def _call_for_event(self, name: str, event: dict[str, Any]) -> Submission:
+        task = self.app.tasks[name]
+        key = None if task._definition.has_key else f"event:{event['cursor']}:{name}"
+        return self.composer.submission(task.s(event), key)

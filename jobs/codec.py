@@ -34,7 +34,7 @@ class Receipts:
         """The receipt, and what the first caller gets."""
         try:
             payload = self.codec.dump_result(value)
-        except Exception as error:  # noqa: BLE001  serialisers run users' code
+        except Exception as error:
             payload = omitted(f"the result cannot be serialised ({describe(error)})")
         else:
             if payload.size <= self.max_bytes:
@@ -49,7 +49,7 @@ class Receipts:
             return json.loads(text)
         try:
             return self.codec.load_result(Payload(content_type, text))
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
             return {OMITTED: f"the result cannot be read here ({describe(error)})"}
 
     def arguments(
@@ -60,5 +60,5 @@ class Receipts:
             return None
         try:
             return self.codec.load_arguments(Payload(content_type, text))
-        except Exception:  # noqa: BLE001
+        except Exception:
             return None

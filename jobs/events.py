@@ -49,7 +49,7 @@ class EventLog:
 def _cursor(since: object) -> int:
     if since is None:
         return 0
-    if isinstance(since, str) and since.isascii() and since.isdigit() and len(since) < 19:  # noqa: PLR2004
+    if isinstance(since, str) and since.isascii() and since.isdigit() and len(since) < 19:
         return int(since)
     if type(since) is not int or not 0 <= since < events.PROVISIONAL:
         raise InvalidCall(f"`since` must be the cursor of an event, not {since!r}.")
@@ -119,4 +119,4 @@ class Subscribers:
             self._enqueuer.enqueue(executor, self._submission(task, as_plain_data(event)))
         except (InvalidCall, KeyConflict) as error:
             # Trying again cannot help, and would hold up every later event.
-            logger.error("%s cannot take event %d: %s", task, event.cursor, describe(error))  # noqa: TRY400
+            logger.error("%s cannot take event %d: %s", task, event.cursor, describe(error))

@@ -81,7 +81,7 @@ class Loop:
             self._woken.clear()
             try:
                 pause = self._run_once()
-            except Exception as error:  # noqa: BLE001  a loop outlives any one pass
+            except Exception as error:
                 if not self._stopping:
                     self.health.failed(error)
                 time.sleep(self._pause_on_error)

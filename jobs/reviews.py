@@ -44,10 +44,14 @@ class Reviews:
     def approve(self, key: str, version: int, by: str, *, session: object = None) -> Review:
         return self._decide(key, version, "approved", by, None, session)
 
-    def deny(self, key: str, version: int, by: str, reason: str = "", *, session: object = None) -> Review:
+    def deny(
+        self, key: str, version: int, by: str, reason: str = "", *, session: object = None
+    ) -> Review:
         return self._decide(key, version, "denied", by, _text(reason, "reason") or None, session)
 
-    def revise(self, key: str, version: int, by: str, feedback: str, *, session: object = None) -> Review:
+    def revise(
+        self, key: str, version: int, by: str, feedback: str, *, session: object = None
+    ) -> Review:
         """Sends a plan back, for the planner to write the next version."""
         if not _text(feedback, "feedback").strip():
             raise InvalidCall("Say in `feedback` what the next version should change.")
@@ -78,12 +82,18 @@ class Reviews:
         with self._database.on(session).atomic() as transaction:
             subjects = self._kinds[_existing(transaction, key, version).kind]
             if state == "superseded" and not subjects.can_be_revised:
-                raise InvalidCall(f"{key!r} is a call, which has no next version. Approve or deny it.")
+                raise InvalidCall(
+                    f"{key!r} is a call, which has no next version. Approve or deny it."
+                )
             subjects.lock(transaction, key)
             review = _existing(transaction, key, version)
             if review.state == state and (state != "superseded" or review.reason == reason):
                 return _snapshot(review)
-            decided = None if review.is_overdue else reviews.close(transaction, key, version, state, by, reason)
+            decided = (
+                None
+                if review.is_overdue
+                else reviews.close(transaction, key, version, state, by, reason)
+            )
             if decided is None:
                 raise _stale(review)
             subjects.decided(transaction, decided)

@@ -1,4 +1,4 @@
-"""The sweeper: a list of bounded chores, each on its own period. It writes rows, and never publishes."""
+"""The sweeper: bounded chores, each on its own period. It writes rows, and never publishes."""
 
 import time
 from collections.abc import Callable
@@ -39,7 +39,7 @@ class Sweeper:
     def _do(self, chore: Chore) -> bool:
         try:
             has_more = chore.run_once() is True
-        except Exception as error:  # noqa: BLE001  one chore's fault holds up no other
+        except Exception as error:
             chore.health.failed(error)
             return False
         chore.health.passed()

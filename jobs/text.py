@@ -25,13 +25,13 @@ def shortened(text: str, longest: int = _LONGEST_ERROR) -> str:
 def describe(error: BaseException) -> str:
     try:
         detail = str(error)
-    except Exception:  # noqa: BLE001  a broken __str__ must not keep an ending from being written
+    except Exception:
         detail = ""
     name = type(error).__name__
     return shortened(f"{name}: {detail}" if detail else name)
 
 
 def person(by: object) -> str:
-    if not isinstance(by, str) or not by.strip() or len(by) > 255:  # noqa: PLR2004
+    if not isinstance(by, str) or not by.strip() or len(by) > 255:
         raise InvalidCall("`by` must name who decides, in 1 to 255 characters.")
     return storable(by)

@@ -18,7 +18,9 @@ class Admission(Enum):
     CLAIM = auto()
 
 
-def admit(record: Record, task_id: str, token: str, mode: Mode, withdrawn: State | None) -> Admission:
+def admit(
+    record: Record, task_id: str, token: str, mode: Mode, withdrawn: State | None
+) -> Admission:
     is_first_caller = record.task_id == task_id
     if record.state is State.RUNNING and record.claim == token:
         return Admission.GO_ON

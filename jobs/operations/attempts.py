@@ -42,7 +42,13 @@ class Claim(NamedTuple):
     def of(cls, record: Record, policy: Policy) -> "Claim":
         assert record.claim is not None
         return cls(
-            record.key, record.claim, policy, record.attempt, record.retries, record.generation, record.parent
+            record.key,
+            record.claim,
+            policy,
+            record.attempt,
+            record.retries,
+            record.generation,
+            record.parent,
         )
 
 
@@ -96,7 +102,7 @@ class Attempts:
         self.reached("claimed", claim.key)
         try:
             returned = Returned(*self.receipts.pack(serve(self.context(claim), body, **offers)))
-        except BaseException as error:  # noqa: BLE001  every ending is recorded
+        except BaseException as error:
             return classify(error)
         self.reached("applied", claim.key)
         return returned
@@ -108,7 +114,9 @@ class Attempts:
 
     def succeed(self, claim: Claim, returned: Returned) -> Returned | Ended:
         if claim.policy.effect is not Effect.STEPS:
-            written = persistently(lambda: self._write_receipt(self.database, claim, returned), claim.key)
+            written = persistently(
+                lambda: self._write_receipt(self.database, claim, returned), claim.key
+            )
             if written:
                 self.wake(claim.key, *written)
                 return returned
@@ -143,7 +151,9 @@ class Attempts:
                 if ended := self._end(record, failure):
                     return Ended(ended, failure)
             # If an earlier try was cut off, it may be what ended the attempt.
-            return Ended(record, failure, has_tried and record is not None and record.claim == claim.token)
+            return Ended(
+                record, failure, has_tried and record is not None and record.claim == claim.token
+            )
 
         if failure.error is None or isinstance(failure.error, Exception):
             return persistently(end, claim.key)
@@ -179,7 +189,7 @@ class Attempts:
                     if written := self._write_receipt(executor, claim, returned):
                         self.reached("uncommitted", claim.key)
                         transaction.commit()
-                except Exception as error:  # noqa: BLE001  such as a deferred constraint
+                except Exception as error:
                     written, outcome = None, classify(error)
                     if _is_transient(error):
                         outcome = replace(endings.lost(describe(error)), error=error)
@@ -191,7 +201,9 @@ class Attempts:
         if isinstance(outcome, Returned):  # fenced out, and rolled back
             outcome = endings.lost("it had been given up")
         elif not is_intact and outcome.ending is endings.Ending.ERROR:
-            outcome = replace(endings.lost(f"the connection broke ({outcome.text})"), error=outcome.error)
+            outcome = replace(
+                endings.lost(f"the connection broke ({outcome.text})"), error=outcome.error
+            )
         # Only the row can tell whether a commit that was cut off went through.
         ended = self.fail(claim, outcome)
         record = ended.record
@@ -204,7 +216,11 @@ class Attempts:
         self, executor: Executor, claim: Claim, returned: Returned
     ) -> tuple[bool, str | None] | None:
         return transitions.write_receipt(
-            executor, claim.key, claim.token, returned.receipt, in_transaction=executor is not self.database
+            executor,
+            claim.key,
+            claim.token,
+            returned.receipt,
+            in_transaction=executor is not self.database,
         )
 
     def _succeed_slowly(self, claim: Claim, returned: Returned) -> Returned | Ended:
@@ -219,7 +235,11 @@ class Attempts:
                 is_our_receipt = record.result == returned.receipt.text
                 return returned if is_our_receipt else Ended(record, is_ours=False)
             is_late = record.state is not State.RUNNING
-            if is_late and moves.has_steps(record) and moves.unknown_steps(self.database, record.key):
+            if (
+                is_late
+                and moves.has_steps(record)
+                and moves.unknown_steps(self.database, record.key)
+            ):
                 return Ended(record, is_ours=False)
             data = {"late": True} if is_late else {}
             to = Move(State.SUCCEEDED, result=returned.receipt, in_doubt=False, data=data)
@@ -252,5 +272,5 @@ def _holds(claim: Claim, record: Record) -> bool:
 
 
 def _is_transient(error: Exception) -> bool:
-    """Whether Postgres itself rolled back, as for a deadlock, and would take the same work later."""
+    """Whether Postgres rolled back, as for a deadlock, and would take the same work later."""
     return str(getattr(getattr(error, "orig", error), "sqlstate", "")).startswith("40")

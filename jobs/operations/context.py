@@ -17,7 +17,15 @@ class Applied:
 
 
 class CurrentOperation:
-    __slots__ = ("_cancel_requested", "_generation", "_outer", "_session", "_step", "attempt", "key")
+    __slots__ = (
+        "_cancel_requested",
+        "_generation",
+        "_outer",
+        "_session",
+        "_step",
+        "attempt",
+        "key",
+    )
 
     def __init__(
         self, key: str, attempt: int, generation: int, cancel_requested: Callable[[str], bool]
@@ -78,13 +86,13 @@ def current_operation() -> CurrentOperation:
 
 def current_key() -> str | None:
     operation = _current.get()
-    return operation and operation.key
+    return operation.key if operation else None
 
 
 def is_inside(key: str) -> bool:
     operation = _current.get()
     while operation is not None and operation.key != key:
-        operation = operation._outer  # noqa: SLF001
+        operation = operation._outer
     return operation is not None
 
 
@@ -96,10 +104,10 @@ def serve(
     step: Callable[..., Any] | None = None,
 ) -> Any:
     """Calls the function with this operation as the current one."""
-    operation._session, operation._step = session, step  # noqa: SLF001
+    operation._session, operation._step = session, step
     reset = _current.set(operation)
     try:
         return function(operation)
     finally:
         _current.reset(reset)
-        operation._session = operation._step = None  # noqa: SLF001
+        operation._session = operation._step = None

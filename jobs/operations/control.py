@@ -75,7 +75,13 @@ class Operations:
         return snapshot(record or self._existing(executor, key), self._receipts)
 
     def resolve(
-        self, operation: Operation, outcome: str, by: str, result: object = None, *, session: object = None
+        self,
+        operation: Operation,
+        outcome: str,
+        by: str,
+        result: object = None,
+        *,
+        session: object = None,
     ) -> Operation:
         """Settles an unknown outcome, provided that it is still as `operation` shows it."""
         if outcome not in OUTCOMES:
@@ -96,7 +102,9 @@ class Operations:
                 raise InvalidCall(f"Settle the step {names}, and {record.key!r} goes on by itself.")
             return self._apply(transaction, record, to)
 
-    def retry(self, operation: Operation, by: str | None = None, *, session: object = None) -> Operation:
+    def retry(
+        self, operation: Operation, by: str | None = None, *, session: object = None
+    ) -> Operation:
         """Runs a failed operation again, provided that it is still as `operation` shows it."""
         data = {"by": None if by is None else person(by)}
 
@@ -105,7 +113,12 @@ class Operations:
             # protects an effect that may have been applied.
             fresh = not record.in_doubt
             return Move(
-                State.PENDING, 0.0, overrules=True, new_generation=fresh, restarts_window=fresh, data=data
+                State.PENDING,
+                0.0,
+                overrules=True,
+                new_generation=fresh,
+                restarts_window=fresh,
+                data=data,
             )
 
         with self._database.on(session).atomic() as transaction:
@@ -120,9 +133,18 @@ class Operations:
             whole = self._existing(executor, record.parent) if record.parent else record
             if whole.arguments is None:
                 raise InvalidCall(f"{whole.key!r} cannot run again: its arguments were erased.")
-            if record.parent and whole.state not in (State.FAILED, State.OUTCOME_UNKNOWN, State.RUNNING, State.PENDING):
+            if record.parent and whole.state not in (
+                State.FAILED,
+                State.OUTCOME_UNKNOWN,
+                State.RUNNING,
+                State.PENDING,
+            ):
                 raise InvalidCall(f"{record.key!r} cannot run again: its parent is {whole.state}.")
-        moved = moves.move_step(executor, record, to) if record.parent else moves.move(executor, record, to)
+        moved = (
+            moves.move_step(executor, record, to)
+            if record.parent
+            else moves.move(executor, record, to)
+        )
         if moved is None:
             raise _stale(record.key)
         return snapshot(moved, self._receipts)
@@ -130,7 +152,7 @@ class Operations:
     def _receipt(self, result: object) -> Payload:
         try:
             receipt = self._receipts.codec.dump_result(result)
-        except Exception as error:  # noqa: BLE001  serialisers run users' code
+        except Exception as error:
             raise InvalidCall(f"The result cannot be serialised ({describe(error)}).") from None
         if receipt.size > self._receipts.max_bytes:
             raise InvalidCall(f"The result is larger than {self._receipts.max_bytes} bytes.")

@@ -88,7 +88,9 @@ class Definition:
     def differences(self, *calls: tuple[Sequence[Any], Mapping[str, Any]]) -> list[str]:
         """The parameters in which two calls differ."""
         one, other = (self._compared(self.bind(*call)) for call in calls)
-        return sorted(name for name in one.keys() | other.keys() if one.get(name) != other.get(name))
+        return sorted(
+            name for name in one.keys() | other.keys() if one.get(name) != other.get(name)
+        )
 
     def reconcile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._reconcile(self.bind(args, kwargs)) if self._reconcile else None
@@ -182,7 +184,7 @@ class Definition:
             )
 
         def as_call(arguments: Arguments) -> inspect.BoundArguments:
-            return inspect.BoundArguments(self._signature, arguments)  # type: ignore[arg-type]
+            return inspect.BoundArguments(self._signature, arguments)
 
         sample = as_call(dict.fromkeys(self._named))
         try:

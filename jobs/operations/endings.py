@@ -24,7 +24,7 @@ class Ending(Enum):
     LOST = "lost"
 
 
-class RetryRequested(Exception):  # noqa: N818  a request, not an error
+class RetryRequested(Exception):
     """A body has called Celery's `retry()`, which has checked `max_retries` already."""
 
     def __init__(self, cause: BaseException | None, countdown: float, message: Any = None) -> None:
@@ -51,9 +51,11 @@ def classify(error: BaseException, not_applied_on: tuple[type[BaseException], ..
     if isinstance(error, RetryRequested):
         cause = classify(error.cause, not_applied_on) if error.cause else None
         if cause is None or cause.ending is Ending.ERROR:
-            return Failure(Ending.RETRY, describe(error.cause or error), error.cause, error.countdown, True)
+            return Failure(
+                Ending.RETRY, describe(error.cause or error), error.cause, error.countdown, True
+            )
         # `autoretry_for` also catches errors that prove that nothing was applied.
-        countdown = error.countdown if cause.countdown is None else cause.countdown
+        countdown: float | None = error.countdown if cause.countdown is None else cause.countdown
         return replace(cause, countdown=countdown, within_max_retries=True)
     if isinstance(error, NotApplied):
         ending = Ending.NOT_APPLIED if error.retry else Ending.REFUSED

@@ -3,7 +3,7 @@
 Fingerprints are stored for ever, so format 1 can never change under its prefix.
 """
 
-import datetime
+import datetime as dt
 import decimal
 import enum
 import hashlib
@@ -52,10 +52,12 @@ def canonical(value: Any, simplify: Simplify) -> str:
 def _canonical_object(value: Any, simplify: Simplify) -> str:
     if isinstance(value, bytes | bytearray):
         return f"bytes({value.hex()})"
-    if isinstance(value, datetime.date | datetime.time):
+    if isinstance(value, dt.date | dt.time):
         return f"time({value.isoformat()})"
     if isinstance(value, decimal.Decimal):
-        exact = value.as_integer_ratio() if abs(value.adjusted()) < 100 and value.is_finite() else value  # noqa: PLR2004
+        exact = (
+            value.as_integer_ratio() if abs(value.adjusted()) < 100 and value.is_finite() else value
+        )
         return f"decimal({exact})"
     if isinstance(value, uuid.UUID):
         return f"uuid({value.hex})"
@@ -70,7 +72,7 @@ def _canonical_object(value: Any, simplify: Simplify) -> str:
 
 
 def is_plain_data(values: Any, deepest: int) -> bool:
-    """Whether JSON would give these values back unchanged. Refuses ones that are nested too deep."""
+    """Whether JSON would give these values back unchanged. Refuses ones nested too deep."""
     plain = True
     level = [value for value in values if type(value) not in _SCALARS]
     for _ in range(deepest):

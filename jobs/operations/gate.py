@@ -107,7 +107,9 @@ class Gate:
         transitions.bind(self._database, record.key, *identity)
         return record._replace(fingerprint=identity[0], lane=identity[1])
 
-    def _identify_stored(self, delivery: Delivery, record: Record) -> tuple[str, str | None] | Exception:
+    def _identify_stored(
+        self, delivery: Delivery, record: Record
+    ) -> tuple[str, str | None] | Exception:
         stored = self._attempts.receipts.arguments(record.arguments_type, record.arguments)
         if stored is None:
             return InvalidCall(f"The arguments of {record.key!r} cannot be read.")
@@ -122,7 +124,11 @@ class Gate:
             return None
         call = delivery.args, delivery.kwargs
         try:
-            ours = delivery.identity.fingerprint if delivery.identity else definition.fingerprint_of(*call)
+            ours = (
+                delivery.identity.fingerprint
+                if delivery.identity
+                else definition.fingerprint_of(*call)
+            )
         except InvalidCall as error:
             return Answer(Verb.RAISE, error=error, in_outbox=True)
         if ours == record.fingerprint:
@@ -142,7 +148,9 @@ class Gate:
 
     def _wait_for_lease(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:
         if delivery.mode is Mode.WORKER:
-            outbox.postpone(self._database, record, min(self._ttl / 4, 2.0 if hold.refusal else 0.25))
+            outbox.postpone(
+                self._database, record, min(self._ttl / 4, 2.0 if hold.refusal else 0.25)
+            )
         elif hold.refusal:
             return Answer(Verb.RAISE, error=hold.refusal)
         return Answer(Verb.PARK, record=record)
@@ -152,7 +160,10 @@ class Gate:
         if not moves.has_steps(record):
             args, kwargs = self._arguments(delivery, record)
             reconciling.ask(
-                self._attempts, record, definition.policy, lambda _: definition.reconcile(args, kwargs)
+                self._attempts,
+                record,
+                definition.policy,
+                lambda _: definition.reconcile(args, kwargs),
             )
         elif record.cancel_requested:
             if moved := transitions.ask_again(self._database, record, None, in_hand=True):
@@ -161,14 +172,16 @@ class Gate:
             moves.move(self._database, record, Move(State.PENDING, 0.0, data={"by": "reconcile"}))
         return None
 
-    def _claim(self, delivery: Delivery, record: Record, claimant: Claimant) -> Claim | Answer | None:
+    def _claim(
+        self, delivery: Delivery, record: Record, claimant: Claimant
+    ) -> Claim | Answer | None:
         policy = delivery.definition.policy
         unbound = record.fingerprint is None and self._identify_stored(delivery, record)
         if isinstance(error := unbound or misfit(delivery), Exception):
             stop = endings.stopped(record.in_doubt, stored_policy(record.policy), describe(error))
-            if moved := moves.move(self._database, record, stop, in_hand=True):
-                if moved.state is State.FAILED:
-                    return replace(self.answer(delivery, moved), error=error)
+            moved = moves.move(self._database, record, stop, in_hand=True)
+            if moved and moved.state is State.FAILED:
+                return replace(self.answer(delivery, moved), error=error)
             return None
         if reason := endings.unsafe_to_repeat(record, stored_policy(record.policy), policy):
             moves.move(self._database, record, endings.unknown(policy, reason), in_hand=True)
@@ -205,12 +218,14 @@ class Gate:
         delivery.args, delivery.kwargs = self._arguments(delivery, record)
         return Claim.of(record, delivery.definition.policy)
 
-    def _arguments(self, delivery: Delivery, record: Record) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    def _arguments(
+        self, delivery: Delivery, record: Record
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """What was approved is what runs, even in parameters that the fingerprint ignores."""
+        stored = None
         if delivery.definition.policy.review:
-            if stored := self._attempts.receipts.arguments(record.arguments_type, record.arguments):
-                return stored
-        return delivery.args, delivery.kwargs
+            stored = self._attempts.receipts.arguments(record.arguments_type, record.arguments)
+        return stored or (delivery.args, delivery.kwargs)
 
 
 def misfit(delivery: Delivery) -> InvalidCall | None:

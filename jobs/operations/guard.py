@@ -1,6 +1,5 @@
 """Lease, claim, effect, receipt: the path of every guarded call."""
 
-
 import os
 import secrets
 import socket
@@ -77,7 +76,7 @@ class Guard:
             keeper.let_go(hold)
 
     def acknowledge(self, delivery: Delivery, answer: Answer, *, at_once: bool) -> None:
-        """Celery has stored the answer and sent what follows it, so the message is no longer owed."""
+        """Celery has stored the answer and sent what follows it: the message is no longer owed."""
         self.attempts.reached("stored", delivery.key)
         if not answer.in_outbox:
             return
@@ -114,7 +113,7 @@ class Guard:
         return self._attempt(delivery, entry, hold)
 
     def _patiently(self, enter: Callable[[], T], mode: Mode) -> T:
-        """Waits a little for Postgres; but for as long as it takes if a claim may have been made."""
+        """Waits a little for Postgres, or for as long as it takes if a claim may have been made."""
         give_up_at = time.monotonic() + (_WAIT_FOR_POSTGRES if mode is Mode.WORKER else 0.0)
         tries = 0
         while True:
@@ -132,20 +131,28 @@ class Guard:
         return (claim.key, claim.token) in persistently(beat, claim.key)
 
     def _claimant(self, delivery: Delivery) -> Claimant:
-        return Claimant(delivery.token, delivery.definition.policy.text, self._ttl, self._worker.get())
+        return Claimant(
+            delivery.token, delivery.definition.policy.text, self._ttl, self._worker.get()
+        )
 
     def _attempt(self, delivery: Delivery, claim: Claim, hold: Hold) -> Answer:
         steps = None
         if claim.policy.effect is Effect.STEPS:
             not_applied_on = delivery.definition.not_applied_on
-            steps = Steps(self.attempts, self._replies, claim, self._claimant(delivery), not_applied_on)
+            steps = Steps(
+                self.attempts, self._replies, claim, self._claimant(delivery), not_applied_on
+            )
         classify = partial(self._classify, delivery, steps)
-        outcome = self.attempts.run(claim, _body(delivery, claim), classify, steps and steps.run)
+        outcome = self.attempts.run(
+            claim, _body(delivery, claim), classify, steps.run if steps else None
+        )
         return self._answer(delivery, outcome, hold)
 
     def _classify(self, delivery: Delivery, steps: Steps | None, error: BaseException) -> Failure:
         if isinstance(error, RetryRequested) and error.message:
-            persistently(partial(outbox.replace, self._database, delivery.key, error.message), delivery.key)
+            persistently(
+                partial(outbox.replace, self._database, delivery.key, error.message), delivery.key
+            )
         if steps:
             failure = steps.classify(error)
         else:
@@ -158,7 +165,7 @@ class Guard:
         if isinstance(outcome, Returned):
             hold.succeeded.add(delivery.key)
             return Answer(Verb.RETURN, outcome.value, in_outbox=True)
-        record, error = outcome.record, outcome.failure and outcome.failure.error
+        record, error = outcome.record, outcome.failure.error if outcome.failure else None
         if record is None or not outcome.is_ours:
             return Answer(Verb.PARK, record=record)
         if not record.is_concluded:
@@ -175,7 +182,9 @@ class Guard:
         free = {m.key: m.task_id for m in members if m.key in hold.keys and misfit(m) is None}
         if not free or members[0].definition.is_gated:
             return set()
-        claim = partial(transitions.claim_first_of_many, self._database, free, self._claimant(members[0]))
+        claim = partial(
+            transitions.claim_first_of_many, self._database, free, self._claimant(members[0])
+        )
         return self._patiently(claim, Mode.WORKER)
 
     def _attempt_together(self, members: Sequence[Delivery], hold: Hold) -> dict[str, Answer]:
@@ -193,7 +202,9 @@ class Guard:
                 if isinstance(outcome, Returned):
                     unwritten[member.key] = outcome
                 else:
-                    answers[member.key] = self._answer(member, self.attempts.fail(claim, outcome), hold)
+                    answers[member.key] = self._answer(
+                        member, self.attempts.fail(claim, outcome), hold
+                    )
         finally:
             outcomes = self.attempts.succeed_together(claims, unwritten)
         for member in members:

@@ -21,7 +21,7 @@ _MOST_AT_ONCE = 2_000
 
 
 class Hold:
-    """The leases of one delivery. Until it ends, they are renewed and their claims get heartbeats."""
+    """The leases of one delivery. They are renewed and its claims get heartbeats."""
 
     __slots__ = ("keys", "refusal", "since", "succeeded", "token")
 

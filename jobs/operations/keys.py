@@ -86,10 +86,12 @@ class KeyTemplate:
             for part in path[1:]:
                 value = _inside(value, part)
             if problem := _unfit(value):
-                raise ValueError(problem)  # noqa: TRY301
+                raise ValueError(problem)
             if type(value) is float and value.is_integer() and not spec:
                 value = int(value)  # JSON from other languages does not tell 7 from 7.0
-            return format(string.Formatter().convert_field(value, conversion) if conversion else value, spec)
+            return format(
+                string.Formatter().convert_field(value, conversion) if conversion else value, spec
+            )
         except (LookupError, AttributeError):
             problem = "it is missing"
         except (ValueError, TypeError) as error:
@@ -117,8 +119,10 @@ def _unfit(value: object) -> str | None:
     if isinstance(value, str | bytes):
         return None if value.strip() else "it is empty"
     kind = type(value)
-    if isinstance(value, Collection) or callable(value) or (
-        kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__
+    if (
+        isinstance(value, Collection)
+        or callable(value)
+        or (kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__)
     ):
         return f"a {kind.__name__} has no stable text"
     return None

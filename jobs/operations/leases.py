@@ -20,7 +20,9 @@ for i, lease in ipairs(KEYS) do
 end
 return answers
 """
-_HOLD = _FOR_EACH % "(holder == token or not holder) and redis.call('SET', lease, token, 'PX', ARGV[1])"
+_HOLD = (
+    _FOR_EACH % "(holder == token or not holder) and redis.call('SET', lease, token, 'PX', ARGV[1])"
+)
 _EXTEND = _FOR_EACH % "holder == token and redis.call('PEXPIRE', lease, ARGV[1])"
 _RELEASE = _FOR_EACH % "holder == token and redis.call('DEL', lease)"
 
@@ -48,7 +50,10 @@ class Leases:
 
     def are_held(self, leases: Sequence[Lease]) -> list[bool]:
         holders = self._ask("MGET", *(self._prefix + key for key, _ in leases))
-        return [holder in (token, token.encode()) for holder, (_, token) in zip(holders, leases, strict=True)]
+        return [
+            holder in (token, token.encode())
+            for holder, (_, token) in zip(holders, leases, strict=True)
+        ]
 
     def _for_each(self, script: str, leases: Sequence[Lease]) -> list[bool]:
         if not leases:

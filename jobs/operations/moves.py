@@ -12,7 +12,7 @@ from .endings import Failure
 from .policy import Effect, stored_policy
 
 
-class _Overtaken(Exception):  # noqa: N818  only rolls a transaction back
+class _Overtaken(Exception):
     pass
 
 
@@ -26,9 +26,11 @@ def move(
                 # The lock keeps the attempt from starting another step meanwhile.
                 operations.read(transaction, seen.key, lock=True)
                 to = _close_steps(transaction, seen, to)
-                moved = transitions.move(transaction, seen, to, in_hand=in_hand, if_silent=if_silent)
+                moved = transitions.move(
+                    transaction, seen, to, in_hand=in_hand, if_silent=if_silent
+                )
                 if moved is None:
-                    raise _Overtaken  # noqa: TRY301
+                    raise _Overtaken
         except _Overtaken:
             return None
     else:
@@ -39,7 +41,12 @@ def move(
 
 
 def end_attempt(
-    executor: Executor, seen: Record, failure: Failure, *, in_hand: bool = False, if_silent: bool = False
+    executor: Executor,
+    seen: Record,
+    failure: Failure,
+    *,
+    in_hand: bool = False,
+    if_silent: bool = False,
 ) -> Record | None:
     if has_steps(seen) and not seen.in_doubt and _has_reached_outside(executor, seen):
         seen = seen._replace(in_doubt=True)
@@ -101,7 +108,9 @@ def _close_steps(executor: Executor, parent: Record, to: Move) -> Move:
     for step in operations.unfinished_steps(executor, parent.key):
         if step.state is State.RUNNING:
             cut_off = endings.lost("its parent's attempt ended first")
-            transitions.move(executor, step, endings.after_step(step, stored_policy(step.policy), cut_off))
+            transitions.move(
+                executor, step, endings.after_step(step, stored_policy(step.policy), cut_off)
+            )
     may_run_again = to.state in (State.PENDING, State.AWAITING_REVIEW) or (
         not parent.cancel_requested and bool(unknown_steps(executor, parent.key))
     )
@@ -119,7 +128,9 @@ def _close_steps(executor: Executor, parent: Record, to: Move) -> Move:
     return replace(Move(State.OUTCOME_UNKNOWN, delay, error, in_doubt=True), data=to.data)
 
 
-def _delay_before_asking(executor: Executor, parent: Record, unknowns: list[Record]) -> float | None:
+def _delay_before_asking(
+    executor: Executor, parent: Record, unknowns: list[Record]
+) -> float | None:
     """A step's `reconcile` exists only inside the body, so the parent runs again to ask it."""
     delays = []
     for step in unknowns:

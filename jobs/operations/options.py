@@ -54,7 +54,9 @@ class Options:
             reconciles=self.function("reconcile") is not None,
             settle_time=self._seconds("settle_time", optional=False, zero=True) or 0.0,
             max_retries=retry_options.get("max_retries", self._given.get("max_retries", 3)),
-            retry_delay=retry_options.get("countdown", self._seconds("default_retry_delay", zero=True)),
+            retry_delay=retry_options.get(
+                "countdown", self._seconds("default_retry_delay", zero=True)
+            ),
             backoff=float(self["retry_backoff"] or 0),
             backoff_max=float(self._given.get("retry_backoff_max", 600)),
             jitter=bool(self._given.get("retry_jitter", True)),

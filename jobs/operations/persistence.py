@@ -33,6 +33,6 @@ def persistently(write: Callable[[], T], key: str) -> T:
                 logger.warning("%r waits for Postgres: %s", key, describe(error))
         try:
             pause(tries)
-        except Exception as error:  # noqa: BLE001  the same time limit
+        except Exception as error:
             logger.debug("%r goes on waiting after %s", key, describe(error))
         tries += 1

@@ -46,7 +46,7 @@ class Policy:
         if not self.backoff:
             return otherwise if self.retry_delay is None else self.retry_delay
         longest = min(self.backoff_max, self.backoff * 2.0 ** min(retries, 64))
-        return random.uniform(0, longest) if self.jitter else longest  # noqa: S311
+        return random.uniform(0, longest) if self.jitter else longest
 
 
 @lru_cache(maxsize=256)

@@ -41,7 +41,7 @@ def _ask(attempts: Attempts, record: Record, policy: Policy, reconcile: Body) ->
         finding = serve(attempts.context(Claim.of(record, policy)), reconcile)
     except NotApplied as not_applied:
         return endings.after_not_applied(record, policy, endings.classify(not_applied, ()))
-    except Exception as error:  # noqa: BLE001  not even `not_applied_on`: that is about the body
+    except Exception as error:
         logger.warning("reconcile could not tell about %r: %s", record.key, describe(error))
         return None
     if isinstance(finding, Applied):

@@ -95,5 +95,7 @@ class Recovery:
             logger.exception("Could not recover %r; the others go on.", key)
             return False
         if ended:
-            logger.warning("Attempt %d of %r was lost. It is now %s.", ended.attempt, key, ended.state)
+            logger.warning(
+                "Attempt %d of %r was lost. It is now %s.", ended.attempt, key, ended.state
+            )
         return ended is not None

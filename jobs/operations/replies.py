@@ -41,7 +41,9 @@ class Replies:
         if record.state is State.AWAITING_REVIEW:
             review = self.command("reviews show", record.key)
             return OperationFailed(f"{record.key!r} awaits review: {review}", record.state)
-        return OperationFailed(f"{record.key!r} ended {record.state}{cause}. See: {show}", record.state)
+        return OperationFailed(
+            f"{record.key!r} ended {record.state}{cause}. See: {show}", record.state
+        )
 
     def conflict(
         self,
@@ -54,7 +56,9 @@ class Replies:
         how = "with other arguments"
         if first.task != task or first.parent is not None:
             how = f"for {'a step of ' if first.parent else ''}the task {first.task}"
-        elif definition and (stored := self._receipts.arguments(first.arguments_type, first.arguments)):
+        elif definition and (
+            stored := self._receipts.arguments(first.arguments_type, first.arguments)
+        ):
             with suppress(InvalidCall):
                 names = definition.differences(stored, call)
                 how += f" ({', '.join(names)} differ{'s' * (len(names) == 1)})" * bool(names)

@@ -101,7 +101,9 @@ class Steps:
                     transitions.move(self._database, record, endings.unknown(policy, reason))
                     continue
             revision = record.revision if record else 0
-            claimed = transitions.claim_step(self._database, key, self._parent.key, revision, claimant)
+            claimed = transitions.claim_step(
+                self._database, key, self._parent.key, revision, claimant
+            )
             if claimed:
                 return claimed
             parent = operations.read(self._database, self._parent.key)
@@ -113,7 +115,9 @@ class Steps:
 
     def _options(self, key: str, function: Body, given: Mapping[str, Any]) -> Options:
         if unknown := sorted(given.keys() - _STEP_OPTIONS):
-            raise SetupError(f"step() has no option {unknown[0]!r}. It has: {', '.join(_STEP_OPTIONS)}.")
+            raise SetupError(
+                f"step() has no option {unknown[0]!r}. It has: {', '.join(_STEP_OPTIONS)}."
+            )
         if not callable(function) or runs_later(function):
             raise SetupError(f"The step {key!r} needs an ordinary function that takes the step.")
         if given.get("effect") == Effect.STEPS:

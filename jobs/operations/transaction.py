@@ -39,7 +39,7 @@ class SessionTransaction:
 
     def session(self) -> Any:
         if self._session is None:
-            from sqlalchemy.orm import Session  # noqa: PLC0415  slow, and often unneeded
+            from sqlalchemy.orm import Session
 
             self._session = Session(self._connection, join_transaction_mode="create_savepoint")
         return self._session
@@ -65,7 +65,7 @@ class SessionTransaction:
             self._transaction.close()
             if self._driver.pgconn.transaction_status != TransactionStatus.IDLE:
                 self._driver.rollback()
-        except Exception:  # noqa: BLE001  whatever it was, this connection is of no more use
+        except Exception:
             self._connection.invalidate()
         intact = not self._driver.closed
         self._connection.close()

@@ -55,7 +55,9 @@ class Relay:
         self._look_at_broker()
         if turns.take(self._database, "relay", self._worker, self.search_period * 0.9):
             self._note_missing()
-            while outbox_relay.resend_abandoned(self._database, self._ttl, BATCH * 10) == BATCH * 10:
+            while (
+                outbox_relay.resend_abandoned(self._database, self._ttl, BATCH * 10) == BATCH * 10
+            ):
                 self.run_once()
             self._wake_parked()
 
@@ -70,7 +72,9 @@ class Relay:
             fate = fates[row.id]
             if isinstance(fate, Exception):
                 reason = describe(fate)
-                logger.error("Cannot publish %s[%s] yet: %s", row.message.task, row.message.task_id, reason)
+                logger.error(
+                    "Cannot publish %s[%s] yet: %s", row.message.task, row.message.task_id, reason
+                )
                 outbox_relay.mark_refused(self._database, batch, row.id, reason, self._ttl)
             elif row.key is None:
                 handed_over.append(row.id)

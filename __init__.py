@@ -1,5 +1,44 @@
 """Onceproof makes Celery jobs trustworthy: effects happen once, and done means proven."""
 
-from onceproof.jobs.errors import OnceproofError
+from onceproof.jobs.errors import (
+    InvalidCall,
+    InvalidKey,
+    KeyConflict,
+    NotApplied,
+    NotFound,
+    OnceproofError,
+    OperationFailed,
+    OutcomeUnknown,
+    SetupError,
+    StaleDecision,
+    Unavailable,
+)
+from onceproof.jobs.event import Event
+from onceproof.jobs.operations.context import Applied, current_operation
+from onceproof.jobs.operations.snapshot import Operation
+from onceproof.jobs.review import Review
+from onceproof.models.states import State
+from onceproof.tasks.once_task import OnceTask
+from onceproof.tasks.onceproof import Onceproof
 
-__all__ = ["OnceproofError"]
+__all__ = [
+    "Applied",
+    "Event",
+    "InvalidCall",
+    "InvalidKey",
+    "KeyConflict",
+    "NotApplied",
+    "NotFound",
+    "OnceTask",
+    "Onceproof",
+    "OnceproofError",
+    "Operation",
+    "OperationFailed",
+    "OutcomeUnknown",
+    "Review",
+    "SetupError",
+    "StaleDecision",
+    "State",
+    "Unavailable",
+    "current_operation",
+]

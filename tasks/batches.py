@@ -41,7 +41,9 @@ def run_batch(
     """A member that is not answered stays in the outbox, and is sent again by itself."""
     task = carrier.app.tasks.get(name)
     if not isinstance(task, OnceTask):
-        logger.error("This worker has no guarded task %r. Its operations wait for one that has.", name)
+        logger.error(
+            "This worker has no guarded task %r. Its operations wait for one that has.", name
+        )
         return {}
     notes = (carrier.request.properties or {}).get(NOTES_PROPERTY) or {"token": new_token()}
     readable = []
@@ -49,19 +51,19 @@ def run_batch(
         try:
             request = _request(codec, carrier.request, member, notes["token"])
             readable.append(Call(task, request, calls, Mode.WORKER))
-        except Exception as error:  # noqa: BLE001
-            logger.error("%r cannot be read: %s", member.key, describe(error))  # noqa: TRY400
+        except Exception as error:
+            logger.error("%r cannot be read: %s", member.key, describe(error))
     try:
         answers = calls.guard.run_batch([call.delivery for call in readable]) if readable else []
-    except Exception as error:  # noqa: BLE001  whatever it was, the message must not be lost
+    except Exception as error:
         raise redelivery(error) from None
     counts: dict[str, int] = {}
     for call, answer in zip(readable, answers, strict=True):
         counts[answer.verb.value] = counts.get(answer.verb.value, 0) + 1
         try:
             _store(call, answer)
-        except Exception as error:  # noqa: BLE001
-            logger.error("The outcome of %r was not stored: %s", call.delivery.key, describe(error))  # noqa: TRY400
+        except Exception as error:
+            logger.error("The outcome of %r was not stored: %s", call.delivery.key, describe(error))
         else:
             calls.guard.acknowledge(call.delivery, answer, at_once=False)
             _run_hooks(call, answer)
@@ -109,7 +111,11 @@ def _run_hooks(call: Call, answer: Answer) -> None:
             task.after_return(states.SUCCESS, answer.value, *about, None)
         elif answer.error is not None and answer.verb in (Verb.RAISE, Verb.RETRY):
             error = answer.error
-            info = ExceptionInfo((type(error), error, error.__traceback__)) if error.__traceback__ else None
+            info = (
+                ExceptionInfo((type(error), error, error.__traceback__))
+                if error.__traceback__
+                else None
+            )
             if answer.verb is Verb.RETRY:
                 task.on_retry(error, *about, info)
             else:

@@ -15,10 +15,10 @@ from ..jobs.outbox.listener import Listener
 from ..jobs.outbox.pump import Pump
 from ..jobs.sweeper import Sweeper
 from ..models.connections import Server
-from . import request  # noqa: F401  no thread may be importing when the pool forks again
 from .envelope import KEY_HEADER, RECORDED_HEADER
 from .names import APP_ATTRIBUTE
-from .once_task import Supervised, onceproof_of
+from .once_task import onceproof_of
+from .request import GuardedRequest
 from .supervisor import Supervisor
 
 logger = logging.getLogger("onceproof")
@@ -64,7 +64,10 @@ class OnceproofStep(bootsteps.StartStopStep):
     def report(self) -> dict[str, Any]:
         """How each loop is doing."""
         loops = (*self._loops, *self._supervisor.loops)
-        return {**{loop.health.name: loop.health.report() for loop in loops}, **self._sweeper.report()}
+        return {
+            **{loop.health.name: loop.health.report() for loop in loops},
+            **self._sweeper.report(),
+        }
 
     def _finish(self, **_: Any) -> None:
         self._supervisor.finish()
@@ -90,10 +93,12 @@ def _flush_before_exit(**_: Any) -> None:
 def _refuse_operations_for_unguarded_tasks(request: Any, **_: Any) -> None:
     """A plain task leaves no receipt, so the relay would have it run again and again."""
     headers = request.request_dict
-    if isinstance(request.task, Supervised) or headers.get(RECORDED_HEADER) != request.id:
+    if isinstance(request, GuardedRequest) or headers.get(RECORDED_HEADER) != request.id:
         return
     if supervisor := _supervisor_of(request.app):
-        reason = f"{request.type} has no guard. Define it with @once.task, then retry this operation."
+        reason = (
+            f"{request.type} has no guard. Define it with @once.task, then retry this operation."
+        )
         logger.error("%r was not run: %s", headers[KEY_HEADER], reason)
         request._already_revoked = True  # Celery's own way to drop it
         request.acknowledge()

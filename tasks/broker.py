@@ -1,24 +1,20 @@
 """The relay's own connection to Celery's broker."""
 
-import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import redis
 from celery import uuid
-from celery.utils.nodenames import anon_nodename
 from kombu import Producer
-from kombu.common import Broadcast
 from kombu.exceptions import ChannelError, OperationalError
 
 from ..jobs.errors import Unavailable
 from ..jobs.text import describe
 from ..models.outbox import Message, Outgoing
-from . import envelope, routes
+from . import envelope
 from .parcels import Packer, Parcel
-from .serialisation import NO_FOLLOWERS, KombuCodec, dump
+from .serialisation import KombuCodec
 
 _TIMEOUT = 5.0
 _OUTAGES = (
@@ -45,12 +41,13 @@ class KombuBroker:
         for rows in self._packer.packs(batch):
             try:
                 if envelope.opened(rows[0].message.envelope).get("canvas"):
-                    fates[rows[0].id] = self._apply(rows[0].message)
+                    self._apply(rows[0].message)
+                    fates[rows[0].id] = None
                 else:
                     parcels.append(self._packer.parcel(rows))
             except Unavailable:
                 raise
-            except Exception as error:  # noqa: BLE001  one bad row holds up no other
+            except Exception as error:
                 fates.update({row.id: error for row in rows})
         # If the whole write fails, some may have gone out. A copy is harmless.
         all_went = len(parcels) > 1 and self._send(parcels) is None
@@ -97,7 +94,9 @@ class KombuBroker:
             yield self._producer
         except Exception as error:
             self.close()
-            if isinstance(error, (*_OUTAGES, *connection.connection_errors)) or "MISCONF" in str(error):
+            if isinstance(error, (*_OUTAGES, *connection.connection_errors)) or "MISCONF" in str(
+                error
+            ):
                 raise Unavailable(
                     f"The broker at {connection.as_uri()} takes no messages ({describe(error)})."
                 ) from None
@@ -125,7 +124,7 @@ class KombuBroker:
                         producer.publish(parcel.body, **parcel.options)
         except Unavailable:
             raise
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
             return error
         return None
 

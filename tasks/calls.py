@@ -77,7 +77,9 @@ class Call:
     def _message(self) -> Message:
         return self._built(self.request.args, self.request.kwargs)[0]
 
-    def _built(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Message, list[Any], dict[str, Any]]:
+    def _built(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Message, list[Any], dict[str, Any]]:
         return self._composer.of_request(self.task, self.request, args, kwargs, self._serializer)
 
     def _body(self, args: Sequence[Any], kwargs: Mapping[str, Any], retries: int) -> Any:
@@ -89,9 +91,11 @@ class Call:
         try:
             value = self.task._run_unguarded(*args, **kwargs)
             if self.unthrown_retry:
-                raise self.unthrown_retry  # noqa: TRY301
+                raise self.unthrown_retry
         except DeferredRetry as retry:
-            raise RetryRequested(retry.cause, retry.countdown, self._changed(retry.changes)) from None
+            raise RetryRequested(
+                retry.cause, retry.countdown, self._changed(retry.changes)
+            ) from None
         except Exception as error:
             if _is_refusal_by_pydantic(self.task, error):
                 raise NotApplied(describe(error), retry=False) from error
@@ -136,7 +140,7 @@ class Calls:
         call = Call(task, request, self, Mode.WORKER)
         try:
             answer = self.guard.run(call.delivery)
-        except Exception as error:  # noqa: BLE001  whatever it was, the message must not be lost
+        except Exception as error:
             raise redelivery(error) from None
         call.acknowledge = partial(self._acknowledge, call, answer, sys.exception())
         visibility.announce(call, answer)
@@ -154,7 +158,9 @@ class Calls:
             return answer.value
         raise as_celery_error(answer)
 
-    def _acknowledge(self, call: Call, answer: Answer, handled: BaseException | None, retval: object) -> None:
+    def _acknowledge(
+        self, call: Call, answer: Answer, handled: BaseException | None, retval: object
+    ) -> None:
         backend_failed = sys.exception() is not handled
         broker_failed = isinstance(retval, OperationalError) and retval is not answer.error
         if not backend_failed and not broker_failed:
@@ -172,12 +178,14 @@ def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> No
 
 def redelivery(error: Exception) -> Reject:
     known = isinstance(error, OnceproofError)
-    logger.error("A message goes back to its queue: %s", describe(error), exc_info=None if known else error)
+    logger.error(
+        "A message goes back to its queue: %s", describe(error), exc_info=None if known else error
+    )
     time.sleep(1)  # it comes straight back
     return Reject(describe(error), requeue=True)
 
 
-def as_celery_error(answer: Answer) -> BaseException:
+def as_celery_error(answer: Answer) -> Any:
     record = answer.record
     if answer.verb is Verb.RETRY and record and record.due_at:
         delay = max(0.0, (record.due_at - record.now).total_seconds())

@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from celery import Signature, signals, uuid
-from celery.app.routes import MapRoute
 from celery.app.task import Task
 from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_make_aware
@@ -56,7 +55,7 @@ class Composer:
         self._codec = codec
         self._usual: dict[tuple[str, object], _Wrapping] = {}
 
-    def submission(self, signature: object, key: object = None) -> Submission:
+    def submission(self, signature: Any, key: object = None) -> Submission:
         signature = _single(signature)
         name, options = signature["task"], signature["options"]
         task = self._app.tasks.get(name)
@@ -81,7 +80,7 @@ class Composer:
             identity = task._definition.identify(args, kwargs, key, timed.message.task_id)
         return Submission(NewOperation(*identity, *timed), task and task._definition, args, kwargs)
 
-    def plain(self, signature: object) -> Timed:
+    def plain(self, signature: Any) -> Timed:
         """A task or a canvas that is no operation. Its ids are fixed, so a resend is a copy."""
         if isinstance(signature, Signature) and signature.get("subtask_type"):
             return self._canvas(signature)
@@ -94,7 +93,12 @@ class Composer:
         return timed
 
     def of_request(
-        self, task: Any, request: Any, args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str
+        self,
+        task: Any,
+        request: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        serializer: str,
     ) -> tuple[Message, list[Any], dict[str, Any]]:
         """The message that would deliver this request again, and the arguments that it holds."""
         followers = {name: getattr(request, name) for name in NO_FOLLOWERS}
@@ -103,33 +107,45 @@ class Composer:
             body, args, kwargs = self._codec.as_received(args, kwargs, followers, serializer)
         else:
             body, _ = self._codec.dump_call(args, kwargs, followers, serializer)
-        headers = {name: request.__dict__[name] for name in _REQUEST_HEADERS if name in request.__dict__}
+        headers = {
+            name: request.__dict__[name] for name in _REQUEST_HEADERS if name in request.__dict__
+        }
         delivery = request.delivery_info or {}
         route = None
         if delivery.get("routing_key") or delivery.get("exchange"):
             route = delivery.get("exchange") or "", delivery.get("routing_key") or ""
         properties = {"priority": delivery.get("priority") or None, "reply_to": request.reply_to}
         sealed = envelope.seal(
-            request.id, {**(request.headers or {}), **headers}, properties, route, followed=any(followers.values())
+            request.id,
+            {**(request.headers or {}), **headers},
+            properties,
+            route,
+            followed=any(followers.values()),
         )
         queue = routes.queue_behind(self._app, *route) if route else None
         return Message(task.name, request.id, queue, sealed, body), list(args), dict(kwargs)
 
-    def of_signature(self, signature: Signature, task: Any) -> tuple[Message, list[Any], dict[str, Any]]:
+    def of_signature(
+        self, signature: Signature, task: Any
+    ) -> tuple[Message, list[Any], dict[str, Any]]:
         timed, args, kwargs = self._compose(signature, task)
         return timed.message, args, kwargs
 
     def _compose(self, signature: Signature, task: Any) -> tuple[Timed, list[Any], dict[str, Any]]:
         name, options = signature["task"], signature["options"]
         task_id = valid_key(options["task_id"]) if options.get("task_id") else uuid()
-        serializer = options.get("serializer") or (task.serializer if task else self._app.conf.task_serializer)
+        serializer = options.get("serializer") or (
+            task.serializer if task else self._app.conf.task_serializer
+        )
         followers = _followers(options) if options else NO_FOLLOWERS
         args, kwargs = with_models_dumped(task, signature["args"], signature["kwargs"], serializer)
         body, args, kwargs = self._codec.as_received(args, kwargs, followers, serializer)
         if self._is_usual(task, options):
             usual = name, self._app.amqp.router
             if usual not in self._usual:
-                self._usual[usual] = self._wrap(name, task, task_id, (args, kwargs, followers), options)
+                self._usual[usual] = self._wrap(
+                    name, task, task_id, (args, kwargs, followers), options
+                )
             wrapping = self._usual[usual]
         else:
             wrapping = self._wrap(name, task, task_id, (args, kwargs, followers), options)
@@ -140,7 +156,10 @@ class Composer:
         """Whether the envelope depends on nothing but the task's name."""
         return (
             not options
-            and (task is None or (task.expires is None and type(task).shadow_name is Task.shadow_name))
+            and (
+                task is None
+                or (task.expires is None and type(task).shadow_name is Task.shadow_name)
+            )
             and not signals.before_task_publish.receivers
             and routes.are_static(self._app)
             and self._app.current_worker_task is None
@@ -151,7 +170,12 @@ class Composer:
         return str(self._app.backend_cls or self._app.conf.result_backend).startswith("rpc")
 
     def _wrap(
-        self, name: str, task: Any, task_id: str, body: tuple[Any, Any, Any], given: Mapping[str, Any]
+        self,
+        name: str,
+        task: Any,
+        task_id: str,
+        body: tuple[Any, Any, Any],
+        given: Mapping[str, Any],
     ) -> _Wrapping:
         """What `apply_async` works out, without touching the broker or the result backend."""
         app = self._app
@@ -163,8 +187,10 @@ class Composer:
             options.setdefault("parent_id", parent.request.id)
             if app.conf.task_inherit_parent_priority:
                 options.setdefault("priority", (parent.request.delivery_info or {}).get("priority"))
-        is_routed = task is not None or app.amqp.router.lookup_route(name, args, kwargs, options) or any(
-            options.get(option) for option in ("queue", "exchange", "routing_key")
+        is_routed = (
+            task is not None
+            or app.amqp.router.lookup_route(name, args, kwargs, options)
+            or any(options.get(option) for option in ("queue", "exchange", "routing_key"))
         )
         try:
             options = app.amqp.router.route(options, name, args, kwargs, task)
@@ -177,7 +203,9 @@ class Composer:
                 **{"ignore_result": None, **{o: options[o] for o in chosen if o in options}},
             ).headers
         except (KeyError, TypeError, ValueError) as error:
-            raise InvalidCall(f"The options for {name} cannot be used: {describe(error)}.") from None
+            raise InvalidCall(
+                f"The options for {name} cannot be used: {describe(error)}."
+            ) from None
         for shown in {"argsrepr", "kwargsrepr"} - options.keys():
             del headers[shown]  # the relay writes them
         headers.update(options.get("headers") or {})
@@ -187,18 +215,35 @@ class Composer:
         self._tell_tracers(name, body, route, headers, properties)
         try:
             sealed = envelope.seal(
-                task_id, headers, properties, route if is_routed else None, followed=any(followers.values())
+                task_id,
+                headers,
+                properties,
+                route if is_routed else None,
+                followed=any(followers.values()),
             )
         except (TypeError, ValueError) as error:
             raise InvalidCall(f"The headers for {name} are not JSON ({describe(error)}).") from None
         return _Wrapping(queue if is_routed else None, sealed)
 
     def _tell_tracers(
-        self, name: str, body: object, route: tuple[str, str], headers: dict[str, Any], properties: dict[str, Any]
+        self,
+        name: str,
+        body: object,
+        route: tuple[str, str],
+        headers: dict[str, Any],
+        properties: dict[str, Any],
     ) -> None:
         """Tracers add their headers on these signals, and only the sender has their context."""
-        about = {"sender": name, "body": body, "exchange": route[0], "routing_key": route[1], "headers": headers}
-        signals.before_task_publish.send(declare=[], properties=properties, retry_policy={}, **about)
+        about = {
+            "sender": name,
+            "body": body,
+            "exchange": route[0],
+            "routing_key": route[1],
+            "headers": headers,
+        }
+        signals.before_task_publish.send(
+            declare=[], properties=properties, retry_policy={}, **about
+        )
         signals.after_task_publish.send(**about)
 
     def _timing(self, options: Mapping[str, Any]) -> tuple[float, str | None]:
@@ -218,7 +263,9 @@ class Composer:
 
     def _canvas(self, signature: Signature) -> Timed:
         canvas = _with_fixed_ids(signature)
-        timing = self._timing({name: canvas["options"].pop(name, None) for name in ("countdown", "eta")})
+        timing = self._timing(
+            {name: canvas["options"].pop(name, None) for name in ("countdown", "eta")}
+        )
         try:
             body = dump(canvas, self._app.conf.task_serializer)
         except KombuError as error:

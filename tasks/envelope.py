@@ -39,9 +39,7 @@ DEFAULT_HEADERS: Mapping[str, Any] = {
     "stamps": {},
 }
 # The row or the relay supplies these.
-_NOT_STORED = frozenset(
-    {"id", "task", "eta", "retries", "origin", "compression", RECORDED_HEADER}
-)
+_NOT_STORED = frozenset({"id", "task", "eta", "retries", "origin", "compression", RECORDED_HEADER})
 
 
 def seal(

@@ -17,7 +17,16 @@ _TYPES = (
     *(f"review.{word}" for word in ("open", "approved", "denied", "superseded", "expired")),
     *(
         f"todo.{word}"
-        for word in ("open", "running", "awaiting_review", "done", "failed", "denied", "expired", "cancelled")
+        for word in (
+            "open",
+            "running",
+            "awaiting_review",
+            "done",
+            "failed",
+            "denied",
+            "expired",
+            "cancelled",
+        )
     ),
 )
 
@@ -28,13 +37,17 @@ class Events:
         self._attached: Runtime | None = None
         self._subscriptions: list[tuple[str, Any]] = []
 
-    def list(self, since: int | None = None, limit: int = 100, key: str | None = None) -> list[Event]:
+    def list(
+        self, since: int | None = None, limit: int = 100, key: str | None = None
+    ) -> list[Event]:
         """Events in order, after the one whose `cursor` is `since`. None is ever skipped."""
         return self._runtime().events.list(since, limit, key)
 
     def subscribe(self, type: str, task: Any) -> None:  # noqa: A002  the interface's name
         """From now on, runs `task(event: dict)` as one operation for each event of this type."""
-        if type not in _TYPES and not (isinstance(type, str) and type.startswith("run.") and type.isprintable()):
+        if type not in _TYPES and not (
+            isinstance(type, str) and type.startswith("run.") and type.isprintable()
+        ):
             nearest = difflib.get_close_matches(str(type), _TYPES, n=1)
             hint = f"Did you mean {nearest[0]!r}?" if nearest else f"They are: {', '.join(_TYPES)}."
             raise SetupError(f"{type!r} is not a type of event. {hint}")

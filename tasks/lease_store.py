@@ -41,7 +41,9 @@ def connect(app: Any, settings: Settings) -> redis.Redis:
         "max_retries": 0,
     }
     uses_broker = settings.lease_url is None
-    connection = Connection(url, transport_options=options, ssl=uses_broker and app.conf.broker_use_ssl)
+    connection = Connection(
+        url, transport_options=options, ssl=uses_broker and app.conf.broker_use_ssl
+    )
     try:
         channel = connection.ensure_connection(max_retries=0).default_channel
     except OperationalError as error:

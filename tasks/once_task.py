@@ -89,7 +89,9 @@ class OnceTask(Supervised):
             self._refuse_a_bad_call(once, args or (), kwargs or {}, options)
         return super().apply_async(args, kwargs, *more, **options)
 
-    def _refuse_a_bad_call(self, once: "Onceproof", args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
+    def _refuse_a_bad_call(
+        self, once: "Onceproof", args: Any, kwargs: Any, options: Mapping[str, Any]
+    ) -> None:
         if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
             return  # Celery says what is wrong
         if self.typing and hasattr(self, "__header__"):
@@ -99,7 +101,7 @@ class OnceTask(Supervised):
         _, args, kwargs = once._codec.as_received(*dumped, NO_FOLLOWERS, serializer)
         self._definition.key_of(args, kwargs, (options.get("headers") or {}).get(KEY_HEADER), "id")
 
-    def retry(  # noqa: PLR0913  Celery's signature
+    def retry(
         self,
         args: Any = None,
         kwargs: Any = None,
@@ -116,11 +118,15 @@ class OnceTask(Supervised):
             raise exc or Retry("Task can be retried", None)
         if limit is not None and request.retries >= limit:
             raise exc or self.MaxRetriesExceededError(
-                f"Can't retry {self.name}[{request.id}]", task_args=request.args, task_kwargs=request.kwargs
+                f"Can't retry {self.name}[{request.id}]",
+                task_args=request.args,
+                task_kwargs=request.kwargs,
             )
         if eta is not None and not countdown:
             now = self.app.now()
-            countdown = ((eta if eta.tzinfo else eta.replace(tzinfo=now.tzinfo)) - now).total_seconds()
+            countdown = (
+                (eta if eta.tzinfo else eta.replace(tzinfo=now.tzinfo)) - now
+            ).total_seconds()
         countdown = self.default_retry_delay if countdown is None else countdown
         retry = DeferredRetry(exc=exc, when=countdown)
         retry.countdown, retry.cause = max(0.0, float(countdown or 0)), exc
@@ -139,7 +145,12 @@ class OnceTask(Supervised):
 
 
 def define(
-    name: str, function: Callable[..., Any], base: type, given: Mapping[str, Any], *, is_method: bool
+    name: str,
+    function: Callable[..., Any],
+    base: type,
+    given: Mapping[str, Any],
+    *,
+    is_method: bool,
 ) -> Definition:
     """Checks a task's options, which are in `given` or else on its class."""
     if options.runs_later(inspect.unwrap(function)):
@@ -150,12 +161,16 @@ def define(
     chosen = {}
     for option in (*options.DEFAULTS, *_CELERY_OPTIONS):
         # Not getattr, which would bind a function as a method.
-        owner = next((kind for kind in base.__mro__ if option in vars(kind) and kind is not Task), None)
+        owner = next(
+            (kind for kind in base.__mro__ if option in vars(kind) and kind is not Task), None
+        )
         if option in given or owner is not None:
             value = given[option] if option in given else vars(owner)[option]
             chosen[option] = value.__func__ if isinstance(value, staticmethod) else value
     if chosen.get("batch") and chosen.get("rate_limit"):
-        raise SetupError(f"{name}: Celery's rate_limit counts messages, so it cannot go with batch.")
+        raise SetupError(
+            f"{name}: Celery's rate_limit counts messages, so it cannot go with batch."
+        )
     signature = inspect.signature(function)
     if is_method:
         signature = signature.replace(parameters=list(signature.parameters.values())[1:])
@@ -165,7 +180,7 @@ def define(
 def _refuse_typos(name: str, given: Mapping[str, Any]) -> None:
     """Celery takes any option, so `efect=` would silently leave the default in force."""
     for option in given:
-        if option in options.DEFAULTS or hasattr(Task, option) or option.startswith("_"):
+        if option in options.DEFAULTS or option in vars(Task) or option.startswith("_"):
             continue
         if nearest := difflib.get_close_matches(option, options.DEFAULTS, n=1, cutoff=0.85):
             raise SetupError(f"{name} has no option {option!r}. Did you mean {nearest[0]!r}?")

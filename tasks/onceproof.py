@@ -35,14 +35,18 @@ class Onceproof:
         self._made: dict[str, Any] = {}
         setattr(app, APP_ATTRIBUTE, self)
         app.steps["worker"].add("onceproof.tasks.bootstep:OnceproofStep")
-        app.task(name=BATCH_TASK, base=Supervised, bind=True, shared=False, ignore_result=True)(_run_batch)
+        app.task(name=BATCH_TASK, base=Supervised, bind=True, shared=False, ignore_result=True)(
+            _run_batch
+        )
 
     def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         """Like `app.task`, for a task whose effect is applied once for each key."""
 
         def decorate(function: Callable[..., Any]) -> Any:
             base = _guarded(options.get("base") or self.app.Task)
-            name = options.get("name") or self.app.gen_task_name(function.__name__, function.__module__)
+            name = options.get("name") or self.app.gen_task_name(
+                function.__name__, function.__module__
+            )
             # Celery makes the task later; a mistake should be reported on the line that holds it.
             define(name, function, base, options, is_method=bool(options.get("bind")))
             return self.app.task(**{"shared": False, **options, "base": base})(function)
@@ -74,7 +78,9 @@ class Onceproof:
             raise InvalidCall("enqueue_many takes a list of signatures.")
         given = list(islice(signatures, most + 1))
         if len(given) > most:
-            raise InvalidCall(f"A batch may hold {most} operations. Split it, or raise the max_batch setting.")
+            raise InvalidCall(
+                f"A batch may hold {most} operations. Split it, or raise the max_batch setting."
+            )
         batch = [runtime.composer.submission(signature) for signature in given]
         return runtime.enqueuer.enqueue_many(runtime.database.on(session), batch)
 
@@ -93,7 +99,9 @@ class Onceproof:
 
     @property
     def _settings(self) -> Settings:
-        settings: Settings = self._lazily("settings", lambda: load_settings(self._keywords, self.app.conf))
+        settings: Settings = self._lazily(
+            "settings", lambda: load_settings(self._keywords, self.app.conf)
+        )
         return settings
 
     @property
@@ -120,7 +128,11 @@ class Onceproof:
 
 @cache
 def _guarded(base: type) -> type:
-    return base if issubclass(base, OnceTask) else type("OnceTask", (OnceTask, base), {"abstract": True})
+    return (
+        base
+        if issubclass(base, OnceTask)
+        else type("OnceTask", (OnceTask, base), {"abstract": True})
+    )
 
 
 def _run_batch(carrier: Any, name: str, members: list[list[str]]) -> dict[str, int]:

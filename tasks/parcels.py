@@ -61,7 +61,7 @@ class Packer:
             if stored.get("followed") or "expires" in headers or "stamps" in headers:
                 return 1, None
             shared = stored.get("route"), stored.get("properties"), headers.get("timelimit")
-        except Exception:  # noqa: BLE001  it is refused when it is sent alone
+        except Exception:
             return 1, None
         if not (row.message.queue or routes.are_static(self._app)):
             return 1, None
@@ -97,7 +97,13 @@ class Packer:
         return self._parcel(rows, body.unpack(), headers, stored)
 
     def _headers(self, task: str, task_id: str) -> dict[str, Any]:
-        return {**envelope.DEFAULT_HEADERS, "task": task, "id": task_id, "root_id": task_id, "origin": self._origin}
+        return {
+            **envelope.DEFAULT_HEADERS,
+            "task": task,
+            "id": task_id,
+            "root_id": task_id,
+            "origin": self._origin,
+        }
 
     def _shown(self, message: Message) -> dict[str, str]:
         """What logs and Flower show of the arguments."""
@@ -111,7 +117,11 @@ class Packer:
         }
 
     def _parcel(
-        self, rows: list[Outgoing], body: tuple[str | bytes, str, str], headers: dict[str, Any], stored: Mapping[str, Any]
+        self,
+        rows: list[Outgoing],
+        body: tuple[str | bytes, str, str],
+        headers: dict[str, Any],
+        stored: Mapping[str, Any],
     ) -> Parcel:
         message = rows[0].message
         queue, route, properties = message.queue, stored.get("route"), stored.get("properties", {})
@@ -137,10 +147,14 @@ class Packer:
     def _route(self, message: Message) -> tuple[str | None, tuple[str, str], dict[str, Any]]:
         """For a sender that had neither the task's code nor a route for it."""
         task = self._app.tasks.get(message.task)
-        options = {k: v for k, v in (task._get_exec_options() if task else {}).items() if v is not None}
+        options = {
+            k: v for k, v in (task._get_exec_options() if task else {}).items() if v is not None
+        }
         if message.queue:
             options["queue"] = message.queue
-        args, kwargs = ([], {}) if routes.are_static(self._app) else self._codec.load_arguments(message.body)
+        args, kwargs = (
+            ([], {}) if routes.are_static(self._app) else self._codec.load_arguments(message.body)
+        )
         routed = self._app.amqp.router.route(options, message.task, args, kwargs, task)
         priority = {"priority": routed["priority"]} if routed.get("priority") is not None else {}
         return *routes.destination(self._app, routed), priority

@@ -33,7 +33,10 @@ class GuardedRequest(Request):
             "sends_events": bool(self.eventer and self.eventer.enabled and self.task.send_events),
         }
         # Among the properties, because anything else would show up in the task's headers.
-        self.request_dict["properties"] = {**self.request_dict["properties"], NOTES_PROPERTY: self._notes}
+        self.request_dict["properties"] = {
+            **self.request_dict["properties"],
+            NOTES_PROPERTY: self._notes,
+        }
 
     def revoked(self) -> bool:
         if "withdrawn" not in self._notes:
@@ -57,7 +60,9 @@ class GuardedRequest(Request):
         else:
             self._hand_back(f"it passed its time limit of {timeout:g} s")
 
-    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
+    def on_failure(
+        self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
+    ) -> None:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         if return_ok and not isinstance(error, WorkerLostError):

@@ -13,13 +13,17 @@ def are_static(app: Any) -> bool:
 
 def destination(app: Any, routed: Mapping[str, Any]) -> tuple[str | None, tuple[str, str]]:
     """The queue's name and the (exchange, routing key), from what Celery's router has returned."""
-    exchange, routing_key, queue = (routed.get(name) for name in ("exchange", "routing_key", "queue"))
+    exchange, routing_key, queue = (
+        routed.get(name) for name in ("exchange", "routing_key", "queue")
+    )
     exchange = getattr(exchange, "name", exchange)
     if queue is None and exchange is None:
         queue = app.amqp.default_queue
     if isinstance(queue, str):
         queue = app.amqp.queues[queue]
-    kind = routed.get("exchange_type") or getattr(getattr(queue, "exchange", None), "type", "direct")
+    kind = routed.get("exchange_type") or getattr(
+        getattr(queue, "exchange", None), "type", "direct"
+    )
     if queue is not None and kind == "direct" and not (exchange and routing_key):
         return queue.name, ("", queue.name)
     if queue is not None and exchange is None:

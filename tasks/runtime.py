@@ -42,21 +42,29 @@ class Runtime:
         self.app = app
         self.settings = settings
         self.codec = codec
-        self.database = database = Database(settings.database_url, settings.schema_name, settings.pool_size)
+        self.database = database = Database(
+            settings.database_url, settings.schema_name, settings.pool_size
+        )
         self.receipts = Receipts(codec, settings.max_result_bytes)
         self.replies = Replies(database, self.receipts, app.main or "<your app>")
         self.composer = Composer(app, codec)
         self.enqueuer = Enqueuer(self.receipts, self.replies)
         self.leases = Leases(
-            partial(lease_store.connect, app, settings), lease_store.key_prefix(app, settings), settings.lease_ttl
+            partial(lease_store.connect, app, settings),
+            lease_store.key_prefix(app, settings),
+            settings.lease_ttl,
         )
         self.guard = Guard(Attempts(database, self.receipts), self.leases, self.replies)
         self.calls = Calls(self.guard, self.composer)
         self.operations = Operations(database, self.receipts, settings.max_page)
-        self.review_kinds: dict[str, reviews.Subjects] = {reviewed.KIND: reviewed.ReviewedOperations()}
+        self.review_kinds: dict[str, reviews.Subjects] = {
+            reviewed.KIND: reviewed.ReviewedOperations()
+        }
         self.reviews = reviews.Reviews(database, self.review_kinds)
         self.events = EventLog(database, settings.max_page)
-        self.subscribers = Subscribers(database, self.events, self.enqueuer, self._call_for_event, self._is_guarded)
+        self.subscribers = Subscribers(
+            database, self.events, self.enqueuer, self._call_for_event, self._is_guarded
+        )
         self.supervisor: Supervisor | None = None  # in a worker's main process
 
     def publish(self, executor: Executor, signature: object) -> None:
@@ -80,8 +88,14 @@ class Runtime:
         seldom = min(self.settings.lease_ttl / 3, 5.0)
         return [
             Chore("recovery", often, self.new_recovery().run_once),
-            Chore("events", often if self.subscribers.declared else seldom, self.subscribers.run_once),
-            Chore("review expiry", seldom, partial(reviews.expire_overdue, self.database, self.review_kinds)),
+            Chore(
+                "events", often if self.subscribers.declared else seldom, self.subscribers.run_once
+            ),
+            Chore(
+                "review expiry",
+                seldom,
+                partial(reviews.expire_overdue, self.database, self.review_kinds),
+            ),
         ]
 
     def flush(self) -> None:

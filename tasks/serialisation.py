@@ -68,7 +68,11 @@ class KombuCodec:
         return body, is_plain
 
     def as_received(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], followers: Mapping[str, Any], serializer: str
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        followers: Mapping[str, Any],
+        serializer: str,
     ) -> tuple[Payload, list[Any], dict[str, Any]]:
         """A body, and the arguments as a worker will see them. Keys are made from those."""
         body, is_plain = self.dump_call(args, kwargs, followers, serializer)
@@ -77,9 +81,13 @@ class KombuCodec:
         data, content_type, encoding = body.unpack()
         try:
             # Not `load`: these bytes were written a moment ago, by this process.
-            args, kwargs, _ = serialization.loads(data, content_type, encoding, accept=[content_type])
+            args, kwargs, _ = serialization.loads(
+                data, content_type, encoding, accept=[content_type]
+            )
         except KombuError as error:
-            raise InvalidCall(f"No worker could read these arguments ({describe(error)}).") from None
+            raise InvalidCall(
+                f"No worker could read these arguments ({describe(error)})."
+            ) from None
         return body, list(args), dict(kwargs)
 
 

@@ -24,4 +24,6 @@ def announce(call: "Call", answer: Answer) -> None:
     if answer.verb is Verb.REVOKE and call.sends_events:
         with suppress(Exception):  # events are for watching only
             expired = call.delivery.withdrawn is State.EXPIRED
-            call.task.send_event("task-revoked", retry=False, terminated=False, signum=None, expired=expired)
+            call.task.send_event(
+                "task-revoked", retry=False, terminated=False, signum=None, expired=expired
+            )

@@ -1,0 +1,8 @@
+"""The app for a folder with an onceproof.toml and no Python. Variables name its servers."""
+
+from celery import Celery
+
+from .onceproof import Onceproof
+
+app = Celery(__name__)
+once = Onceproof(app)

@@ -17,6 +17,7 @@ from ..jobs.operations.recovery import Recovery
 from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
+from ..jobs.overview import Overview
 from ..jobs.sweeper import Chore
 from ..models import outbox
 from ..models.database import Database
@@ -57,6 +58,7 @@ class Runtime:
         self.guard = Guard(Attempts(database, self.receipts), self.leases, self.replies)
         self.calls = Calls(self.guard, self.composer)
         self.operations = Operations(database, self.receipts, settings.max_page)
+        self.overview = Overview(database, self.receipts, settings.max_page, settings.lease_ttl)
         self.review_kinds: dict[str, reviews.Subjects] = {
             reviewed.KIND: reviewed.ReviewedOperations()
         }

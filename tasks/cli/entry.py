@@ -1,0 +1,68 @@
+"""The command group. Every `celery` call imports this module, so it loads only click."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+# Each is the attribute of that name in the module of that name.
+_COMMANDS = (
+    "migrate",
+    "demo",
+    "up",
+)
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"{__package__}.{cmd_name}"), cmd_name)
+        return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from ...config.pipeline_file import nearest
+
+            ctx.fail(f"There is no command {args[0]!r}; {nearest(args[0], _COMMANDS)}")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from .failures import explained
+
+        with explained():
+            return super().invoke(ctx)
+
+
+_HELP = """Look at and settle guarded tasks, reviews and todos.
+
+\b
+onceproof -A shop status
+celery -A shop onceproof ops list --state outcome_unknown
+
+Exit status: 0 for success, 1 for a refusal or a finding, 2 for bad usage.
+"""
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+@click.group(cls=LazyGroup, help=_HELP, context_settings=_SETTINGS)
+@click.pass_context
+def onceproof(context: click.Context, /, **_preload_options: object) -> None:
+    # Celery would let a variable such as CELERY_ONCEPROOF_PRUNE_YES answer for a person.
+    context.auto_envvar_prefix = None
+
+
+@click.group("onceproof", cls=LazyGroup, help=_HELP, context_settings=_SETTINGS)
+@click.option(
+    "-A",
+    "--app",
+    envvar="CELERY_APP",
+    metavar="MODULE",
+    help="Your Celery app, as for `celery -A`. Without it, ./onceproof.toml is served.",
+)
+@click.version_option(package_name="onceproof", message="%(version)s")
+def main(app: str | None) -> None:
+    """The `onceproof` script. The app is imported later, by the commands that need it."""

@@ -16,6 +16,8 @@ from onceproof.jobs.errors import (
 from onceproof.jobs.event import Event
 from onceproof.jobs.operations.context import Applied, current_operation
 from onceproof.jobs.operations.snapshot import Operation
+from onceproof.jobs.pipelines.todo import Assignment, Run, Todo
+from onceproof.jobs.pipelines.work import Check, Work
 from onceproof.jobs.review import Review
 from onceproof.models.states import State
 from onceproof.tasks.once_task import OnceTask
@@ -23,6 +25,8 @@ from onceproof.tasks.onceproof import Onceproof
 
 __all__ = [
     "Applied",
+    "Assignment",
+    "Check",
     "Event",
     "InvalidCall",
     "InvalidKey",
@@ -36,9 +40,12 @@ __all__ = [
     "OperationFailed",
     "OutcomeUnknown",
     "Review",
+    "Run",
     "SetupError",
     "StaleDecision",
     "State",
+    "Todo",
     "Unavailable",
+    "Work",
     "current_operation",
 ]

@@ -22,7 +22,6 @@ from pydantic import (
 from .encodings import detect_encoding
 from .errors import SetupError
 
-MIB = 1024 * 1024
 PIPELINE_NAME = re.compile(r"\w[\w.-]{0,99}")
 _PLACEHOLDERS = {
     "setup": (),
@@ -96,8 +95,6 @@ class CommandPipeline(_Table):
     max_runs: int = Field(default=1, ge=1, le=100)
     queue: _Name | None = None
     review_timeout: _Seconds | None = None
-    report_limit: int = Field(default=100 * MIB, ge=1024)
-    output_limit: int = Field(default=MIB, ge=1024, le=100 * MIB)
 
     @field_validator("repo")
     @classmethod

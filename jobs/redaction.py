@@ -10,8 +10,9 @@ from urllib.parse import quote
 
 MASK = "[redacted]"
 
-# A shorter value, such as the "1" of CI=1, protects nothing and would shred the text.
+# Hiding the values of CI=1 or NODE_ENV=test would protect nothing, and shred the text.
 SHORTEST_SECRET = 4
+_ORDINARY = frozenset({"true", "false", "none", "test", "debug", "development", "production"})
 # No secret is followed further than this, which bounds what a stream holds back.
 LONGEST_SECRET = 16_384
 
@@ -130,6 +131,6 @@ def _spellings(secret: str) -> set[str]:
     """A secret line by line, since a diff marks each line, and as URLs and JSON escape it."""
     lines = {line.strip() for line in secret.splitlines()}
     escaped = {json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace")}
-    if len(secret.strip()) < SHORTEST_SECRET:
+    if len(secret.strip()) < SHORTEST_SECRET or secret.lower() in _ORDINARY:
         return set()
     return {spelling for spelling in lines | escaped if len(spelling) >= SHORTEST_SECRET}

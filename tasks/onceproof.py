@@ -1,6 +1,6 @@
 """`Onceproof`: the object that an application holds. It only wires, and stays light until used."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -13,10 +13,14 @@ from ..jobs.operations.snapshot import Operation
 from .events import Events
 from .names import APP_ATTRIBUTE, BATCH_TASK
 from .once_task import OnceTask, Supervised, define
+from .pipelines import steps
 from .serialisation import KombuCodec
 
 if TYPE_CHECKING:
     from ..jobs.operations.control import Operations
+    from ..jobs.pipelines.pipeline import Registry, Rule
+    from ..jobs.pipelines.python_runner import Planner, Verifier, Worker
+    from ..jobs.pipelines.todos import Todos
     from ..jobs.reviews import Reviews
     from .runtime import Runtime
 
@@ -28,7 +32,11 @@ class Onceproof:
         if hasattr(app, APP_ATTRIBUTE):
             raise SetupError("This Celery app has an Onceproof already. Import that one.")
         # Reading the configuration of an app that has not loaded it yet would load it too early.
-        load_settings(settings, app.conf if app.configured else {})
+        early = load_settings(settings, app.conf if app.configured else {})
+        if early.pipeline_file is not None:
+            from ..config.pipeline_file import load_pipeline_file
+
+            load_pipeline_file(early.pipeline_file)
         self.app = app
         self.events = Events(lambda: self._runtime)
         self._keywords = settings
@@ -38,6 +46,7 @@ class Onceproof:
         app.task(name=BATCH_TASK, base=Supervised, bind=True, shared=False, ignore_result=True)(
             _run_batch
         )
+        steps.register(app)
 
     def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         """Like `app.task`, for a task whose effect is applied once for each key."""
@@ -54,6 +63,37 @@ class Onceproof:
         if function is not None and not callable(function):
             raise SetupError(f"@once.task takes keywords. Write @once.task(key={function!r}).")
         return decorate if function is None else decorate(function)
+
+    def pipeline(
+        self,
+        name: str,
+        workers: "Sequence[Worker]",
+        verifier: "Verifier",
+        *,
+        planner: "Planner | None" = None,
+        rules: "Sequence[Rule]" = (),
+        effect: str = "at_most_once",
+        max_runs: int = 1,
+        queue: str | None = None,
+        review_timeout: float | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Defines work that is done only when the verifier's checks, and the rules, pass."""
+        from ..jobs.pipelines.pipeline import of_functions
+
+        pipeline = of_functions(
+            name,
+            workers=workers,
+            verifier=verifier,
+            planner=planner,
+            rules=rules,
+            effect=effect,
+            max_runs=max_runs,
+            queue=queue,
+            review_timeout=review_timeout,
+            timeout=timeout,
+        )
+        self._pipelines.add(pipeline)
 
     def migrate(self) -> None:
         """Creates or upgrades the tables. Any number of processes may call it at once."""
@@ -98,6 +138,17 @@ class Onceproof:
         return self._runtime.reviews
 
     @property
+    def todos(self) -> "Todos":
+        return self._runtime.pipelines.todos
+
+    @property
+    def _pipelines(self) -> "Registry":
+        from .pipelines.definitions import new_registry
+
+        registry: Registry = self._lazily("pipelines", lambda: new_registry(lambda: self._settings))
+        return registry
+
+    @property
     def _settings(self) -> Settings:
         settings: Settings = self._lazily(
             "settings", lambda: load_settings(self._keywords, self.app.conf)
@@ -117,7 +168,7 @@ class Onceproof:
     def _new_runtime(self) -> "Runtime":
         from .runtime import Runtime
 
-        runtime = Runtime(self.app, self._settings, self._codec)
+        runtime = Runtime(self.app, self._settings, self._codec, self._pipelines)
         self.events._attach(runtime)
         return runtime
 

@@ -18,6 +18,8 @@ from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
 from ..jobs.overview import Overview
+from ..jobs.pipelines import plans
+from ..jobs.pipelines.pipeline import Registry
 from ..jobs.sweeper import Chore
 from ..models import outbox
 from ..models.database import Database
@@ -27,6 +29,7 @@ from .broker import KombuBroker
 from .calls import Calls
 from .composer import Composer
 from .once_task import OnceTask
+from .pipelines.wiring import Pipelines
 from .serialisation import KombuCodec
 
 if TYPE_CHECKING:
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
 
 
 class Runtime:
-    def __init__(self, app: Any, settings: Settings, codec: KombuCodec) -> None:
+    def __init__(self, app: Any, settings: Settings, codec: KombuCodec, registry: Registry) -> None:
         if settings.database_url is None:
             raise SetupError(
                 "Onceproof needs Postgres. Pass database_url= to Onceproof(), or set "
@@ -59,8 +62,10 @@ class Runtime:
         self.calls = Calls(self.guard, self.composer)
         self.operations = Operations(database, self.receipts, settings.max_page)
         self.overview = Overview(database, self.receipts, settings.max_page, settings.lease_ttl)
+        self.pipelines = Pipelines(app, settings, database, self.composer, registry)
         self.review_kinds: dict[str, reviews.Subjects] = {
-            reviewed.KIND: reviewed.ReviewedOperations()
+            reviewed.KIND: reviewed.ReviewedOperations(),
+            plans.KIND: self.pipelines.plans,
         }
         self.reviews = reviews.Reviews(database, self.review_kinds)
         self.events = EventLog(database, settings.max_page)
@@ -76,9 +81,10 @@ class Runtime:
     def check_worker(self) -> None:
         """Refuses what a worker could never work with."""
         lease_store.lease_url(self.app, self.settings)
+        self.pipelines.registry.all()
 
     def new_relay(self, worker: str) -> tuple[KombuBroker, Relay]:
-        broker = KombuBroker(self.app, self.codec, f"onceproof:{self.settings.schema_name}:epoch")
+        broker = self._new_broker()
         return broker, Relay(self.database, broker, self.settings.lease_ttl, worker)
 
     def new_recovery(self) -> Recovery:
@@ -98,6 +104,7 @@ class Runtime:
                 seldom,
                 partial(reviews.expire_overdue, self.database, self.review_kinds),
             ),
+            *self.pipelines.chores(self._new_broker(), seldom),
         ]
 
     def flush(self) -> None:
@@ -109,6 +116,9 @@ class Runtime:
         if keeper := self.guard.keeper.forget():
             keeper.stop()
         self.database.close()
+
+    def _new_broker(self) -> KombuBroker:
+        return KombuBroker(self.app, self.codec, f"onceproof:{self.settings.schema_name}:epoch")
 
     def _is_guarded(self, name: str) -> bool:
         return isinstance(self.app.tasks.get(name), OnceTask)

@@ -88,6 +88,7 @@ class Change:
     # As git says it: A(dded), M(odified), D(eleted) or T(ype changed).
     status: str
     is_test: bool = False
+    is_protected: bool = False
     # It is a runner's set-up file, and gains a hook that decides how tests are reported.
     rewrites_outcomes: bool = False
 
@@ -107,6 +108,8 @@ class Findings:
     exit_status: int | None = None
     # Why the step failed, as a phrase that follows its name: "timed out after 5 s".
     problem: str | None = None
+    # The failure came before anything was run.
+    never_began: bool = False
     output: str = ""
     plan: str | None = None
 

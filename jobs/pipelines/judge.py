@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pathspec import GitIgnoreSpec
-
 from .evidence import Evidence, Role, Tree
 from .proofs import Examination, Proof
 from .standing import DESCRIPTIONS, Standing
@@ -23,6 +21,7 @@ class StepRecord:
     evidence: Evidence | None = None
     # Why there is no receipt, or no readable evidence: "was lost three times".
     problem: str | None = None
+    is_unknown: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,10 @@ class Dossier:
     run: str
     steps: Sequence[StepRecord]
     rules: Sequence[Check] = ()
+    # Says who approved the plan that the workers were given, if anyone did.
+    approval: str | None = None
+    # All of the run's evidence, also from earlier rounds and from attempts that were given up.
+    history: Sequence[Evidence] = ()
 
     def evidence(self, role: Role) -> list[Evidence]:
         found = (step.evidence for step in self.steps if Role.of(step.name) is role)
@@ -73,10 +76,15 @@ def _steps_succeeded(dossier: Dossier, proof: Proof, notes: Notes) -> None:
         or objections(dossier, Role.WORKER, Role.BASELINE)
         or objections(dossier, Role.VERIFIER)
     )
-    if not notes.reasons:
-        for role in (Role.WORKER, Role.VERIFIER):
-            if not dossier.evidence(role):
-                notes.reasons.append(f"The run has no {role} step.")
+    if notes.reasons:
+        return
+    for role in (Role.WORKER, Role.VERIFIER):
+        if not dossier.evidence(role):
+            notes.reasons.append(f"The run has no {role} step.")
+    if dossier.approval:
+        notes.checked.append(dossier.approval)
+    elif proof.needs_approval:
+        notes.reasons.append("The plan that the workers were given has no approval.")
 
 
 def _flaw(step: StepRecord, dossier: Dossier) -> str | None:
@@ -166,15 +174,14 @@ def _standings(dossier: Dossier, proof: Proof, notes: Notes) -> dict[Tree, Stand
 
 
 def _changes_are_allowed(work: Evidence, proof: Proof, notes: Notes) -> None:
-    paths = [change.path for change in work.changes]
     notes.checked.append(
-        f"The worker changed {count(len(paths), 'file')} between {short(work.base_commit)} "
+        f"The worker changed {count(len(work.changes), 'file')} between {short(work.base_commit)} "
         f"and {short(work.commit)}, on {work.branch}."
     )
     notes.edited_tests = [change.path for change in work.changes if change.is_test]
     if notes.edited_tests:
         notes.checked.append(f"Test files edited: {listing(notes.edited_tests)}.")
-    if protected := list(filter(GitIgnoreSpec.from_lines(proof.protect).match_file, paths)):
+    if protected := [change.path for change in work.changes if change.is_protected]:
         notes.reasons.append(f"The worker changed protected files: {listing(protected)}.")
     elif proof.protect:
         notes.checked.append("No protected file changed.")

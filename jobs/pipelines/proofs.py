@@ -21,6 +21,7 @@ class Proof:
 
     kind: ProofKind = ProofKind.CHECKS
     in_repository: bool = False
+    needs_approval: bool = False
     must_pass: Sequence[str] = ()
     may_break: Sequence[str] = ()
     protect: Sequence[str] = ()

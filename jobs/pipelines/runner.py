@@ -30,6 +30,8 @@ class Order:
     # An earlier attempt or run may have left the worktree half changed.
     is_retry: bool = False
     should_stop: Callable[[], bool] = lambda: False
+    # Raises `Stopped` unless the attempt is certainly still wanted, however long it takes to know.
+    confirm: Callable[[], None] = lambda: None
     log: Callable[[str], None] = lambda text: None
 
 

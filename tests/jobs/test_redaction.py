@@ -42,7 +42,7 @@ def test_common_secrets_are_removed_and_their_context_stays(text, expected):
     ],
 )
 def test_ordinary_text_is_left_alone(text):
-    assert redact(text, ["1", ""]) == text
+    assert redact(text, ["1", "", "test"]) == text
 
 
 def test_a_private_key_loses_its_body():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..evidence import Change, Findings
+from ..evidence import Findings
 from ..placeholders import is_marker, is_placeholder
 from .git import Entry, Git
 from .layout import Layout
@@ -21,10 +21,7 @@ def describe(git: Git, base: str, commit: str, layout: Layout, diff: Output) -> 
         base_commit=base,
         commit=commit,
         diff=text,
-        changes=tuple(
-            Change(entry.path, entry.status, layout.is_test(entry), layout.rewrites_outcomes(entry))
-            for entry in entries
-        ),
+        changes=tuple(map(layout.change, entries)),
         delivered=not diff.is_whole or _is_work(entries, text),
     )
 

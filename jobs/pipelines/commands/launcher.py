@@ -35,7 +35,7 @@ class Launcher:
     def __init__(self, spec: CommandPipeline, workspace: Workspace, order: Order) -> None:
         self._spec, self._workspace, self._order = spec, workspace, order
         self.redactor = redactor_for(spec)
-        self.output = Output(self.redactor, spec.output_limit, order.log)
+        self.output = Output(self.redactor, workspace.output_limit, order.log)
 
     def set_up(self, folder: Path, holding: Sequence[int] = ()) -> str | None:
         """Runs the `setup` commands in a checkout, and says what went wrong."""

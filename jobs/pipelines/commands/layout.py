@@ -4,11 +4,13 @@ import configparser
 import json
 import re
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import PurePosixPath
 
 from pathspec import GitIgnoreSpec
 
+from ....config.pipeline_file import CommandPipeline
+from ..evidence import Change
 from .git import Entry, Git
 
 USUAL_TESTS = (
@@ -29,14 +31,24 @@ _OUTCOME_HOOK = re.compile(
 
 
 class Layout:
-    """With no patterns of the user's own, it knows the usual places."""
+    """With no `tests` in the pipeline, it knows the usual places."""
 
-    def __init__(self, git: Git, patterns: Sequence[str] | None) -> None:
-        self._git, self._is_default = git, patterns is None
-        self._spec = GitIgnoreSpec.from_lines(USUAL_TESTS if patterns is None else patterns)
+    def __init__(self, git: Git, spec: CommandPipeline) -> None:
+        self._git, self._is_default = git, spec.tests is None
+        self._tests = GitIgnoreSpec.from_lines(USUAL_TESTS if spec.tests is None else spec.tests)
+        self._protected = GitIgnoreSpec.from_lines(spec.protect)
+
+    def change(self, entry: Entry) -> Change:
+        return Change(
+            entry.path,
+            entry.status,
+            is_test=self.is_test(entry),
+            is_protected=self._protected.match_file(entry.path),
+            rewrites_outcomes=self._rewrites_outcomes(entry),
+        )
 
     def is_test(self, entry: Entry) -> bool:
-        if self._spec.match_file(entry.path):
+        if self._tests.match_file(entry.path):
             return True
         # These hold the runner's settings beside the source's, such as its dependencies.
         read = _RUNNER_SETTINGS.get(PurePosixPath(entry.path).name) if self._is_default else None
@@ -49,7 +61,7 @@ class Layout:
         except (ValueError, AttributeError, RecursionError, configparser.Error):
             return True
 
-    def rewrites_outcomes(self, entry: Entry) -> bool:
+    def _rewrites_outcomes(self, entry: Entry) -> bool:
         """Whether a conftest.py gains a hook through which pytest lets it change results."""
         if PurePosixPath(entry.path).name != "conftest.py":
             return False

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ....config.pipeline_file import CommandPipeline
 from ...redaction import Redactor
 from ..evidence import Evidence, Findings, Role, Tree
-from ..runner import CannotStart, Order, Stopped
+from ..runner import CannotStart, Order
 from ..wording import last_words, short
 from .delivery import describe
 from .git import GitError
@@ -16,7 +16,7 @@ from .layout import Layout
 from .mirror import Mirror
 from .output import Output
 from .trials import Trials
-from .workspace import Workspace, branch_of, locked
+from .workspace import Workspace, locked
 from .worktree import Worktree
 
 # A frozen attempt's command is ended at its time-out, and its lock is free soon after.
@@ -48,7 +48,7 @@ class CommandRunner:
 
     def plan(self, order: Order) -> Findings:
         launcher = Launcher(self._spec, self._workspace, order)
-        plan = Output(launcher.redactor, self._spec.output_limit, order.log)
+        plan = Output(launcher.redactor, self._workspace.output_limit, order.log)
         with closing(launcher.output), closing(plan), self._worktree(order) as (worktree, lock):
             if problem := launcher.set_up(worktree.folder, [lock]):
                 return Findings(problem=problem, output=launcher.output.text())
@@ -59,7 +59,7 @@ class CommandRunner:
             launcher.output.write(plan.ending().encode())
             problem = launcher.with_last_words(ending.complaint)
         elif not plan.is_whole:
-            problem = f"printed a plan of more than {self._spec.output_limit:,} bytes"
+            problem = f"printed a plan of more than {self._workspace.output_limit:,} bytes"
         return Findings(
             exit_status=ending.status,
             problem=problem,
@@ -88,26 +88,31 @@ class CommandRunner:
         launcher, mirror = Launcher(self._spec, self._workspace, order), self._mirror(order)
         base = _pinned(order)
         with closing(launcher.output):
-            mirror.obtain(base, self._spec.base)
-            trials = Trials(self._spec, self._workspace, mirror, launcher, order)
-            found = tuple(trials.of_tree(Tree.BASELINE, base))
-        return Findings(exit_status=0, output=launcher.output.text(), commit=base, trials=found)
+            try:
+                mirror.obtain(base, self._spec.base)
+                trials = Trials(self._spec, self._workspace, mirror, launcher, order)
+                found = Findings(exit_status=0, trials=tuple(trials.of_tree(Tree.BASELINE, base)))
+            except GitError as error:
+                found = Findings(problem=f"could not check the base out: {error}")
+        return replace(found, output=launcher.output.text(), commit=base)
 
     def verify(self, order: Order, work: Sequence[Evidence]) -> Findings:
-        launcher, mirror = Launcher(self._spec, self._workspace, order), self._mirror(order)
-        branch = branch_of(order.assignment.todo.id)
-        head = mirror.pin(f"refs/heads/{branch}")
-        found = Findings()
-        if head == work[0].commit:
-            with closing(launcher.output):
-                trials = Trials(self._spec, self._workspace, mirror, launcher, order)
-                found = trials.of_work(_pinned(order), head)
-        if (tip := mirror.tip(branch)) != work[0].commit or tip != head:
-            moved = (
-                f"found that {branch} changed after the work {short(work[0].commit)} was recorded"
-            )
-            found = replace(found, problem=moved)
+        launcher, branch = Launcher(self._spec, self._workspace, order), work[0].branch
+        with closing(launcher.output):
+            try:
+                found = self._verify(order, launcher, str(branch), str(work[0].commit))
+            except GitError as error:
+                found = Findings(problem=f"could not check {branch} out: {error}")
         return replace(found, output=launcher.output.text(), branch=branch)
+
+    def _verify(self, order: Order, launcher: Launcher, branch: str, commit: str) -> Findings:
+        """Verifies what the repository has on the branch, which must be the work throughout."""
+        mirror, base = self._mirror(order), _pinned(order)
+        moved = f"found that {branch} changed after the work {short(commit)} was recorded"
+        if mirror.pin(f"refs/heads/{branch}") != commit:
+            return Findings(problem=moved)
+        found = Trials(self._spec, self._workspace, mirror, launcher, order).of_work(base, commit)
+        return found if mirror.tip(branch) == commit else replace(found, problem=moved)
 
     def _deliver(
         self, order: Order, worktree: Worktree, before: str, redactor: Redactor
@@ -120,17 +125,16 @@ class CommandRunner:
         try:
             message = f"{title}\n\nOnceproof-Todo: {redactor(todo.key)}\n"
             commit = worktree.commit(order.start_commit or base, before, message)
-            if order.should_stop():
-                raise Stopped
+            order.confirm()
             worktree.unpushed.touch()
             self._mirror(order).push(worktree.git, commit, worktree.branch)
         except GitError as error:
             worktree.unpushed.touch()
             return Findings(problem=f"could not deliver what is in {worktree.folder}: {error}")
         worktree.unpushed.unlink()
-        layout = Layout(worktree.git, self._spec.tests)
+        layout = Layout(worktree.git, self._spec)
         return describe(
-            worktree.git, base, commit, layout, Output(redactor, self._spec.output_limit)
+            worktree.git, base, commit, layout, Output(redactor, self._workspace.output_limit)
         )
 
     @contextmanager

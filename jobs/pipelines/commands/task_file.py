@@ -50,6 +50,7 @@ def _instructions(proof: Proof, role: Role) -> str:
     if role is Role.WORKER:
         return (
             "Work in the current folder and stay on its branch. Committing is optional. "
+            "It holds the work of any earlier run, and all of it is judged against the base. "
             f"{_DEMANDS[proof.kind]}\n\n{_GIVING_UP}"
         )
     return ""

@@ -32,7 +32,7 @@ class Trials:
     def of_work(self, base: str, head: str) -> Findings:
         """Head, and those of recheck and control that the proof reads and that differ from it."""
         git = self._mirror.git
-        layout = Layout(git, self._spec.tests)
+        layout = Layout(git, self._spec)
         tests: list[Entry] = []
         source: list[Entry] = []
         for entry in git.differences(base, head):
@@ -90,7 +90,9 @@ class Trials:
                 problem = self._launcher.with_last_words(ending.problem)
                 return Trial(tree, ending.status, commit=commit, problem=problem)
             try:
-                results = read_report(report, root=checkout.folder, limit=self._spec.report_limit)
+                results = read_report(
+                    report, root=checkout.folder, limit=self._workspace.report_limit
+                )
             except BadReport as error:
                 problem = f"exited {ending.status}, and its report {error}{self._hint(report)}"
                 problem = self._launcher.with_last_words(problem)

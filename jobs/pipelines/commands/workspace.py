@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..runner import CannotStart, Stopped
 
+_LEAST_OUTPUT = 1024
 _TODO_ID = re.compile(r"[0-9a-f]{16,32}")
 
 
@@ -21,7 +22,10 @@ def branch_of(todo_id: str) -> str:
 
 
 class Workspace:
-    def __init__(self, root: Path) -> None:
+    """Also carries the host's limits on what commands may leave in it."""
+
+    def __init__(self, root: Path, *, report_limit: int, output_limit: int) -> None:
+        self.report_limit, self.output_limit = report_limit, max(output_limit, _LEAST_OUTPUT)
         self.root = root.expanduser().absolute()
 
     def mirror(self, repo: str) -> Path:

@@ -74,17 +74,19 @@ class Worktree:
         self.git("reset", "--quiet", commit)
         return commit
 
+    def is_worth_keeping(self) -> bool:
+        """Whether it may hold work that no branch in the repository has."""
+        return self.folder.exists() and (self.unpushed.exists() or self.wrong_branch() is not None)
+
     def discard(self) -> bool:
-        """Removes all that the todo left on this host, unless a person may still need it."""
+        """Removes all that the todo left on this host. False while a command still uses it."""
         with suppress(CannotStart), locked(self.folder, patience=0):
             self._workspace.remove_scratch(self._todo_id)
-            if self.folder.exists() and (self.unpushed.exists() or self.wrong_branch()):
-                return False
             draft = self.folder.with_suffix(".new")
             remove(draft)
             with suppress(FileNotFoundError):
                 remove(self.folder.rename(draft))
-            self.folder.with_suffix(".lock").unlink()
+            self.folder.with_suffix(".lock").unlink(missing_ok=True)
             return True
         return False
 

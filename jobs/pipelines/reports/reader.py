@@ -42,7 +42,7 @@ def _read(path: Path, namer: Namer, limit: int) -> list[Result]:
     if not all(file.is_file() for file in files):
         raise BadReport("is not a regular file")
     if sum(file.stat().st_size for file in files) > limit:
-        raise BadReport(f"is larger than the limit of {limit:,} bytes (report_limit)")
+        raise BadReport(f"is larger than the limit of {limit:,} bytes (max_report_bytes)")
 
     results: list[Result] = []
     reports = 0

@@ -43,7 +43,9 @@ def dossier(baseline="a b!", head="a b", recheck=None, control=None, edits=(), c
     trees = {Tree.HEAD: head, Tree.RECHECK: recheck, Tree.CONTROL: control}
     twins = {Tree.RECHECK: Tree.HEAD, Tree.CONTROL: Tree.BASELINE}
     work = {"base_commit": "base", "commit": "work"}
-    changes = tuple(Change(path, "M", path.startswith("tests/")) for path in changes)
+    changes = tuple(
+        Change(path, "M", path.startswith("tests/"), path == "ci.yml") for path in changes
+    )
     verified = step(
         3,
         "verifier",
@@ -153,7 +155,7 @@ UNPROVEN = {
     "must_pass is deleted": ("checks", ("a f.b!", "a", "a f.b"), {"must_pass": ["f.*"]}, "missing"),
     "must_pass has a typo": ("checks", ("a", "a adds"), {"must_pass": ["ads"]}, "nearest is adds"),
     "may_break has a typo": ("no-regression", ("a", "a"), {"may_break": ["z"]}, "matches no test"),
-    "a protected file": ("checks", ("a", "a"), {"protect": ["*.py"]}, "protected files: x.py"),
+    "a protected file": ("checks", ("a", "a"), {"changes": ["ci.yml"]}, "protected files: ci.yml"),
 }
 
 

@@ -1,0 +1,68 @@
+"""Moves a run on once a step has ended, by what Postgres says of it. Safe to repeat."""
+
+from ...models import operations, runs
+from ...models.database import Database
+from ...models.runs import RunRecord, Stage
+from ...models.todos import TodoRecord
+from . import dossiers
+from .conclusion import Conclusion
+from .dispatch import Dispatch, StepCall
+from .evidence import Role
+from .judge import objections
+from .pipeline import Pipeline
+from .plans import Plans
+from .storage import todo_of
+from .verdict import Verdict
+
+# The chord's members and the verifier are followed by the canvas itself.
+_ENDS_A_STAGE = {Role.PREPARE: Stage.PREPARE, Role.PLANNER: Stage.PLAN}
+
+
+class Progress:
+    def __init__(
+        self, database: Database, dispatch: Dispatch, plans: Plans, conclusion: Conclusion
+    ) -> None:
+        self._database, self._dispatch = database, dispatch
+        self._plans, self._conclusion = plans, conclusion
+
+    def has_ended(self, call: StepCall) -> bool:
+        operation = operations.read(self._database, call.key)
+        return operation is not None and operation.is_concluded
+
+    def after(self, pipeline: Pipeline, call: StepCall, *, succeeded: bool) -> None:
+        role = Role.of(call.step)
+        lost_validator = role is Role.VALIDATOR and not succeeded
+        found = (
+            runs.read(self._database, call.run_id)
+            if role in _ENDS_A_STAGE or lost_validator
+            else None
+        )
+        if found is None or found[0].ended_at is not None or found[0].round != call.round:
+            return
+        run, todo = found
+        if lost_validator:
+            reason = f"The validator did not finish: see the operation {call.key}."
+            self._conclusion.record(pipeline, todo, run, Verdict(False, [reason]), may_retry=False)
+        elif run.stage == _ENDS_A_STAGE[role]:
+            self._next_stage(pipeline, todo, run)
+
+    def _next_stage(self, pipeline: Pipeline, todo: TodoRecord, run: RunRecord) -> None:
+        dossier = dossiers.gather(self._database, todo, run)
+        if objections(dossier, Role.PREPARE, Role.PLANNER):
+            to = run._replace(stage=Stage.VALIDATE.value)
+        elif run.stage == Stage.PLAN:
+            plan = dossier.evidence(Role.PLANNER)[0].plan or ""
+            self._plans.submit(todo, run, plan, pipeline.review_timeout)
+            return
+        else:
+            [prepared] = dossier.evidence(Role.PREPARE)
+            needs_plan = pipeline.runner.has_planner and dossier.approval is None
+            to = run._replace(
+                stage=Stage.PLAN.value if needs_plan else Stage.WORK.value,
+                steps=[Role.PLANNER.value] if needs_plan else pipeline.work_steps(todo_of(todo)),
+                queue=pipeline.queue,
+                branch=prepared.branch,
+                base_commit=prepared.base_commit,
+            )
+        with self._database.atomic() as transaction:
+            self._dispatch.advance(transaction, todo, run, to)

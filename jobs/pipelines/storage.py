@@ -1,0 +1,147 @@
+"""Turns findings and verdicts into stored text, free of secrets, and rows into snapshots."""
+
+import json
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ...models import comments, evidence, runs, verdicts
+from ...models.evidence import EvidenceRecord
+from ...models.runs import RunRecord
+from ...models.statement import Executor
+from ...models.todos import TodoRecord
+from ..redaction import Redactor
+from ..text import storable
+from .evidence import Edit, Evidence, Findings, Result, Trial, merge
+from .todo import Comment, Run, Todo, TodoState
+from .verdict import Verdict
+
+
+def dump_findings(findings: Findings, redactor: Redactor) -> str:
+    """Commits, hashes and outcomes stay; all text that a step could choose is cleaned."""
+
+    def clean(text: str) -> str:
+        return storable(redactor(text))
+
+    cleaned = replace(
+        findings,
+        problem=findings.problem and clean(findings.problem),
+        output=clean(findings.output),
+        plan=findings.plan and clean(findings.plan),
+        summary=clean(findings.summary),
+        data=_clean_data(findings.data, clean),
+        files={clean(path): digest for path, digest in findings.files.items()},
+        diff=storable(findings.diff),
+        changes=tuple(replace(change, path=clean(change.path)) for change in findings.changes),
+        trials=tuple(_clean_trial(trial, redactor, clean) for trial in findings.trials),
+        edits={clean(test): Edit(clean(at), own) for test, (at, own) in findings.edits.items()},
+    )
+    return _findings().dump_json(cleaned, exclude_defaults=True).decode()
+
+
+def dump_verdict(verdict: Verdict) -> str:
+    return json.dumps({name: value for name, value in vars(verdict).items() if name != "passed"})
+
+
+def evidence_of(todo: TodoRecord, record: EvidenceRecord) -> Evidence:
+    try:
+        findings = _findings().validate_json(record.findings, strict=True)
+    except ValueError:
+        findings = Findings(problem="has evidence that is malformed")
+    return Evidence(
+        **vars(findings),
+        id=record.id,
+        todo=todo.key,
+        pipeline=todo.pipeline,
+        run=record.run_id,
+        step=record.step,
+        attempt=record.attempt,
+        started_at=record.started_at,
+        ended_at=record.ended_at,
+    )
+
+
+def run_of(
+    todo: TodoRecord, run: RunRecord, found: Iterable[Evidence] = (), verdict: Verdict | None = None
+) -> Run:
+    return Run(
+        id=run.id,
+        number=run.number,
+        pipeline=todo.pipeline,
+        started_at=run.started_at,
+        ended_at=run.ended_at,
+        evidence=list(found),
+        verdict=verdict,
+        plan=run.plan,
+        branch=run.branch,
+        base_commit=run.base_commit,
+        commit=run.head_commit,
+    )
+
+
+def todo_of(record: TodoRecord) -> Todo:
+    """The todo alone, without its runs and comments."""
+    fields = {**record._asdict(), "state": TodoState(record.state)}
+    request = json.loads(fields.pop("request"))
+    return Todo(**fields, **request)
+
+
+def whole_todos(
+    executor: Executor, records: Sequence[TodoRecord], *, with_evidence: bool = True
+) -> list[Todo]:
+    by_id = {record.id: record for record in records}
+    their_runs = runs.of_todos(executor, list(by_id))
+    run_ids = [run.id for run in their_runs]
+    judged = {
+        run_id: Verdict(passed, **json.loads(notes))
+        for run_id, (passed, notes) in verdicts.of_runs(executor, run_ids).items()
+    }
+    rows = defaultdict(list)
+    for row in evidence.of_runs(executor, run_ids) if with_evidence else ():
+        rows[row.run_id].append(row)
+
+    todos = {todo_id: todo_of(record) for todo_id, record in by_id.items()}
+    for run in their_runs:
+        todo = by_id[run.todo_id]
+        found = (evidence_of(todo, row) for row in rows[run.id])
+        todos[run.todo_id].runs.append(run_of(todo, run, found, judged.get(run.id)))
+    for todo_id, text, at in comments.of_todos(executor, list(by_id)):
+        todos[todo_id].comments.append(Comment(text, at))
+    return list(todos.values())
+
+
+@cache
+def _findings() -> TypeAdapter[Findings]:
+    return TypeAdapter(Findings)
+
+
+def _clean_data(data: Any, clean: Callable[[str], str]) -> Any:
+    if isinstance(data, dict):
+        return {clean(key): _clean_data(value, clean) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_clean_data(item, clean) for item in data]
+    return clean(data) if isinstance(data, str) else data
+
+
+def _clean_trial(trial: Trial, redactor: Redactor, clean: Callable[[str], str]) -> Trial:
+    # One search through all the texts is far quicker than one through each of 100,000.
+    texts = list({text for each in trial.results for text in (each.id, each.detail, each.place)})
+    joined = "\n".join(texts)
+    starts = list(accumulate((len(text) + 1 for text in texts), initial=0))
+    suspects = set() if storable(joined) == joined else set(texts)
+    for start, end in redactor.spans(joined):
+        suspects.update(texts[bisect_right(starts, start) - 1 : bisect_right(starts, end)])
+    results = trial.results
+    if suspects:
+        to = {text: clean(text) for text in suspects}.get
+        results = merge(
+            Result(to(test, test), outcome, to(detail, detail), to(place, place), load_failure)
+            for test, outcome, detail, place, load_failure in results
+        )
+    return replace(trial, results=results, problem=trial.problem and clean(trial.problem))

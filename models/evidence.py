@@ -1,0 +1,110 @@
+"""The evidence table. It is append-only, with one row for each attempt that finished a step."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    DateTime,
+    ForeignKey,
+    Integer,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+from .metadata import metadata
+from .runs import OWN_OPERATIONS, runs
+from .statement import NOW, Executor, Statement, after
+
+evidence = Table(
+    "evidence",
+    metadata,
+    Column("id", BigInteger, primary_key=True),
+    Column("run_id", Text(collation="C"), ForeignKey(runs.c.id), nullable=False),
+    Column("round", Integer, nullable=False),
+    Column("step", Text(collation="C"), nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("started_at", DateTime(timezone=True), nullable=False),
+    Column("ended_at", DateTime(timezone=True), nullable=False),
+    Column("findings", Text, nullable=False),
+    UniqueConstraint("run_id", "round", "step", "attempt"),
+)
+
+
+class EvidenceRecord(NamedTuple):
+    id: int
+    run_id: str
+    round: int
+    step: str
+    attempt: int
+    started_at: datetime
+    ended_at: datetime
+    findings: str  # JSON
+
+
+class NewEvidence(NamedTuple):
+    run_id: str
+    round: int
+    step: str
+    attempt: int
+    seconds: float
+    findings: str
+    todo_key: str
+    event_type: str
+    event_data: str
+
+
+class StepOperation(NamedTuple):
+    key: str
+    round: int
+    step: str
+    state: str
+    attempt: int
+    error: str | None
+    created_at: datetime
+    updated_at: datetime
+
+
+# A step's start is worked back from its length, so that no worker's clock is compared with another.
+_APPEND = Statement(f"""
+    WITH appended AS (
+        INSERT INTO {{schema}}.evidence ({", ".join(EvidenceRecord._fields[1:])})
+        VALUES (
+            %(run_id)s::text, %(round)s::int, %(step)s::text, %(attempt)s::int,
+            {after("-%(seconds)s::float8")}, {NOW}, %(findings)s::text
+        )
+        ON CONFLICT DO NOTHING RETURNING 1
+    )
+    INSERT INTO {{schema}}.events (type, key, data)
+    SELECT %(event_type)s::text, %(todo_key)s::text, %(event_data)s::text::jsonb FROM appended
+""")
+_OF_RUNS = Statement(f"""
+    SELECT {", ".join(EvidenceRecord._fields)} FROM {{schema}}.evidence
+    WHERE run_id = ANY(%(ids)s::text[])
+""")
+_OPERATIONS = Statement(f"""
+    SELECT key, state, attempt, error, created_at, updated_at
+    FROM (SELECT %(run_id)s::text AS id) r, {{schema}}.operations o
+    WHERE {OWN_OPERATIONS} AND parent IS NULL
+""")
+
+
+def append(executor: Executor, new: NewEvidence) -> None:
+    """Safe to repeat."""
+    executor.run(_APPEND, **new._asdict())
+
+
+def of_runs(executor: Executor, ids: list[str]) -> list[EvidenceRecord]:
+    """Oldest first."""
+    return sorted(EvidenceRecord(*row) for row in executor.run(_OF_RUNS, ids=ids))
+
+
+def operations_of(executor: Executor, run_id: str) -> list[StepOperation]:
+    """Every step of the run that a worker has received, oldest first."""
+    found = []
+    for key, *rest in executor.run(_OPERATIONS, run_id=run_id):
+        _, _, round_, step = key.split(":", 3)
+        found.append(StepOperation(key, int(round_), step, *rest))
+    return sorted(found, key=lambda operation: operation.created_at)

@@ -1,0 +1,94 @@
+"""The step tasks. Every app registers them, so this stays light."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from celery.exceptions import Ignore, TaskPredicate
+
+from ...jobs.errors import Unavailable
+from ...jobs.operations.context import current_operation
+from ...jobs.operations.policy import Effect
+from ..once_task import OnceTask, onceproof_of
+
+if TYPE_CHECKING:
+    from .wiring import Pipelines
+
+logger = logging.getLogger("onceproof")
+
+_ROLES = ("prepare", "planner", "worker", "baseline", "verifier", "validator")
+
+
+def task_name(role: str, effect: Effect | None = None) -> str:
+    """An effect is fixed when a task is defined, so Python workers have a task for each."""
+    return f"onceproof.{role}" if effect is None else f"onceproof.{role}.{effect}"
+
+
+class StepTask(OnceTask):
+    """Returns however its step ends, so that the chord completes and the validator runs."""
+
+    def __call__(self, pipeline: str, run_id: str, round_: int, step: str) -> Any:
+        pipelines = _pipelines_of(self)
+        if pipeline not in pipelines.registry.all():
+            logger.warning(
+                "This worker has no pipeline %r. Its run waits for one that has.", pipeline
+            )
+            raise Ignore
+        call = pipelines.call(pipeline, run_id, round_, step)
+        try:
+            receipt, succeeded = super().__call__(*call), True
+        except TaskPredicate:
+            raise
+        except Exception:
+            if not pipelines.progress.has_ended(call):
+                raise
+            # The error is on the operation and in the evidence, without its secrets.
+            receipt, succeeded = {"step": step, "ok": False}, False
+        try:
+            pipelines.progress.after(pipelines.registry.all()[pipeline], call, succeeded=succeeded)
+        except Unavailable as error:
+            logger.warning("Run %s goes on when it is mended: %s", run_id, error)
+        return receipt
+
+
+def register(app: Any) -> None:
+    """Waits until the app is complete, since its own task class may still be set, as in Flask."""
+    if app.finalized:
+        _define_tasks(app)
+    else:
+        app.on_after_finalize.connect(_define_tasks, weak=False)
+
+
+def _define_tasks(sender: Any, **_: Any) -> None:
+    base = type("StepTask", (StepTask, sender.Task), {"abstract": True})
+    kinds: list[tuple[str, Effect | None]] = [(role, None) for role in _ROLES]
+    for role, effect in kinds + [("worker", effect) for effect in Effect]:
+        sender.task(
+            name=task_name(role, effect),
+            base=base,
+            bind=True,
+            shared=False,
+            ignore_result=False,
+            key="run:{run_id}:{round_}:{step}",
+            # The other steps change nothing outside their run, so a lost one is simply run again.
+            effect=(effect or Effect.IDEMPOTENT).value,
+            key_window=None,
+            max_retries=2,
+            default_retry_delay=0,
+            autoretry_for=(),
+        )(_validate if role == "validator" else _attempt)
+
+
+def _attempt(task: StepTask, pipeline: str, run_id: str, round_: int, step: str) -> Any:
+    pipelines = _pipelines_of(task)
+    call = pipelines.call(pipeline, run_id, round_, step)
+    return pipelines.attempt(call, current_operation().attempt).run()
+
+
+def _validate(task: StepTask, pipeline: str, run_id: str, round_: int, step: str) -> Any:
+    pipelines = _pipelines_of(task)
+    call = pipelines.call(pipeline, run_id, round_, step)
+    return pipelines.validation.run(pipelines.registry.all()[pipeline], call)
+
+
+def _pipelines_of(task: StepTask) -> "Pipelines":
+    return onceproof_of(task.app)._runtime.pipelines

@@ -1,0 +1,64 @@
+"""Wires one app's pipelines to its database, its outbox and its sweeper."""
+
+from functools import partial
+from typing import Any
+
+from ...config.settings import Settings
+from ...jobs.outbox.broker import Broker
+from ...jobs.pipelines.commands.clean_up import CleanUp
+from ...jobs.pipelines.conclusion import Conclusion
+from ...jobs.pipelines.dispatch import Canvas, Dispatch, StepCall
+from ...jobs.pipelines.inspection import Inspection
+from ...jobs.pipelines.mending import Mender
+from ...jobs.pipelines.pipeline import Registry
+from ...jobs.pipelines.plans import Plans
+from ...jobs.pipelines.progress import Progress
+from ...jobs.pipelines.step_attempt import StepAttempt
+from ...jobs.pipelines.todos import Todos
+from ...jobs.pipelines.validation import Validation
+from ...jobs.sweeper import Chore
+from ...models.database import Database
+from ...models.outbox import Message
+from ..composer import Composer
+from .canvas import queue_of, signature_of
+from .definitions import workspace_of
+
+
+class Pipelines:
+    call = StepCall
+
+    def __init__(
+        self,
+        app: Any,
+        settings: Settings,
+        database: Database,
+        composer: Composer,
+        registry: Registry,
+    ) -> None:
+        self._app, self._settings = app, settings
+        self._database, self._composer = database, composer
+        self._dispatch = Dispatch(registry, self._message)
+        conclusion = Conclusion(database, self._dispatch)
+        self.registry = registry
+        self.plans = Plans(database, self._dispatch)
+        self.progress = Progress(database, self._dispatch, self.plans, conclusion)
+        self.validation = Validation(database, self.plans, conclusion)
+        self.todos = Todos(database, registry, self._dispatch, settings)
+        self.inspection = Inspection(database)
+
+    def attempt(self, call: StepCall, number: int) -> StepAttempt:
+        pipeline = self.registry.all()[call.pipeline]
+        return StepAttempt(self._database, pipeline, call, number, self._settings.max_output_bytes)
+
+    def chores(self, broker: Broker, period: float) -> list[Chore]:
+        queue = partial(queue_of, self._app)
+        ttl = self._settings.lease_ttl
+        mender = Mender(self._database, self.registry, self._dispatch, broker, queue, ttl)
+        clean_up = CleanUp(self._database, workspace_of(self._settings))
+        return [
+            Chore("stalled runs", period, mender.run_once),
+            Chore("worktree clean-up", period, clean_up.run_once),
+        ]
+
+    def _message(self, canvas: Canvas) -> Message:
+        return self._composer.plain(signature_of(self._app, canvas)).message

@@ -118,11 +118,11 @@ def _by_state(executor: Executor, table: _Table, exactly: bool) -> dict[str, Cou
     """A small table is read whole. In a large one, what no index counts quickly is sampled."""
     [(pages,)] = executor.run(_PAGES, table=table.name)
     if exactly or pages <= _PAGES_READ_WHOLE:
-        whole = dict(executor.run(table.sample, percent=100))
+        whole: dict[str, int] = dict(executor.run(table.sample, percent=100))
         return {state: Count(whole.get(state, 0)) for state in table.states}
     share = _PAGES_SAMPLED / pages
-    counted = dict(executor.run(table.indexed))
-    sampled = dict(executor.run(table.sample, percent=100 * share))
+    counted: dict[str, int] = dict(executor.run(table.indexed))
+    sampled: dict[str, int] = dict(executor.run(table.sample, percent=100 * share))
     return {
         state: Count(counted[state])
         if counted.get(state, COUNTED_UP_TO) < COUNTED_UP_TO

@@ -10,7 +10,7 @@ from .database import Database
 from .events import EVENT
 from .operations import RECORD, Record, operations
 from .reviews import ReviewRecord, reviews
-from .statement import Executor, Row, Statement
+from .statement import NOW, Executor, Row, Statement
 from .states import State
 
 _LAST_CHARACTER = "\U0010ffff"
@@ -91,7 +91,8 @@ def matching(database: Database, criteria: Criteria, limit: int, after: str | No
     high = ids_around(database, criteria.until)[1] if criteria.until else _LAST_ID
     if criteria.prefix:
         query = query.where(
-            column.key.between(criteria.prefix, criteria.prefix + _LAST_CHARACTER * 2),
+            column.key >= criteria.prefix,
+            column.key < criteria.prefix + _LAST_CHARACTER * 2,
             column.key > (after or ""),
             column.id.between(low, high),
             *_equalities(criteria.state, criteria.task),
@@ -159,10 +160,8 @@ def reviews_in(
     database: Database, state: str | None, limit: int, after: tuple[str, int] | None
 ) -> list[ReviewRecord]:
     """The longest waiting first if `state` is open, else the newest first."""
-    column, now = (
-        reviews.c,
-        literal_column(f'"{database.schema}".clock()', reviews.c.opened_at.type),
-    )
+    column = reviews.c
+    now = literal_column(Statement(NOW).sql(database.schema), column.opened_at.type)
     is_open = column.state == literal_column("'open'")
     query = select(
         *(column[name] for name in ReviewRecord._fields[:-1]),
@@ -174,7 +173,7 @@ def reviews_in(
     if after is not None:
         last = reviews.alias().c
         opened_at = select(last.opened_at).where(last.key == after[0], last.version == after[1])
-        place, mark = tuple_(*order), tuple_(opened_at.scalar_subquery(), *after)  # type: ignore[arg-type]
+        place, mark = tuple_(*order), tuple_(opened_at.scalar_subquery(), *after)
         query = query.where(place > mark if state == "open" else place < mark)
     query = query.order_by(*(order if state == "open" else (each.desc() for each in order)))
     return [ReviewRecord(*row) for row in database.query(query.limit(limit))]

@@ -35,8 +35,8 @@ def explained() -> Iterator[None]:
             raise
         raise BadUsage(_fit(error.format_message())) from None
     except click.ClickException as error:
-        error.message = _fit(error.message)
-        raise
+        kind = BadUsage if error.exit_code == BadUsage.exit_code else Refusal
+        raise kind(_fit(error.format_message())) from None
     except Exception as error:
         if os.environ.get(_DEBUG):
             raise

@@ -15,6 +15,7 @@ from celery.exceptions import Ignore, Reject, Retry, TaskPredicate
 from kombu.exceptions import OperationalError
 
 from ..jobs.errors import KeyConflict, NotApplied, OnceproofError, OperationFailed
+from ..jobs.operations.context import current_slot
 from ..jobs.operations.delivery import Answer, Delivery, Mode, Verb
 from ..jobs.operations.endings import RetryRequested
 from ..jobs.operations.guard import Guard, new_token
@@ -24,7 +25,7 @@ from ..models.outbox import Message
 from ..models.states import State
 from . import visibility
 from .composer import Composer
-from .envelope import KEY_HEADER, RECORDED_HEADER
+from .envelope import KEY_HEADER, RECORDED_HEADER, slot_of
 from .names import NOTES_PROPERTY
 from .once_task import DeferredRetry, OnceTask
 from .serialisation import serializer_for
@@ -47,6 +48,7 @@ class Call:
         notes = (request.properties or {}).get(NOTES_PROPERTY, {})
         self._serializer = serializer_for(notes.get("content_type"), task.serializer)
         self.sends_events = bool(notes.get("sends_events"))
+        self.slot = slot_of(request.headers)
 
         given_key = request.headers.get(KEY_HEADER)
         identity, message = None, self._message
@@ -139,7 +141,7 @@ class Calls:
             return self._inline(Call(task, request, self, Mode.EAGER))
         call = Call(task, request, self, Mode.WORKER)
         try:
-            answer = self.guard.run(call.delivery)
+            answer = self._run(call)
         except Exception as error:
             raise redelivery(error) from None
         call.acknowledge = partial(self._acknowledge, call, answer, sys.exception())
@@ -151,8 +153,15 @@ class Calls:
         answer.error = as_celery_error(answer)
         raise answer.error
 
+    def _run(self, call: Call) -> Answer:
+        reset = current_slot.set(call.slot)
+        try:
+            return self.guard.run(call.delivery)
+        finally:
+            current_slot.reset(reset)
+
     def _inline(self, call: Call) -> Any:
-        answer = self.guard.run(call.delivery)
+        answer = self._run(call)
         self.guard.acknowledge(call.delivery, answer, at_once=True)
         if answer.verb is Verb.RETURN:
             return answer.value

@@ -11,17 +11,20 @@ Format 1 is a JSON object. All but `v` may be left out:
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
 from kombu.utils import json
 
-from ..jobs.errors import SetupError
+from ..jobs.errors import InvalidCall, SetupError
 
 FORMAT = 1
 KEY_HEADER = "operation_key"
 # Holds the message's own id, so that it means nothing when a task forwards its headers.
 RECORDED_HEADER = "onceproof_recorded"
+SLOT_HEADER = "onceproof_slot"
 
 DEFAULT_HEADERS: Mapping[str, Any] = {
     "lang": "py",
@@ -40,6 +43,15 @@ DEFAULT_HEADERS: Mapping[str, Any] = {
 }
 # The row or the relay supplies these.
 _NOT_STORED = frozenset({"id", "task", "eta", "retries", "origin", "compression", RECORDED_HEADER})
+
+
+def slot_of(headers: Mapping[str, Any]) -> datetime | None:
+    if (given := headers.get(SLOT_HEADER)) is None:
+        return None
+    with suppress(ValueError):
+        if (slot := datetime.fromisoformat(str(given))).tzinfo:
+            return slot
+    raise InvalidCall(f"The {SLOT_HEADER} header must be a time with its offset, not {given!r}.")
 
 
 def seal(

@@ -10,7 +10,9 @@ from celery import Celery
 from ..config.settings import Settings, load_settings
 from ..jobs.errors import InvalidCall, SetupError
 from ..jobs.operations.snapshot import Operation
+from .companions import join_beat_and_flower
 from .events import Events
+from .log_records import add_key_to_records
 from .names import APP_ATTRIBUTE, BATCH_TASK
 from .once_task import OnceTask, Supervised, define
 from .pipelines import steps
@@ -42,6 +44,8 @@ class Onceproof:
         self._keywords = settings
         self._made: dict[str, Any] = {}
         setattr(app, APP_ATTRIBUTE, self)
+        add_key_to_records()
+        join_beat_and_flower()
         app.steps["worker"].add("onceproof.tasks.bootstep:OnceproofStep")
         app.task(name=BATCH_TASK, base=Supervised, bind=True, shared=False, ignore_result=True)(
             _run_batch

@@ -16,6 +16,7 @@ from .names import BATCH_TASK
 from .serialisation import NO_FOLLOWERS, KombuCodec, dump
 
 _LARGEST_PACK = 2**20
+_TRAVEL_ALONE = frozenset({"expires", "stamps", envelope.SLOT_HEADER})
 
 
 class Parcel(NamedTuple):
@@ -58,7 +59,7 @@ class Packer:
         try:
             stored = envelope.opened(row.message.envelope)
             headers = stored.get("headers", {})
-            if stored.get("followed") or "expires" in headers or "stamps" in headers:
+            if stored.get("followed") or not _TRAVEL_ALONE.isdisjoint(headers):
                 return 1, None
             shared = stored.get("route"), stored.get("properties"), headers.get("timelimit")
         except Exception:

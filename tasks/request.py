@@ -15,6 +15,7 @@ from celery.worker.request import Request
 
 from ..jobs.operations.guard import new_token
 from ..models.states import State
+from . import visibility
 from .names import NOTES_PROPERTY
 from .once_task import onceproof_of
 
@@ -30,8 +31,10 @@ class GuardedRequest(Request):
         self._notes = {
             "token": self.token,
             "content_type": self.content_type,
-            "sends_events": bool(self.eventer and self.eventer.enabled and self.task.send_events),
+            "sends_events": visibility.sends_events(self),
         }
+        if self._notes["sends_events"]:
+            self._kwargsrepr = visibility.kwargs_with_key(self)
         # Among the properties, because anything else would show up in the task's headers.
         self.request_dict["properties"] = {
             **self.request_dict["properties"],

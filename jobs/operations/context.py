@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from ..errors import NotFound, SetupError
@@ -25,6 +26,7 @@ class CurrentOperation:
         "_step",
         "attempt",
         "key",
+        "slot",
     )
 
     def __init__(
@@ -32,6 +34,7 @@ class CurrentOperation:
     ) -> None:
         self.key = key
         self.attempt = attempt
+        self.slot = current_slot.get()
         self._generation = generation
         self._cancel_requested = cancel_requested
         self._session: Callable[[], Any] | None = None
@@ -72,6 +75,8 @@ class CurrentOperation:
 
 
 _current: ContextVar[CurrentOperation | None] = ContextVar("onceproof_operation", default=None)
+# The moment for which beat scheduled the call that is passing through the guard.
+current_slot: ContextVar[datetime | None] = ContextVar("onceproof_slot", default=None)
 
 
 def current_operation() -> CurrentOperation:

@@ -38,6 +38,7 @@ class Definition:
         options = Options(name, given)
         self.policy = options.policy()
         self.batch = 1 if options["batch"] is None else options.count("batch")
+        self.catch_up = options.count("catch_up")
         self.not_applied_on = options.error_types("not_applied_on")
         self._ignored = self._ignored_names(options)
         self._key = self._key_maker(options, "key")
@@ -66,6 +67,14 @@ class Definition:
             ) from None
         bound.apply_defaults()
         return bound.arguments
+
+    def leaves_open(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether the task has this parameter, and the call gives it no value."""
+        try:
+            given = self._signature.bind_partial(*args, **kwargs).arguments
+        except TypeError:
+            return False
+        return name in self._named and name not in given
 
     def identify(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], given_key: object, task_id: str

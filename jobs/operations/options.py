@@ -21,6 +21,7 @@ DEFAULTS: Mapping[str, Any] = {
     "batch": None,
     "concurrency_key": None,
     "concurrency_limit": 1,
+    "catch_up": 1,
 }
 LONGEST_WAIT = 100 * 365 * 86_400.0
 _LARGEST_COUNT = 10_000

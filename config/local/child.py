@@ -31,7 +31,7 @@ class Child:
         when_orphaned: signal.Signals = signal.SIGKILL,
     ) -> None:
         self.name = name
-        self._log = log
+        self.log = log
         with log.open("ab") as output:
             self._log_start = output.tell()
             self._process = subprocess.Popen(
@@ -65,7 +65,7 @@ class Child:
         return self._process.poll()
 
     def output(self) -> str:
-        with self._log.open("rb") as log:
+        with self.log.open("rb") as log:
             log.seek(self._log_start)
             return log.read().decode(errors="replace")
 

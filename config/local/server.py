@@ -38,7 +38,7 @@ class LocalServer(ABC):
         self.folder = (folder or Path(tempfile.mkdtemp(prefix="onceproof-"))).absolute()
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.port, self.password = self._recall_access()
-        self._child: Child | None = None
+        self.child: Child | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -62,19 +62,19 @@ class LocalServer(ABC):
 
     @property
     def running(self) -> bool:
-        return self._child is not None and self._child.running
+        return self.child is not None and self.child.running
 
     def start(self) -> None:
         if not self.running:
             self.stop()
-            self._child = self._launch()
-            self._child.wait_until(self._answers)
+            self.child = self._launch()
+            self.child.wait_until(self._answers)
 
     def stop(self, *, crash: bool = False) -> None:
         """With `crash`, the server gets no chance to save anything or say goodbye."""
-        if self._child:
-            self._child.stop(self._abrupt_stop if crash else self._clean_stop)
-            self._child = None
+        if self.child:
+            self.child.stop(self._abrupt_stop if crash else self._clean_stop)
+            self.child = None
 
     def restart(self, *, crash: bool = False) -> None:
         self.stop(crash=crash)

@@ -1,0 +1,1 @@
+"""`onceproof up`: a user's own app on the local stack."""

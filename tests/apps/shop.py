@@ -127,6 +127,7 @@ def sync(customer, order):
 @once.task(key="export:{order}", concurrency_key="tenant:{tenant}", concurrency_limit=2)
 def export(tenant, order):
     ledger.record(f"start {tenant}", order=order)
+    ledger.checkpoint(f"busy {tenant}")
     effect()
     ledger.record(f"end {tenant}", order=order)
 

@@ -1,0 +1,55 @@
+import pytest
+from celery import Celery
+
+from onceproof import Onceproof, SetupError
+from onceproof.config.settings import load_settings
+
+
+def test_a_keyword_wins_over_celerys_configuration_and_that_over_the_environment(monkeypatch):
+    monkeypatch.setenv("ONCEPROOF_LEASE_TTL", "1.5")
+    conf = {"onceproof_lease_ttl": 2}
+    assert load_settings({"lease_ttl": 3}, conf).lease_ttl == 3
+    assert load_settings({}, conf).lease_ttl == 2
+    assert load_settings({}, {}).lease_ttl == 1.5
+
+
+def test_configuration_that_is_loaded_after_onceproof_counts():
+    class Config:
+        onceproof_schema = "later"
+
+    app = Celery(set_as_current=False)
+    once = Onceproof(app)
+    app.config_from_object(Config)
+    assert once._settings.schema_name == "later"
+
+
+@pytest.mark.parametrize("ttl", [0, None, -1, float("nan"), float("inf"), True, "soon"])
+def test_a_lease_that_could_not_work_is_refused_at_start(ttl):
+    with pytest.raises(SetupError, match=r"lease_ttl must .*Onceproof\(lease_ttl"):
+        Onceproof(Celery(set_as_current=False), lease_ttl=ttl)
+
+
+def test_a_bad_setting_is_blamed_on_its_source(monkeypatch):
+    with pytest.raises(SetupError, match="onceproof_schema in Celery's configuration"):
+        load_settings({}, {"onceproof_schema": 'x"; DROP SCHEMA public; --'})
+    monkeypatch.setenv("ONCEPROOF_LEASE_TTL", "0")
+    with pytest.raises(SetupError, match="the variable ONCEPROOF_LEASE_TTL"):
+        load_settings({}, {})
+
+
+def test_a_misspelt_setting_names_the_right_one():
+    with pytest.raises(SetupError, match="Did you mean 'database_url'"):
+        load_settings({"databse_url": "postgresql://"}, {})
+
+
+@pytest.mark.parametrize("name", ["database_url", "listen_url", "lease_url"])
+def test_a_url_of_the_wrong_kind_is_refused_without_its_password(name):
+    with pytest.raises(SetupError, match=name) as refusal:
+        load_settings({name: "mysql://shop:hunter2@db/shop"}, {})
+    assert "hunter2" not in str(refusal.value)
+    assert refusal.value.__suppress_context__
+
+
+def test_settings_do_not_show_passwords():
+    settings = load_settings({"database_url": "postgres://shop:hunter2@db/shop"}, {})
+    assert "hunter2" not in f"{settings} {settings!r}"

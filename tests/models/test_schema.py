@@ -1,0 +1,144 @@
+import importlib
+import pkgutil
+import re
+import threading
+
+import psycopg
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import MetaData
+
+import onceproof.models
+from onceproof import SetupError, State
+from onceproof.jobs.migration import migrate
+from onceproof.models.database import Database
+from onceproof.models.metadata import metadata
+from onceproof.models.migrations.versions import HEAD
+from onceproof.models.statement import Statement
+
+MODULES = [
+    importlib.import_module(f"onceproof.models.{module.name}")
+    for module in pkgutil.iter_modules(onceproof.models.__path__)
+    if not module.ispkg and "django" not in module.name
+]
+ALLOWED = {
+    "pending": "awaiting_review running cancelled expired outcome_unknown succeeded failed",
+    "awaiting_review": "pending denied expired cancelled",
+    "running": "succeeded failed pending outcome_unknown cancelled",
+    "outcome_unknown": "succeeded failed pending",
+    "failed": "pending succeeded",
+}
+
+
+@pytest.fixture(scope="module")
+def database(module_sandbox):
+    database = Database(module_sandbox.database_url, module_sandbox.schema)
+    migrate(database)
+    yield database
+    database.close()
+
+
+def test_head_names_the_last_revision():
+    [folder] = importlib.import_module("onceproof.models.migrations").__path__
+    assert ScriptDirectory(folder).get_heads() == [HEAD]
+
+
+def test_migrations_equal_the_tables(database):
+    expected = MetaData()
+    for table in metadata.sorted_tables:
+        table.to_metadata(expected, schema=database.schema)
+    options = {
+        "include_schemas": True,
+        "include_name": lambda name, kind, _: kind != "schema" or name == database.schema,
+        "version_table": "onceproof_version",
+        "version_table_schema": database.schema,
+    }
+    with database.engine.connect() as connection:
+        context = MigrationContext.configure(connection, opts=options)
+        assert compare_metadata(context, expected) == []
+
+
+def test_every_statement_fits_the_tables(database, module_sandbox):
+    statements = {
+        f"{module.__name__}.{name}": value
+        for module in MODULES
+        for name, value in vars(module).items()
+        if isinstance(value, Statement)
+    }
+    assert len(statements) > 50
+    with psycopg.connect(module_sandbox.database_url, autocommit=True) as connection:
+        for name, statement in statements.items():
+            numbers = {}
+            sql = re.sub(
+                r"%\((\w+)\)s",
+                lambda match, numbers=numbers: f"${numbers.setdefault(match[1], len(numbers) + 1)}",
+                statement.sql(database.schema),
+            )
+            answer = connection.pgconn.prepare(b"", sql.replace("%%", "%").encode())
+            assert answer.error_message == b"", name
+
+
+@pytest.mark.parametrize("before", State)
+def test_the_database_allows_only_the_listed_transitions(database, module_sandbox, before):
+    allowed = set()
+    for after in set(State) - {before}:
+        key = f"{before} to {after}"
+        module_sandbox.sql(
+            "INSERT INTO {schema}.operations (key, task, task_id, state) VALUES (%s, 't', 'i', %s)",
+            [key, str(before)],
+        )
+        try:
+            change = "UPDATE {schema}.operations SET state = %s WHERE key = %s"
+            module_sandbox.sql(change, [str(after), key])
+            allowed.add(after)
+        except psycopg.errors.CheckViolation:
+            pass
+    assert allowed == set(ALLOWED.get(before, "").split())
+
+
+def test_the_database_refuses_to_call_cancelled_what_may_be_applied(database, module_sandbox):
+    module_sandbox.sql(
+        "INSERT INTO {schema}.operations (key, task, task_id, state, maybe_applied)"
+        " VALUES ('doubt', 't', 'i', 'pending', true)"
+    )
+    with pytest.raises(psycopg.errors.CheckViolation):
+        module_sandbox.sql("UPDATE {schema}.operations SET state = 'cancelled' WHERE key = 'doubt'")
+
+
+def test_many_processes_may_migrate_at_once(sandbox):
+    program = "import apps.shop as shop; shop.once.migrate()"
+    results = []
+    threads = [
+        threading.Thread(target=lambda: results.append(sandbox.run("python", "-c", program)))
+        for _ in range(3)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * 3
+    assert sandbox.sql("SELECT count(*) FROM {schema}.installation") == [(1,)]
+
+
+def test_migrating_leaves_the_applications_own_tables_alone(sandbox):
+    sandbox.sql("CREATE TABLE alembic_version (version_num text)")
+    sandbox.sql("CREATE TABLE operations (theirs int)")
+    sandbox.load("apps.shop").once.migrate()
+    public = sandbox.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1")
+    assert public == [("alembic_version",), ("operations",)]
+    assert sandbox.sql("SELECT * FROM alembic_version") == []
+
+
+def test_a_schema_that_is_behind_is_refused_and_a_later_one_is_used(sandbox):
+    migrate(older := Database(sandbox.database_url, sandbox.schema))
+    older.close()
+    database = Database(sandbox.database_url, sandbox.schema)
+    sandbox.sql("UPDATE {schema}.onceproof_version SET version_num = '0000'")
+    with pytest.raises(SetupError, match="onceproof migrate"):
+        database.verify()
+    sandbox.sql("UPDATE {schema}.onceproof_version SET version_num = '9999'")
+    migrate(database)
+    assert database.verify()
+    database.close()

@@ -1,0 +1,40 @@
+import random
+
+from support.waiting import eventually
+
+QUIET = ["--loglevel=WARNING"]
+
+
+def test_a_thousand_keys_delivered_five_times_give_a_thousand_effects(sandbox):
+    shop = sandbox.load("apps.shop")
+    sandbox.workers(2, "apps.shop", args=QUIET)
+    orders = [order for order in range(1000) for _ in range(5)]
+    # Copies stay close together, so that they race.
+    jitter = random.Random(1)
+    orders.sort(key=lambda order: order + jitter.uniform(0, 3))
+    backend = shop.app.backend
+    sent = [
+        (order, backend.get_key_for_task(shop.charge.apply_async([order], add_to_parent=False).id))
+        for order in orders
+    ]
+    keys = [key for _, key in sent]
+    eventually(lambda: sandbox.redis.exists(*keys) == 5000, "every answer", timeout=280)
+    answers = [backend.decode_result(stored)["result"] for stored in sandbox.redis.mget(keys)]
+    assert answers == [{"order": order, "cents": 100} for order in orders]
+    assert shop.ledger.counts("charge:") == {f"charge:{order}": 1 for order in range(1000)}
+
+
+def test_a_relay_killed_between_publishing_and_marking_loses_and_repeats_nothing(sandbox):
+    shop = sandbox.load("apps.shop")
+    shop.once.enqueue_many([shop.charge.s(order) for order in range(1000)])
+    dies_before_marking = """
+import os, signal, apps.shop as shop
+from onceproof.models import outbox_relay
+outbox_relay.mark_sent = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+shop.once._runtime.new_relay("doomed")[1].run_once()
+"""
+    assert sandbox.run("python", "-c", dies_before_marking).returncode == -9
+    assert 0 < sandbox.redis.llen("shop") < 1000
+    sandbox.workers(2, "apps.shop", args=QUIET)
+    eventually(lambda: not sandbox.sql("SELECT 1 FROM {schema}.outbox LIMIT 1"), "an empty outbox", timeout=200)
+    assert shop.ledger.counts("charge:") == {f"charge:{order}": 1 for order in range(1000)}

@@ -92,7 +92,9 @@ def test_a_subscription_is_checked(once):
     with pytest.raises(SetupError, match=r"Did you mean 'todo\.done'"):
         once.events.subscribe("todo.dnoe", guarded)
     with pytest.raises(SetupError, match=r"@once\.task"):
-        once.events.subscribe("todo.done", once.app.task(name="plain", shared=False, lazy=False)(one))
+        once.events.subscribe(
+            "todo.done", once.app.task(name="plain", shared=False, lazy=False)(one)
+        )
     with pytest.raises(SetupError, match="one argument"):
         once.events.subscribe("todo.done", once.task(name="two", lazy=False)(two))
 

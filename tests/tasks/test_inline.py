@@ -85,7 +85,7 @@ def test_the_key_is_fixed_before_the_body_can_change_its_arguments(shop, guarded
 
 
 def test_a_task_that_calls_itself_is_refused_rather_than_left_waiting(shop, guarded):
-    task = guarded(lambda order: task(order))
+    task = guarded(lambda order: task(order=order))
     with pytest.raises(OutcomeUnknown, match="calls itself"):
         task(1)
     countdown = guarded(lambda order: order and countdown(order - 1) + 1)
@@ -149,7 +149,9 @@ def test_a_failure_at_commit_takes_the_receipt_with_it(shop, guarded, module_san
 
 
 @pytest.mark.parametrize("escape", ["commit", "rollback"])
-def test_a_body_cannot_end_the_transaction_apart_from_its_receipt(shop, guarded, module_sandbox, escape):
+def test_a_body_cannot_end_the_transaction_apart_from_its_receipt(
+    shop, guarded, module_sandbox, escape
+):
     def body(order):
         insert(order)
         getattr(current_operation().session.connection(), escape)()

@@ -17,7 +17,11 @@ def test_a_batch_shares_one_claim_and_each_member_keeps_its_own_outcome(shop, mo
     made = shop.once.enqueue_many([shop.bulk.s(n, script) for n, script in enumerate(scripts)])
     outcomes = [shop.app.AsyncResult(one.task_id).get(PATIENCE, propagate=False) for one in made]
     assert outcomes[:7] == [{"attempt": 1}] * 7
-    assert [type(outcomes[7]), type(outcomes[8]), outcomes[9]] == [NotApplied, OutcomeUnknown, {"attempt": 2}]
+    assert [type(outcomes[7]), type(outcomes[8]), outcomes[9]] == [
+        NotApplied,
+        OutcomeUnknown,
+        {"attempt": 2},
+    ]
     statements = module_sandbox.sql(
         "SELECT type, count(DISTINCT at) FROM {schema}.events WHERE key LIKE %s"
         " AND type IN ('operation.running', 'operation.succeeded') AND data ->> 'attempt' = '1'"
@@ -39,7 +43,9 @@ def test_a_duplicate_of_one_member_waits_for_it_and_touches_no_other(shop, parke
 
 
 def test_a_member_with_a_link_travels_alone_and_keeps_it(shop):
-    shop.once.enqueue_many([shop.bulk.s(f"l{n}").set(link=shop.follow.s(f"l{n}")) for n in range(2)])
+    shop.once.enqueue_many(
+        [shop.bulk.s(f"l{n}").set(link=shop.follow.s(f"l{n}")) for n in range(2)]
+    )
     for n in range(2):
         shop.ledger.wait_for(f"followed l{n}")
 

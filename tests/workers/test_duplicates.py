@@ -10,7 +10,9 @@ from support.waiting import PATIENCE, eventually
 @pytest.fixture
 def stranger(module_sandbox):
     """A sender that has none of the tasks' code."""
-    app = Celery(set_as_current=False, broker=module_sandbox.redis_url, backend=module_sandbox.redis_url)
+    app = Celery(
+        set_as_current=False, broker=module_sandbox.redis_url, backend=module_sandbox.redis_url
+    )
     app.conf.task_default_queue = "shop"
     once = Onceproof(app, database_url=module_sandbox.database_url, schema=module_sandbox.schema)
     yield once
@@ -81,10 +83,17 @@ def test_an_operation_for_a_task_without_a_guard_fails_and_never_runs(shop, stra
 
 
 def test_tasks_without_a_key_all_run_but_a_redelivery_does_not(shop):
-    results = [shop.keyless.delay("seven"), shop.other_keyless.delay("seven"), shop.keyless.delay("seven")]
+    results = [
+        shop.keyless.delay("seven"),
+        shop.other_keyless.delay("seven"),
+        shop.keyless.delay("seven"),
+    ]
     assert [result.get(PATIENCE) for result in results] == ["seven"] * 3
     shop.keyless.apply_async(["seven"], task_id=results[0].id)
-    eventually(lambda: shop.once.events.list(key=results[0].id)[-1].type == "operation.replayed", "a replay")
+    eventually(
+        lambda: shop.once.events.list(key=results[0].id)[-1].type == "operation.replayed",
+        "a replay",
+    )
     assert shop.ledger.count("seven") == 3
 
 
@@ -118,7 +127,10 @@ def test_an_enqueue_runs_after_its_commit_and_never_after_a_rollback(shop, modul
     engine.dispose()
     for name in ("charge:kept", "plain kept", "followed kept"):
         shop.ledger.wait_for(name)
-    eventually(lambda: not module_sandbox.sql("SELECT 1 FROM {schema}.outbox WHERE state <> 'kept'"), "an empty outbox")
+    eventually(
+        lambda: not module_sandbox.sql("SELECT 1 FROM {schema}.outbox WHERE state <> 'kept'"),
+        "an empty outbox",
+    )
     assert not [name for name in shop.ledger.counts("") if "undone" in name]
 
 
@@ -126,7 +138,11 @@ def test_one_header_for_a_whole_group_is_a_conflict_and_drops_no_member_in_silen
     members = group(shop.keyless.s(f"member {n}") for n in range(3))
     results = members.apply_async(headers={"operation_key": "shared"}).results
     outcomes = [result.get(PATIENCE, propagate=False) for result in results]
-    assert sorted(type(outcome).__name__ for outcome in outcomes) == ["KeyConflict", "KeyConflict", "str"]
+    assert sorted(type(outcome).__name__ for outcome in outcomes) == [
+        "KeyConflict",
+        "KeyConflict",
+        "str",
+    ]
     assert sum(shop.ledger.counts("member ").values()) == 1
 
 
@@ -134,7 +150,9 @@ def test_a_copy_that_the_broker_restores_mid_run_changes_nothing(shop, module_sa
     """What a visibility timeout does to a delayed message, and again to a running one."""
 
     def restore():
-        with shop.app.connection_for_write(transport_options={"visibility_timeout": -1}) as connection:
+        with shop.app.connection_for_write(
+            transport_options={"visibility_timeout": -1}
+        ) as connection:
             for tag in module_sandbox.redis.hkeys("unacked"):
                 connection.default_channel.qos.restore_by_tag(tag)
 

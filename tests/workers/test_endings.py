@@ -30,7 +30,9 @@ def test_each_ending_reaches_the_caller_and_the_record(
     assert isinstance(outcome, raised) if raised else outcome == {"attempt": attempts}
     operation = shop.once.operations.get(key)
     assert (operation.state, operation.attempt) == (state, attempts)
-    assert operation.maybe_applied == (task != "credit" and ("timeout" in script or "bug" in script))
+    assert operation.maybe_applied == (
+        task != "credit" and ("timeout" in script or "bug" in script)
+    )
 
     again = send(script, script.split()).get(PATIENCE, propagate=False)
     expected = {"succeeded": dict, "failed": OperationFailed, "outcome_unknown": OutcomeUnknown}
@@ -47,9 +49,14 @@ def test_settling_an_unknown_stores_the_first_callers_result_and_its_chain_goes_
     with pytest.raises(OutcomeUnknown, match="TimeoutError: no reply"):
         last.get(PATIENCE)
     shop.ledger.wait_for("errback first")
-    shop.once.operations.resolve(shop.once.operations.get("mail:1"), "applied", "on-call", {"id": 7})
+    shop.once.operations.resolve(
+        shop.once.operations.get("mail:1"), "applied", "on-call", {"id": 7}
+    )
     shop.ledger.wait_for("followed settled")
-    eventually(lambda: shop.app.backend.get_task_meta("first", cache=False)["result"] == {"id": 7}, "the result")
+    eventually(
+        lambda: shop.app.backend.get_task_meta("first", cache=False)["result"] == {"id": 7},
+        "the result",
+    )
     assert shop.ledger.count("mail:1") == shop.ledger.count("followed settled") == 1
 
 
@@ -58,7 +65,10 @@ def test_run_again_keeps_the_provider_key_and_a_retry_of_a_refusal_changes_it(sh
     shop.once.enqueue(shop.pay.s(2, ["bug", "ok"]))
     shop.once.enqueue(shop.pay.s(3, ["refused", "ok"]))
     unknown, refused = operations.wait("pay:2", PATIENCE), operations.wait("pay:3", PATIENCE)
-    assert operations.resolve(unknown, "run_again", by="on-call").idempotency_key == unknown.idempotency_key
+    assert (
+        operations.resolve(unknown, "run_again", by="on-call").idempotency_key
+        == unknown.idempotency_key
+    )
     assert operations.retry(refused).idempotency_key != refused.idempotency_key
     for key in ("pay:2", "pay:3"):
         operation = operations.wait(key, PATIENCE)
@@ -78,7 +88,9 @@ def test_reconciles_not_applied_is_believed_only_after_the_settle_time(shop):
     assert shop.ledger.count("wire:2") == 1
 
 
-def test_callers_wait_while_reconcile_cannot_tell_until_an_hour_has_passed(shop, module_sandbox, parked):
+def test_callers_wait_while_reconcile_cannot_tell_until_an_hour_has_passed(
+    shop, module_sandbox, parked
+):
     shop.ledger.record("silent wire:3")
     first = shop.wire.delay(3, ["timeout"])
     shop.ledger.wait_for("asked wire:3", 2)
@@ -118,7 +130,10 @@ def test_cancel_ends_what_waits_and_only_asks_what_runs(shop, reaches):
 
 
 def test_a_rerun_of_steps_replays_those_that_finished(shop):
-    assert shop.ship.delay(1, ["timeout", "ok"], ["not_applied", "ok"]).get(PATIENCE) == [{"attempt": 2}] * 2
+    assert (
+        shop.ship.delay(1, ["timeout", "ok"], ["not_applied", "ok"]).get(PATIENCE)
+        == [{"attempt": 2}] * 2
+    )
     label, notify = shop.ledger.entries("ship:1#label"), shop.ledger.entries("ship:1#notify")
     assert (len(label), len(notify)) == (2, 1)
     assert label[0]["provider_key"] == label[1]["provider_key"] != notify[0]["provider_key"]

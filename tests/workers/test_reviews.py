@@ -79,7 +79,9 @@ def test_tokens_are_stored_hashed_and_follow_the_decision(shop, module_sandbox, 
     result = request_refund(3)
     older, newer = reviews.tokens("refund:3", 1), reviews.tokens("refund:3", 1)
     assert older.approve not in str(module_sandbox.sql("SELECT * FROM {schema}.review_tokens"))
-    assert reviews.decide(older.approve, by="on-call") == reviews.decide(newer.approve, by="support")
+    assert reviews.decide(older.approve, by="on-call") == reviews.decide(
+        newer.approve, by="support"
+    )
     with pytest.raises(StaleDecision):
         reviews.decide(older.deny, by="support")
     with pytest.raises(StaleDecision):

@@ -23,10 +23,14 @@ def test_each_event_from_now_on_is_delivered_once_and_never_the_subscribers_own(
     assert entry["event"].keys() == {"cursor", "type", "key", "at", "data"}
 
 
-def test_a_subscription_made_at_run_time_sees_a_late_commit_and_one_taken_out_of_the_code_ends(sandbox):
+def test_a_subscription_made_at_run_time_sees_a_late_commit_and_one_taken_out_of_the_code_ends(
+    sandbox,
+):
     app = sandbox.load("apps.subscribers")
     old = sandbox.worker("apps.subscribers", env={"AUDITS": "1"})
-    eventually(lambda: sandbox.sql("SELECT 1 FROM {schema}.subscriptions WHERE in_worker_code"), "it")
+    eventually(
+        lambda: sandbox.sql("SELECT 1 FROM {schema}.subscriptions WHERE in_worker_code"), "it"
+    )
     old.kill()
     sandbox.worker("apps.subscribers")
     app.once.events.subscribe("operation.pending", app.tell)

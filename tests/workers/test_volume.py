@@ -36,5 +36,9 @@ shop.once._runtime.new_relay("doomed")[1].run_once()
     assert sandbox.run("python", "-c", dies_before_marking).returncode == -9
     assert 0 < sandbox.redis.llen("shop") < 1000
     sandbox.workers(2, "apps.shop", args=QUIET)
-    eventually(lambda: not sandbox.sql("SELECT 1 FROM {schema}.outbox LIMIT 1"), "an empty outbox", timeout=200)
+    eventually(
+        lambda: not sandbox.sql("SELECT 1 FROM {schema}.outbox LIMIT 1"),
+        "an empty outbox",
+        timeout=200,
+    )
     assert shop.ledger.counts("charge:") == {f"charge:{order}": 1 for order in range(1000)}

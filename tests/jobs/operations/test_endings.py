@@ -14,7 +14,13 @@ RETRY, UNKNOWN, FAILED = State.PENDING, State.OUTCOME_UNKNOWN, State.FAILED
 
 
 def record(**fields):
-    usual = {"state": State.RUNNING, "retries": 0, "in_doubt": False, "maybe_applied": False, "now": NOW}
+    usual = {
+        "state": State.RUNNING,
+        "retries": 0,
+        "in_doubt": False,
+        "maybe_applied": False,
+        "now": NOW,
+    }
     return Record(**{**dict.fromkeys(Record._fields), **usual, **fields})
 
 
@@ -46,7 +52,8 @@ def test_each_ending_leads_where_its_effect_says(error, states, ambiguous):
 
 
 @pytest.mark.parametrize(
-    ("in_doubt", "key_window", "state"), [(False, 60, FAILED), (True, 60, UNKNOWN), (True, None, FAILED)]
+    ("in_doubt", "key_window", "state"),
+    [(False, 60, FAILED), (True, 60, UNKNOWN), (True, None, FAILED)],
 )
 def test_when_retries_run_out_doubt_and_the_window_decide(in_doubt, key_window, state):
     policy = Policy(Effect.IDEMPOTENT, key_window, max_retries=2)
@@ -55,9 +62,13 @@ def test_when_retries_run_out_doubt_and_the_window_decide(in_doubt, key_window, 
 
 
 @pytest.mark.parametrize("effect", Effect)
-@pytest.mark.parametrize("error", [NotApplied("no"), ValueError(), SystemExit(), RetryRequested(None, 0)])
+@pytest.mark.parametrize(
+    "error", [NotApplied("no"), ValueError(), SystemExit(), RetryRequested(None, 0)]
+)
 @pytest.mark.parametrize("in_doubt", [False, True])
-def test_a_cancelled_attempt_is_never_retried_and_never_called_cancelled_in_doubt(effect, error, in_doubt):
+def test_a_cancelled_attempt_is_never_retried_and_never_called_cancelled_in_doubt(
+    effect, error, in_doubt
+):
     asked = record(cancel_requested=True, in_doubt=in_doubt, maybe_applied=in_doubt)
     move = after_attempt(asked, Policy(effect), ending(error))
     reached = in_doubt or not (effect is Effect.TRANSACTIONAL or isinstance(error, NotApplied))
@@ -87,7 +98,9 @@ def test_delays_follow_celerys_options():
         (True, 1, Effect.AT_MOST_ONCE, True),
     ],
 )
-def test_a_repeat_is_unsafe_past_the_window_or_under_another_effect(in_doubt, age, effect, is_unsafe):
+def test_a_repeat_is_unsafe_past_the_window_or_under_another_effect(
+    in_doubt, age, effect, is_unsafe
+):
     pending = record(in_doubt=in_doubt, window_from=ago(age))
     reason = endings.unsafe_to_repeat(pending, Policy(Effect.IDEMPOTENT, 60), Policy(effect, 60))
     assert (reason is not None) == is_unsafe
@@ -97,7 +110,9 @@ def test_not_applied_is_believed_only_after_the_settle_time():
     policy = Policy(reconciles=True, settle_time=60)
 
     def after(seconds):
-        unknown = record(state=UNKNOWN, in_doubt=True, maybe_applied=True, unknown_since=ago(seconds))
+        unknown = record(
+            state=UNKNOWN, in_doubt=True, maybe_applied=True, unknown_since=ago(seconds)
+        )
         return endings.after_not_applied(unknown, policy, ending(NotApplied("not there")))
 
     assert after(59.9) is None
@@ -106,7 +121,9 @@ def test_not_applied_is_believed_only_after_the_settle_time():
 
 def test_reconcile_is_asked_at_the_settle_time_and_then_less_often_for_an_hour():
     policy, times = Policy(reconciles=True, settle_time=60), [0]
-    while (delay := endings.delay_before_asking_again(record(unknown_since=ago(times[-1])), policy)) is not None:
+    while (
+        delay := endings.delay_before_asking_again(record(unknown_since=ago(times[-1])), policy)
+    ) is not None:
         times.append(times[-1] + delay)
     assert times[:5] == [0, 60, 61, 62, 64]
     assert times[-1] == 3660

@@ -37,7 +37,9 @@ JSON = st.recursive(
 )
 
 
-@pytest.mark.parametrize("key", ["", "  ", "x" * 256, "a\nb", "a\0", "\x7f", "\x9b", "\ud800", 7, None])
+@pytest.mark.parametrize(
+    "key", ["", "  ", "x" * 256, "a\nb", "a\0", "\x7f", "\x9b", "\ud800", 7, None]
+)
 def test_what_cannot_be_a_key_is_refused(key):
     with pytest.raises(InvalidKey):
         valid_key(key)
@@ -78,7 +80,9 @@ def test_a_missing_part_of_a_field_is_refused(order):
         key_of(defined(charge, key="c:{order[id]}"), order)
 
 
-@pytest.mark.parametrize("template", ["charge", "", "c:{ordre}", "c:{}", "c:{0}", "c:{order", "\n{order}", 7])
+@pytest.mark.parametrize(
+    "template", ["charge", "", "c:{ordre}", "c:{}", "c:{0}", "c:{order", "\n{order}", 7]
+)
 def test_a_template_that_cannot_work_is_refused_at_definition(template):
     with pytest.raises(InvalidKey):
         defined(charge, key=template)
@@ -136,7 +140,22 @@ def test_adding_a_parameter_with_a_default_is_a_safe_deploy():
 
 def test_different_calls_have_different_fingerprints():
     values = [
-        *(1, True, "1", 1.5, [1], [[1]], {"1": 1}, {1: 1}, b"1", None, "None", {1}, "a,b", ["a", "b"]),
+        *(
+            1,
+            True,
+            "1",
+            1.5,
+            [1],
+            [[1]],
+            {"1": 1},
+            {1: 1},
+            b"1",
+            None,
+            "None",
+            {1},
+            "a,b",
+            ["a", "b"],
+        ),
         *(decimal.Decimal(1), uuid.UUID(int=1), dt.date(2026, 1, 1), "2026-01-01", 10**5000),
     ]
     prints = {print_of(defined(charge), value) for value in values}
@@ -147,7 +166,9 @@ def test_different_calls_have_different_fingerprints():
 @given(JSON, JSON)
 def test_values_are_the_same_exactly_if_their_json_is(one, other):
     def comparable(value):
-        as_ints = json.loads(json.dumps(value), parse_float=lambda t: int(f) if (f := float(t)).is_integer() else f)
+        as_ints = json.loads(
+            json.dumps(value), parse_float=lambda t: int(f) if (f := float(t)).is_integer() else f
+        )
         return json.dumps(as_ints, sort_keys=True)
 
     same = canonical(one, simplify) == canonical(other, simplify)
@@ -156,7 +177,10 @@ def test_values_are_the_same_exactly_if_their_json_is(one, other):
 
 
 def test_stored_derivations_never_change():
-    assert print_of(defined(charge), {"b": [1, 2.5], "a": "é"}, 5) == "1:6cd999788b3224151f0c2e3a1b0aacc5"
+    assert (
+        print_of(defined(charge), {"b": [1, 2.5], "a": "é"}, 5)
+        == "1:6cd999788b3224151f0c2e3a1b0aacc5"
+    )
     assert idempotency_key("charge:7", 0) == "op1_c0e2dca066768034113c31ca0e46c8286b23c973"
 
 

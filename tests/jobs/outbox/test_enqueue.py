@@ -40,7 +40,9 @@ def test_the_same_call_gives_the_same_operation(shop):
         assert getattr(first, field) == getattr(again, field), field
 
 
-def test_a_conflict_leaves_the_first_operation_and_the_transaction_untouched(shop, session, module_sandbox):
+def test_a_conflict_leaves_the_first_operation_and_the_transaction_untouched(
+    shop, session, module_sandbox
+):
     shop.once.enqueue(shop.charge.s("clash", 5))
     before = shop.once.operations.get("charge:clash")
     with session.begin():
@@ -112,7 +114,9 @@ def test_racing_senders_create_each_operation_once(shop):
         (lambda s: s.once.events.list(since="yesterday"), InvalidCall, "cursor"),
     ],
 )
-def test_bad_input_gets_a_clear_error_and_changes_nothing(shop, module_sandbox, send, error, complaint):
+def test_bad_input_gets_a_clear_error_and_changes_nothing(
+    shop, module_sandbox, send, error, complaint
+):
     before = counts(module_sandbox)
     with pytest.raises(error, match=complaint):
         send(shop)

@@ -1,0 +1,21 @@
+"""The clock of a test's schema, which every rule about time reads."""
+
+from ...models.database import Database
+from ...models.statement import Statement
+
+
+class Clock:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.ahead = 0.0
+
+    def advance(self, seconds: float) -> None:
+        if seconds > 0:
+            self.ahead += seconds
+            self._database.run(
+                Statement(f"""
+                    CREATE OR REPLACE FUNCTION {{schema}}.clock() RETURNS timestamptz
+                    LANGUAGE sql STABLE
+                    AS 'SELECT statement_timestamp() + make_interval(secs => {self.ahead:f})'
+                """)
+            )

@@ -1,0 +1,106 @@
+"""Ends an attempt as the death of its process would, in a process that lives on."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, NoReturn
+from unittest.mock import patch
+
+from ...jobs.operations.context import is_inside
+from ..runtime import Runtime
+
+_CHECKPOINTS = {
+    "leased": "before the claim",
+    "claimed": "before the body",
+    "applied": "after the body",
+    "uncommitted": "before the commit",
+    "recorded": "after the receipt",
+    "stored": "after the result was stored",
+}
+# In a loop, the second pass is the first that has an effect behind it.
+_VISITS_TRIED = 2
+
+
+class Death(BaseException):
+    """Unwinds the attempt. Until it is revived, the process cannot reach Onceproof's tables."""
+
+
+class Point(NamedTuple):
+    place: str
+    visit: int
+
+    def __str__(self) -> str:
+        return self.place if self.visit == 1 else f"{self.place}, the second time"
+
+
+class Executioner:
+    """Notes the points that one operation passes, and kills it at one of them."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        key: str,
+        fatal: Point | None,
+        is_watched: Callable[[CodeType], bool],
+    ) -> None:
+        self.passed: list[Point] = []
+        self.has_struck = False
+        self._runtime = runtime
+        self._key = key
+        self._fatal = fatal
+        self._is_watched = is_watched
+        self._visits: Counter[str] = Counter()
+        self._while_dead = ExitStack()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        tracer = sys.gettrace()  # a debugger's, or coverage's
+        with patch.object(self._runtime.guard.attempts, "at_checkpoint", self._at_checkpoint):
+            sys.settrace(self._at_call)
+            try:
+                yield
+            finally:
+                sys.settrace(tracer)
+                self.revive()
+
+    def revive(self) -> None:
+        self._while_dead.close()
+
+    def _at_checkpoint(self, name: str, key: str) -> None:
+        place = _CHECKPOINTS.get(name, name)
+        if key == self._key:
+            self._reach(place)
+        elif key.startswith(f"{self._key}#"):
+            self._reach(f"{place} of the step {key.removeprefix(f'{self._key}#')!r}")
+
+    def _at_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
+        return self._at_line if self._is_watched(frame.f_code) and is_inside(self._key) else None
+
+    def _at_line(self, frame: FrameType, event: str, _argument: object) -> Any:
+        if event == "line":
+            self._reach(f"before line {frame.f_lineno} of {Path(frame.f_code.co_filename).name}")
+        return self._at_line
+
+    def _reach(self, place: str) -> None:
+        self._visits[place] += 1
+        point = Point(place, self._visits[place])
+        if point.visit <= _VISITS_TRIED:
+            self.passed.append(point)
+        if point == self._fatal:
+            self._strike()
+
+    def _strike(self) -> NoReturn:
+        self.has_struck = True
+        if keeper := self._runtime.guard.keeper.forget():
+            keeper.stop()
+        self._while_dead.enter_context(
+            patch.multiple(self._runtime.database, run=_die, atomic=_die)
+        )
+        _die()
+
+
+def _die(*_: object, **__: object) -> NoReturn:
+    raise Death

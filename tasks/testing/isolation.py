@@ -1,0 +1,139 @@
+"""Points an app's Onceproof at a schema and a broker that belong to one test."""
+
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+from celery import _state
+
+from ...jobs.errors import InvalidCall, SetupError
+from ...jobs.operations.options import is_duration
+from ...jobs.operations.snapshot import Operation
+from ...models.statement import Statement
+from .. import lease_store
+from ..names import APP_ATTRIBUTE
+from ..onceproof import Onceproof
+from ..runtime import Runtime
+from .broker import captured_messages, separate_results
+from .servers import server_settings
+from .worker import InlineWorker
+
+# A transaction that the test left open would otherwise hold the clean-up for ever.
+_LIMIT_WAIT = Statement("SET LOCAL lock_timeout = '5s'")
+_DROP_SCHEMA = Statement("DROP SCHEMA {schema} CASCADE")
+
+# At most one: the captured messages belong to the process.
+_workers: list[InlineWorker] = []
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Isolation:
+    """Where a test's operations are, for an engine or a query of its own."""
+
+    database_url: str = field(repr=False)
+    schema: str
+
+
+@contextmanager
+def isolated(once: Onceproof | None = None, /, **settings: Any) -> Iterator[Isolation]:
+    """Gives `once` an empty schema, and a broker that only `drain()` reads, for one block.
+
+    `settings` overrule the app's. A server that nobody names, or that is given as None, is private.
+    """
+    once = _the_only_onceproof() if once is None else once
+    if not isinstance(once, Onceproof):
+        raise InvalidCall(f"isolated() takes your Onceproof, not a {type(once).__name__}.")
+    if _workers:
+        raise SetupError("isolated() is in force already, perhaps through a fixture. Use that one.")
+    if "schema" in settings:
+        raise InvalidCall("isolated() drops its schema afterwards, so it names the schema itself.")
+    schema = f"onceproof_test_{secrets.token_hex(6)}"
+    private = server_settings(once, settings)
+    with ExitStack() as stack:
+        # The clean-up of worktrees would take those of the real workspace for orphans.
+        workspace = stack.enter_context(tempfile.TemporaryDirectory(prefix="onceproof-"))
+        chosen = {"workspace": workspace, **settings, **private, "schema": schema}
+        sent = stack.enter_context(captured_messages(once.app))
+        runtime = stack.enter_context(_fresh_runtime(once, chosen))
+        redis_url = lease_store.lease_url(once.app, runtime.settings)
+        stack.enter_context(
+            separate_results(
+                once.app, f"{schema}:", redis_url, is_apps_own="lease_url" not in chosen
+            )
+        )
+        once.migrate()
+        stack.callback(_drop_schema, runtime)
+        _workers.append(InlineWorker(runtime, sent))
+        stack.callback(lambda: _workers.pop().close())
+        yield Isolation(database_url=str(runtime.settings.database_url), schema=schema)
+
+
+def drain(*, seconds: float | None = None) -> list[Operation]:
+    """Runs all that was sent, and all that follows from it, skipping the waits in between.
+
+    With `seconds`, exactly that much time passes, and what is due later stays where it is.
+    Returns the operations that are new, changed or replayed since the last call, oldest first.
+    """
+    __tracebackhide__ = True
+    if seconds is not None and not is_duration(seconds):
+        raise InvalidCall(f"`seconds` must be a number, 0 or more; not {seconds!r}.")
+    return current_worker().drain(seconds)
+
+
+def current_worker() -> InlineWorker:
+    if not _workers:
+        raise SetupError(
+            "This needs an isolated Onceproof. Give the test the onceproof_isolation fixture, "
+            "or run it inside `with onceproof.testing.isolated():`."
+        )
+    django = sys.modules.get("django.db")
+    if django and any(one.in_atomic_block for one in django.connections.all(initialized_only=True)):
+        raise SetupError(
+            "Django has a transaction open, and no worker could see what it holds. Drain after "
+            "the atomic() block, and use TransactionTestCase in place of TestCase."
+        )
+    return _workers[0]
+
+
+def _the_only_onceproof() -> Onceproof:
+    found: list[Onceproof] = [
+        once for app in _state._get_active_apps() if (once := vars(app).get(APP_ATTRIBUTE))
+    ]
+    if not found:
+        raise SetupError(
+            "No Onceproof has been made yet. Import your Celery app in conftest.py or in the test."
+        )
+    if len(found) > 1:
+        names = ", ".join(sorted(repr(once.app.main) for once in found))
+        raise SetupError(
+            f"The apps {names} each have an Onceproof. Choose one with isolated(once); "
+            "under pytest, in an onceproof_isolation fixture of your own."
+        )
+    return found[0]
+
+
+@contextmanager
+def _fresh_runtime(once: Onceproof, settings: Mapping[str, Any]) -> Iterator[Runtime]:
+    events = once.events
+    with (
+        patch.multiple(once, _keywords={**once._keywords, **settings}, _made={}),
+        patch.multiple(events, _attached=None, _subscriptions=list(events._subscriptions)),
+    ):
+        runtime = once._runtime
+        try:
+            yield runtime
+        finally:
+            runtime.close()
+
+
+def _drop_schema(runtime: Runtime) -> None:
+    if keeper := runtime.guard.keeper.forget():
+        keeper.stop()
+    with runtime.database.atomic() as transaction:
+        transaction.run(_LIMIT_WAIT)
+        transaction.run(_DROP_SCHEMA)

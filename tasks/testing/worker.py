@@ -1,0 +1,154 @@
+"""What a worker does, on the test's own thread: relay, sweep, and hand messages to Celery."""
+
+import heapq
+import itertools
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+from unittest.mock import patch
+
+from celery.exceptions import Reject
+from celery.result import denied_join_result
+from celery.utils.imports import symbol_by_name
+from celery.utils.time import maybe_make_aware
+from celery.worker import state
+
+from ...jobs.errors import SetupError
+from ...jobs.operations.snapshot import Operation
+from ..envelope import KEY_HEADER, RECORDED_HEADER
+from ..once_task import OnceTask, Supervised
+from ..request import GuardedRequest
+from ..runtime import Runtime
+from .broker import CONTROL_QUEUE, Sent
+from .clock import Clock
+from .death import Death
+
+NAME = "drain@onceproof"
+MOST_ROUNDS = 500
+
+
+class InlineWorker:
+    def __init__(self, runtime: Runtime, sent: Sent) -> None:
+        self.runtime = runtime
+        # Called once a `Death` has left the task, to bring the process back.
+        self.revive: Callable[[], None] = lambda: None
+        self._app = runtime.app
+        self._sent = sent
+        self._clock = Clock(runtime.database)
+        self._broker, self._relay = runtime.new_relay(NAME)
+        self._recovery = runtime.new_recovery()
+        self._chores = runtime.chores(NAME)
+        self._delayed: list[tuple[float, int, Any]] = []
+        self._order = itertools.count()
+        self._last_task = "the outbox"
+        self._cursor = 0
+
+    def drain(self, seconds: float | None = None) -> list[Operation]:
+        deadline = None if seconds is None else self._now() + seconds
+        for _ in range(MOST_ROUNDS):
+            if not self._run_what_is_due() and not self._skip_ahead(deadline):
+                return self._changed_operations()
+        raise AssertionError(
+            f"drain() stopped after {MOST_ROUNDS} rounds, and {self._last_task} still had work. "
+            "If that goes on for ever by design, run a stretch of it with drain(seconds=...)."
+        )
+
+    def close(self) -> None:
+        self._broker.close()
+
+    def _now(self) -> float:
+        return time.monotonic() + self._clock.ahead
+
+    def _run_what_is_due(self) -> bool:
+        self.runtime.flush()
+        has_more = [chore.run_once() is True for chore in self._chores]
+        while self._relay.run_once():
+            pass
+        due = []
+        while self._delayed and self._delayed[0][0] <= self._now():
+            due.append(heapq.heappop(self._delayed)[2])
+            self._deliver(due[-1])
+        arrived = len(self._sent)
+        for _ in range(arrived):
+            self._receive(*self._sent.popleft())
+        return bool(due or arrived or any(has_more))
+
+    def _skip_ahead(self, deadline: float | None) -> bool:
+        """Moves the clock to the next thing that is due. False if there is none."""
+        waits = [self._relay.seconds_until_due()]
+        if self._delayed:
+            waits.append(self._delayed[0][0] - self._now())
+        if deadline is not None:
+            left = deadline - self._now()
+            if left <= 0:
+                return False
+            waits.append(left)
+        wait = min((wait for wait in waits if wait is not None), default=None)
+        if wait is not None:
+            self._clock.advance(wait)
+        return wait is not None
+
+    def _receive(self, queue: str, message: Any) -> None:
+        if queue == CONTROL_QUEUE:
+            self._obey(message.payload)
+        elif eta := message.headers.get("eta"):
+            wait = maybe_make_aware(datetime.fromisoformat(eta)).timestamp() - time.time()
+            heapq.heappush(self._delayed, (self._now() + wait, next(self._order), message))
+        else:
+            self._deliver(message)
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        if command["method"] == "revoke":
+            given = command["arguments"]["task_id"]
+            task_ids = [given] if isinstance(given, str) else list(given)
+            state.revoked.update(task_ids)
+            self._recovery.revoke(task_ids)
+
+    def _deliver(self, message: Any) -> None:
+        task = self._task_for(message.headers)
+        self._last_task = task.name
+        kind = GuardedRequest if isinstance(task, Supervised) else symbol_by_name(task.Request)
+        # Decoded for each delivery, as the one before may have changed its arguments.
+        message._decoded_cache = None
+        request = kind(message, app=self._app, task=task, hostname=NAME)
+        try:
+            # A tracer holds on to `task.run`, which the next test may have replaced with a mock.
+            with patch.object(task, "__trace__", None), denied_join_result():
+                outcome = request.execute()
+        except Death:
+            self.revive()
+            self._recovery.after_death(request.token, "its process was made to crash")
+            self._sent.append((NAME, message))
+            return
+        refusal = getattr(outcome, "exception", None)
+        refusal = getattr(refusal, "exc", refusal)
+        if isinstance(refusal, Reject) and refusal.requeue:
+            self._sent.append((NAME, message))
+            if isinstance(task, Supervised):
+                raise SetupError(f"The guard could not run {task.name}: {refusal.reason}")
+
+    def _task_for(self, headers: dict[str, Any]) -> Any:
+        name = headers["task"]
+        if name not in self._app.tasks:
+            self._app.loader.import_default_modules()
+        if name not in self._app.tasks:
+            raise SetupError(
+                f"drain() met a message for {name!r}, which this app does not have. "
+                "Import the module that defines it, or define a stand-in with that name."
+            )
+        task = self._app.tasks[name]
+        if headers.get(RECORDED_HEADER) == headers["id"] and not isinstance(task, OnceTask):
+            raise SetupError(
+                f"{headers[KEY_HEADER]!r} was enqueued for {name}, which has no guard. "
+                "Define it with @once.task."
+            )
+        return task
+
+    def _changed_operations(self) -> list[Operation]:
+        keys: dict[str, None] = {}
+        runtime = self.runtime
+        while events := runtime.events.list(self._cursor, runtime.settings.max_page, None):
+            keys |= {event.key: None for event in events if event.type.startswith("operation.")}
+            self._cursor = events[-1].cursor
+        return [operation for key in keys if (operation := runtime.operations.get(key))]

@@ -119,11 +119,13 @@ def _the_only_onceproof() -> Onceproof:
 
 @contextmanager
 def _fresh_runtime(once: Onceproof, settings: Mapping[str, Any]) -> Iterator[Runtime]:
-    events = once.events
+    events, pipelines = once.events, once._pipelines._in_code
     with (
         patch.multiple(once, _keywords={**once._keywords, **settings}, _made={}),
         patch.multiple(events, _attached=None, _subscriptions=list(events._subscriptions)),
     ):
+        for pipeline in pipelines.values():
+            once._pipelines.add(pipeline)
         runtime = once._runtime
         try:
             yield runtime

@@ -7,14 +7,16 @@ from celery import chain, chord
 
 from onceproof import (
     Applied,
+    Check,
     InvalidCall,
     NotApplied,
     OutcomeUnknown,
     SetupError,
+    Work,
     current_operation,
 )
 from onceproof.tasks.testing import worker
-from onceproof.testing import drain
+from onceproof.testing import drain, isolated
 
 DAY = 86_400
 
@@ -178,6 +180,23 @@ def test_batches_lanes_and_subscribers_are_served(once, done):
     once.enqueue_many([task.s(n) for task in (chop, bake) for n in range(3)])
     drain()
     assert sorted(done) == [f"{name}:{n}" for name in ("bake", "chop") for n in range(3)]
+
+
+def test_a_pipeline_runs_up_to_its_review_and_then_to_its_verdict(unisolated):
+    once = unisolated
+    once.pipeline(
+        "menu",
+        planner=lambda assignment: "Write three courses.",
+        workers=[lambda assignment: Work("wrote the menu", data={"courses": 3})],
+        verifier=lambda assignment, work: [Check("three courses", work[0].data["courses"] == 3)],
+    )
+    with isolated(once):
+        once.todos.add("Monday's menu", pipeline="menu", key="monday")
+        drain()
+        assert once.todos.get("monday").state == "awaiting_review"
+        once.reviews.approve("monday", 1, by="chef")
+        drain()
+        assert once.todos.get("monday").state == "done"
 
 
 def test_a_revoked_operation_is_cancelled(app, once, cook, done):

@@ -158,6 +158,10 @@ _WAIT_IN_LANE = Statement(f"""
     RETURNING 1
 """)
 
+_IS_OWED = Statement("""
+    SELECT 1 FROM {schema}.outbox
+    WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state IS DISTINCT FROM 'kept'
+""")
 _WITH_TASK_IDS = Statement(
     "SELECT key, task_id FROM {schema}.outbox WHERE task_id = ANY(%(task_ids)s::text[])"
 )
@@ -221,6 +225,10 @@ def wake_duplicates(executor: Executor, keys: list[str]) -> None:
 
 def wake_lanes(executor: Executor, lanes: list[str]) -> None:
     executor.run(_WAKE_LANES, lanes=lanes)
+
+
+def is_owed(executor: Executor, key: str, task_id: str) -> bool:
+    return bool(executor.run(_IS_OWED, key=key, task_id=task_id))
 
 
 def with_task_ids(executor: Executor, task_ids: list[str]) -> list[tuple[str | None, str]]:

@@ -146,6 +146,8 @@ class Calls:
             raise redelivery(error) from None
         call.acknowledge = partial(self._acknowledge, call, answer, sys.exception())
         visibility.announce(call, answer)
+        if answer.was_given:
+            request.callbacks = request.chain = request.errbacks = None
         if answer.verb is Verb.RETURN:
             return answer.value
         if answer.verb is Verb.REVOKE:

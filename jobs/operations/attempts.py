@@ -184,14 +184,18 @@ class Attempts:
         try:
             outcome = returned = self.call(claim, body, classify, session=transaction.session)
             if isinstance(returned, Returned):
+                is_at_receipt = False
                 try:
                     executor = transaction.finish_body()
-                    if written := self._write_receipt(executor, claim, returned):
+                    is_at_receipt = True
+                    written = self._write_receipt(executor, claim, returned)
+                    is_at_receipt = False
+                    if written:
                         self.reached("uncommitted", claim.key)
                         transaction.commit()
                 except Exception as error:
                     written, outcome = None, classify(error)
-                    if _is_transient(error):
+                    if _is_transient(error) or (is_at_receipt and not _is_aborted(error)):
                         outcome = replace(endings.lost(describe(error)), error=error)
         finally:
             is_intact = transaction.close()
@@ -274,3 +278,8 @@ def _holds(claim: Claim, record: Record) -> bool:
 def _is_transient(error: Exception) -> bool:
     """Whether Postgres rolled back, as for a deadlock, and would take the same work later."""
     return str(getattr(getattr(error, "orig", error), "sqlstate", "")).startswith("40")
+
+
+def _is_aborted(error: Exception) -> bool:
+    """Whether the body had swallowed an error of its own, which ended the transaction."""
+    return getattr(getattr(error, "orig", error), "sqlstate", "") == "25P02"

@@ -51,5 +51,6 @@ class Answer:
     value: Any = None
     error: BaseException | None = None
     is_replay: bool = False
+    was_given: bool = False  # an earlier copy of this message has sent what follows it
     record: Record | None = None  # not read after a plain success
     in_outbox: bool = False  # its message must be cleared once Celery has acted on the answer

@@ -144,6 +144,8 @@ class Gate:
             events.append(self._database, "operation.replayed", record.key, data)
         elif record.has_waiters or record.lane is not None:
             moves.wake_waiters(self._database, record)  # in case its attempt died before it could
+        if delivery.mode is Mode.WORKER and record.task_id == delivery.task_id:
+            answer.was_given = not outbox.is_owed(self._database, record.key, record.task_id)
         return answer
 
     def _wait_for_lease(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:

@@ -43,7 +43,8 @@ class Server:
             )
         self._parameters: dict[str, Any] = {**_DEFAULTS, **given}
         host, port = given.get("host") or "the local socket", given.get("port") or 5432
-        self.address = f"{host}:{port}/{given.get('dbname') or ''}"
+        self.database_name = given.get("dbname") or ""
+        self.address = f"{host}:{port}/{self.database_name}"
 
     def connect(self) -> Connection:
         """A connection in autocommit mode."""

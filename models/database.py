@@ -39,7 +39,7 @@ class Database:
         self.schema = schema
         self._installation: str | None = None
         self._on_first_use: list[Callable[[], None]] = []
-        self._borrower = Borrower(schema, self.verify)
+        self._borrower = Borrower(self, schema)
         self._statements = PerProcess(
             lambda: pooled_engine(
                 self._connect_for_statements,
@@ -114,10 +114,16 @@ class Database:
 
     def when_in_use(self, callback: Callable[[], None]) -> None:
         """Calls back now if the database has been reached before, else as soon as it is."""
-        if self._installation is None:
-            self._on_first_use.append(callback)
-        else:
+        self._on_first_use.append(callback)
+        if self._installation is not None:
             callback()
+
+    def point_at(self, conninfo: str) -> None:
+        """From now on, uses another database as if for the first time."""
+        self.server = Server(conninfo)
+        self._installation = None
+        self._borrower = Borrower(self, self.schema)
+        self.close()
 
     def close(self) -> None:
         for pool in (self._statements, self._transactions):

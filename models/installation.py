@@ -15,9 +15,15 @@ _EXISTS = Statement("""
     SELECT 1 FROM pg_catalog.pg_tables
     WHERE schemaname = %(schema)s::text AND tablename = 'installation'
 """)
-_ID = Statement("SELECT id FROM {schema}.installation")
+# A copy, such as a replica, a restored dump or a clone for tests, has the same id.
+_WHEREABOUTS = Statement("""
+    SELECT id, current_database()::text, extract(epoch FROM pg_postmaster_start_time())::text
+    FROM {schema}.installation
+""")
 
 
-def id_behind(executor: Executor, schema: str) -> str | None:
+def is_same(ours: Executor, theirs: Executor, schema: str) -> bool:
+    """Whether two connections lead to the very same tables."""
+    expected = ours.run(_WHEREABOUTS)
     # Asked in two steps, because an error would abort the caller's transaction.
-    return str(executor.run(_ID)[0][0]) if executor.run(_EXISTS, schema=schema) else None
+    return bool(theirs.run(_EXISTS, schema=schema)) and theirs.run(_WHEREABOUTS) == expected

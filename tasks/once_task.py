@@ -4,6 +4,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from celery import Task
@@ -13,6 +14,8 @@ from celery.utils.imports import symbol_by_name
 from ..jobs.errors import SetupError
 from ..jobs.operations import options
 from ..jobs.operations.definition import Definition
+from ..jobs.operations.policy import Effect
+from . import django_project
 from .envelope import KEY_HEADER
 from .names import APP_ATTRIBUTE
 from .serialisation import NO_FOLLOWERS, simplify, with_models_dumped
@@ -75,7 +78,11 @@ class OnceTask(Supervised):
         cls._definition = define(name or cls.__name__, cls.run, cls, {}, is_method=is_method)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return onceproof_of(self.app)._runtime.calls.handle(self, args, kwargs)
+        runtime = onceproof_of(self.app)._runtime
+        if runtime.django is None:
+            return runtime.calls.handle(self, args, kwargs)
+        with runtime.django.guarding(self._definition.policy.effect is Effect.TRANSACTIONAL):
+            return runtime.calls.handle(self, args, kwargs)
 
     def _run_unguarded(self, *args: Any, **kwargs: Any) -> Any:
         """The app's own task class may wrap the body, as Flask's does."""
@@ -88,6 +95,16 @@ class OnceTask(Supervised):
         if once is not None and not in_canvas and not self.app.conf.task_always_eager:
             self._refuse_a_bad_call(once, args or (), kwargs or {}, options)
         return super().apply_async(args, kwargs, *more, **options)
+
+    # `base=OnceTask` takes the place of Celery's task class for Django, which has these two.
+
+    def delay_on_commit(self, *args: Any, **kwargs: Any) -> Any:
+        theirs = getattr(super(), "delay_on_commit", None)
+        return (theirs or partial(django_project.on_commit, self.delay))(*args, **kwargs)
+
+    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> Any:
+        theirs = getattr(super(), "apply_async_on_commit", None)
+        return (theirs or partial(django_project.on_commit, self.apply_async))(*args, **kwargs)
 
     def _refuse_a_bad_call(
         self, once: "Onceproof", args: Any, kwargs: Any, options: Mapping[str, Any]

@@ -10,6 +10,7 @@ from celery import Celery
 from ..config.settings import Settings, load_settings
 from ..jobs.errors import InvalidCall, SetupError
 from ..jobs.operations.snapshot import Operation
+from . import django_project
 from .companions import join_beat_and_flower
 from .events import Events
 from .log_records import add_key_to_records
@@ -51,6 +52,7 @@ class Onceproof:
             _run_batch
         )
         steps.register(app)
+        django_project.attach(self)
 
     def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         """Like `app.task`, for a task whose effect is applied once for each key."""
@@ -113,6 +115,14 @@ class Onceproof:
         runtime = self._runtime
         submission = runtime.composer.submission(signature, key)
         return runtime.enqueuer.enqueue(runtime.database.on(session), submission)
+
+    async def enqueue_async(
+        self, signature: Any, key: str | None = None, session: object = None
+    ) -> Operation:
+        """`enqueue` for a coroutine, whose `session` is an `AsyncSession` or `AsyncConnection`."""
+        from .awaiting import enqueue
+
+        return await enqueue(self, signature, key, session)
 
     def enqueue_many(self, signatures: Iterable[Any], session: object = None) -> list[Operation]:
         """Like `enqueue` for a batch: all of it, or nothing."""

@@ -24,7 +24,7 @@ from ..jobs.sweeper import Chore
 from ..models import outbox
 from ..models.database import Database
 from ..models.statement import Executor
-from . import lease_store
+from . import django_project, lease_store
 from .broker import KombuBroker
 from .calls import Calls
 from .composer import Composer
@@ -38,17 +38,11 @@ if TYPE_CHECKING:
 
 class Runtime:
     def __init__(self, app: Any, settings: Settings, codec: KombuCodec, registry: Registry) -> None:
-        if settings.database_url is None:
-            raise SetupError(
-                "Onceproof needs Postgres. Pass database_url= to Onceproof(), or set "
-                "onceproof_database_url in Celery's configuration, or ONCEPROOF_DATABASE_URL."
-            )
         self.app = app
         self.settings = settings
         self.codec = codec
-        self.database = database = Database(
-            settings.database_url, settings.schema_name, settings.pool_size
-        )
+        self.django = django_project.database(settings)
+        self.database = database = self.django or _own_database(settings)
         self.receipts = Receipts(codec, settings.max_result_bytes)
         self.replies = Replies(database, self.receipts, app.main or "<your app>")
         self.composer = Composer(app, codec)
@@ -59,6 +53,8 @@ class Runtime:
             settings.lease_ttl,
         )
         self.guard = Guard(Attempts(database, self.receipts), self.leases, self.replies)
+        if self.django:
+            django_project.share_transactions(self.guard.attempts, self.django)
         self.calls = Calls(self.guard, self.composer)
         self.operations = Operations(database, self.receipts, settings.max_page)
         self.overview = Overview(database, self.receipts, settings.max_page, settings.lease_ttl)
@@ -127,3 +123,12 @@ class Runtime:
         task = self.app.tasks[name]
         key = None if task._definition.has_key else f"event:{event['cursor']}:{name}"
         return self.composer.submission(task.s(event), key)
+
+
+def _own_database(settings: Settings) -> Database:
+    if settings.database_url is None:
+        raise SetupError(
+            "Onceproof needs Postgres. Pass database_url= to Onceproof(), or set "
+            "onceproof_database_url in Celery's configuration, or ONCEPROOF_DATABASE_URL."
+        )
+    return Database(settings.database_url, settings.schema_name, settings.pool_size)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from ...models import events
-from ...models.database import Database
 from ...models.operations import Record
+from ...models.statement import Executor
 from ...models.states import State
 from ..codec import Receipts
 from ..errors import InvalidCall, KeyConflict, OperationFailed, OutcomeUnknown, Unavailable
@@ -15,7 +15,7 @@ from .definition import Definition
 
 
 class Replies:
-    def __init__(self, database: Database, receipts: Receipts, app_name: str) -> None:
+    def __init__(self, database: Executor, receipts: Receipts, app_name: str) -> None:
         self._database = database
         self._receipts = receipts
         self._app_name = app_name

@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from psycopg.pq import TransactionStatus
-from sqlalchemy import event
+from sqlalchemy import Connection, Transaction, event
 
 from ...models.borrowed import PsycopgExecutor
 from ...models.database import Database
@@ -39,19 +39,12 @@ class SessionTransaction:
 
     def session(self) -> Any:
         if self._session is None:
-            from sqlalchemy.orm import Session
-
-            self._session = Session(self._connection, join_transaction_mode="create_savepoint")
+            self._session = new_session(self._connection)
         return self._session
 
     def finish_body(self) -> Executor:
         if self._session is not None:
-            self._session.commit()
-        if not self._transaction.is_active:
-            raise SetupError(
-                "The body ended the transaction that it shares with its receipt. "
-                "Call commit() and rollback() on the session, never on its connection."
-            )
+            end_session(self._session, self._transaction)
         return PsycopgExecutor(self._driver, self._database.schema)
 
     def commit(self) -> None:
@@ -77,3 +70,18 @@ class SessionTransaction:
                 "A transactional body commits with its receipt. "
                 "Call commit() on the session, never on its connection."
             )
+
+
+def new_session(connection: Connection) -> Any:
+    from sqlalchemy.orm import Session
+
+    return Session(connection, join_transaction_mode="create_savepoint")
+
+
+def end_session(session: Any, shared: Transaction) -> None:
+    session.commit()
+    if not shared.is_active:
+        raise SetupError(
+            "The body ended the transaction that it shares with its receipt. "
+            "Call commit() and rollback() on the session, never on its connection."
+        )

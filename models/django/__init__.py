@@ -1,0 +1,1 @@
+"""Django's connections. Imported only in a Django project."""

@@ -36,9 +36,12 @@ def _show_repository(stage: Stage, narrator: Narrator) -> None:
     narrator.scene("In a git repository, a lying worker")
     narrator.say(
         f'The todo is "{title}", and one test fails for it. The worker bends that test to fit '
-        "the bug, reports success and exits 0. The whole suite now passes."
+        "the bug, and reports success."
     )
     todo = _finish(shop.once.todos.add(title, pipeline="liar", key="fix:liar"))
+    statuses = {evidence.step: evidence.exit_status for evidence in todo.runs[-1].evidence}
+    narrator.expect("the worker's exit status", statuses.get("worker"), 0)
+    narrator.expect("the test suite's exit status", statuses.get("verifier"), 0)
     _show_verdict(narrator, todo, "failed")
 
     narrator.scene("And an honest one")

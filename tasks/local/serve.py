@@ -1,6 +1,5 @@
 """Runs the servers, the migration, a worker and Flower, until interrupted."""
 
-import os
 import signal
 import socket
 import sys
@@ -43,16 +42,17 @@ def serve(
         defaults = ["--loglevel=INFO", "--task-events", "--without-mingle", f"--queues={queues}"]
         worker = _celery(name, "worker", *defaults, *worker_options)
         cleanup.callback(worker.kill)
-
-        worker.wait_until(lambda: _answers_ping(target.app))
-        flower.wait_until(lambda: _is_listening(port))
         log = _Follower(worker)
         try:
+            worker.wait_until(lambda: _answers_ping(target.app))
+            flower.wait_until(lambda: _is_listening(port))
             log.echo_news()
             _announce(stack, port, app_name)
             _watch(log, [stack.postgres.child, stack.redis.child, worker, flower])
-        except KeyboardInterrupt:
-            _stop_warmly(worker, log)
+        finally:
+            # Without its servers, a job could wait for ever to record its end.
+            if worker.running and stack.postgres.running and stack.redis.running:
+                _stop_warmly(worker, log)
 
 
 class _Follower:
@@ -75,7 +75,6 @@ def _celery(app_name: str, command: str, *options: str) -> Child:
         f"`celery {command}`",
         [sys.executable, "-P", "-u", "-m", "celery", f"--app={app_name}", command, *options],
         log=log,
-        env={"C_FORCE_ROOT": "1", **os.environ},
     )
 
 

@@ -6,9 +6,11 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ["tasks", "jobs", "models", "config", "pyproject.toml", "py.typed", "LICENSE", "README.md"]
@@ -43,14 +45,35 @@ def from_git(repository, tmp_path_factory):
 
 
 def install(source, folder):
-    """Into a new virtualenv. It borrows this one's libraries, but not its editable Onceproof."""
+    """Into a new virtualenv, which borrows libraries from this one and needs no network."""
     home = folder / "a new venv"
     venv.create(home, symlinks=True)
     [packages] = home.glob("lib/python*/site-packages")
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     pip = [home / "bin/python", "-I", "-m", "pip"]
     run(*pip, "install", *OFFLINE, "--ignore-installed", source)
+    (packages / "libraries.pth").write_text(str(link_declared_libraries(folder / "libraries")))
     return home
+
+
+def link_declared_libraries(folder):
+    """Only what `onceproof[local]` would pull in, so that an undeclared import fails."""
+    folder.mkdir()
+    for name in {name for name, _ in requirements_of("onceproof", "local", set())}:
+        distribution = metadata.distribution(name)
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (folder / top).exists():
+                (folder / top).symlink_to(distribution.locate_file(top))
+    return folder
+
+
+def requirements_of(name, extra, found):
+    for wanted in map(Requirement, metadata.requires(name) or ()):
+        if wanted.marker is None or wanted.marker.evaluate({"extra": extra}):
+            for each in {(wanted.name, extra) for extra in ("", *wanted.extras)} - found:
+                found.add(each)
+                requirements_of(*each, found)
+    return found
 
 
 def run(*command, cwd=None):

@@ -51,6 +51,7 @@ def set_stage() -> Iterator[Stage]:
         payments = cleanup.enter_context(PaymentService())
         os.environ.update(
             stack.variables,
+            TMPDIR=str(folder),  # A killed worker leaves its temporary files.
             ONCEPROOF_LEASE_TTL=str(LEASE_TTL),
             ONCEPROOF_WORKSPACE=str(folder / "workspace"),
             ONCEPROOF_PIPELINE_FILE=str(repository.write_pipeline_file(folder)),

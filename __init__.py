@@ -1,27 +1,31 @@
 """Onceproof makes Celery jobs trustworthy: effects happen once, and done means proven."""
 
-from onceproof.jobs.errors import (
-    InvalidCall,
-    InvalidKey,
-    KeyConflict,
-    NotApplied,
-    NotFound,
-    OnceproofError,
-    OperationFailed,
-    OutcomeUnknown,
-    SetupError,
-    StaleDecision,
-    Unavailable,
-)
-from onceproof.jobs.event import Event
-from onceproof.jobs.operations.context import Applied, current_operation
-from onceproof.jobs.operations.snapshot import Operation
-from onceproof.jobs.pipelines.todo import Assignment, Run, Todo
-from onceproof.jobs.pipelines.work import Check, Work
-from onceproof.jobs.review import Review
-from onceproof.models.states import State
-from onceproof.tasks.once_task import OnceTask
-from onceproof.tasks.onceproof import Onceproof
+import importlib
+import typing
+
+if typing.TYPE_CHECKING:
+    from onceproof.jobs.errors import (
+        InvalidCall,
+        InvalidKey,
+        KeyConflict,
+        NotApplied,
+        NotFound,
+        OnceproofError,
+        OperationFailed,
+        OutcomeUnknown,
+        SetupError,
+        StaleDecision,
+        Unavailable,
+    )
+    from onceproof.jobs.event import Event
+    from onceproof.jobs.operations.context import Applied, current_operation
+    from onceproof.jobs.operations.snapshot import Operation
+    from onceproof.jobs.pipelines.todo import Assignment, Run, Todo
+    from onceproof.jobs.pipelines.work import Check, Work
+    from onceproof.jobs.review import Review
+    from onceproof.models.states import State
+    from onceproof.tasks.once_task import OnceTask
+    from onceproof.tasks.onceproof import Onceproof
 
 __all__ = [
     "Applied",
@@ -49,3 +53,28 @@ __all__ = [
     "Work",
     "current_operation",
 ]
+
+# Every `celery` call imports this package for its command, so the names load on first use.
+_SOURCES = (
+    "onceproof.jobs.errors",
+    "onceproof.jobs.event",
+    "onceproof.jobs.operations.context",
+    "onceproof.jobs.operations.snapshot",
+    "onceproof.jobs.pipelines.todo",
+    "onceproof.jobs.pipelines.work",
+    "onceproof.jobs.review",
+    "onceproof.models.states",
+    "onceproof.tasks.once_task",
+    "onceproof.tasks.onceproof",
+)
+
+if not typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        for source in _SOURCES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(source), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,13 +24,15 @@ def _schema_name(value: object) -> object:
 def _number(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number")
-    return value
+    return value.total_seconds() if isinstance(value, timedelta) else value
 
 
 PostgresUrl = Annotated[str, BeforeValidator(as_conninfo)]
 RedisUrl = Annotated[str, BeforeValidator(as_redis_url)]
 Seconds = Annotated[float, BeforeValidator(_number), Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, BeforeValidator(_number), Field(gt=0)]
+
+_CENTURY = 100 * 365 * 86_400
 
 
 class Settings(BaseModel):
@@ -44,6 +47,7 @@ class Settings(BaseModel):
     lease_ttl: Annotated[Seconds, Field(le=86_400)] = 15.0
     pipeline_file: Path | None = None
     workspace: Path | None = None
+    prune_after: Annotated[Seconds, Field(le=_CENTURY)] | None = None
     max_argument_bytes: Count = 2**20
     max_argument_depth: Annotated[Count, Field(le=200)] = 100
     max_result_bytes: Count = 2**20

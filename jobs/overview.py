@@ -84,6 +84,12 @@ class Overview:
             is_full = len(page) == self._max_page
             page = self.find(criteria, self._max_page, page[-1].key) if is_full else []
 
+    def task_names(self) -> list[str]:
+        return search.task_names(self._database)
+
+    def keys_of_task_id(self, task_id: str) -> list[str]:
+        return search.keys_of_task_id(self._database, storable(task_id))
+
     def story(self, key: str) -> Story:
         return tell(self._database, self._receipts, key)
 

@@ -30,6 +30,7 @@ class Criteria:
     error: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    with_steps: bool = True
 
 
 class Waiting(NamedTuple):
@@ -61,6 +62,15 @@ _IDS_AROUND = Statement(f"""
     ) END FROM span
 """)
 _ID = Statement("SELECT id FROM {schema}.operations WHERE key = %(key)s::text")
+_TASKS = Statement("""
+    WITH RECURSIVE found(name) AS (
+        SELECT min(task) FROM {schema}.operations
+        UNION ALL
+        SELECT (SELECT min(task) FROM {schema}.operations WHERE task > name)
+        FROM found WHERE name IS NOT NULL
+    )
+    SELECT name FROM found WHERE name IS NOT NULL
+""")
 _STEPS = Statement(f"""
     WITH steps AS MATERIALIZED (SELECT * FROM {{schema}}.operations WHERE parent = %(key)s::text)
     SELECT {RECORD} FROM steps ORDER BY id
@@ -110,6 +120,8 @@ def _conditions(criteria: Criteria) -> list[ColumnElement[bool]]:
         conditions.append(column.created_at >= criteria.since)
     if criteria.until is not None:
         conditions.append(column.created_at < criteria.until)
+    if not criteria.with_steps:
+        conditions.append(column.parent.is_(None))
     if criteria.error:
         conditions.append(column.error.icontains(criteria.error, autoescape=True))
     return conditions
@@ -140,6 +152,17 @@ def _newest_first(query: Select[Any], criteria: Criteria, low: int, high: int) -
     pair = tuple_(leading, column.id)
     query = query.where(pair >= (value, low), pair <= (value, high))
     return query.order_by(leading.desc(), column.id.desc())
+
+
+def task_names(executor: Executor) -> list[str]:
+    return [name for (name,) in executor.run(_TASKS)]
+
+
+def keys_of_task_id(database: Database, task_id: str) -> list[str]:
+    """No index helps here, so this reads the whole table."""
+    column = operations.c
+    query = select(column.key).where(column.task_id == task_id, column.parent.is_(None))
+    return [key for (key,) in database.query(query)]
 
 
 def steps(executor: Executor, key: str) -> list[Record]:

@@ -15,6 +15,7 @@ from ..jobs.outbox.listener import Listener
 from ..jobs.outbox.pump import Pump
 from ..jobs.sweeper import Sweeper
 from ..models.connections import Server
+from . import remote  # noqa: F401 - adds `celery inspect onceproof`
 from .envelope import KEY_HEADER, RECORDED_HEADER
 from .names import APP_ATTRIBUTE
 from .once_task import onceproof_of

@@ -20,6 +20,7 @@ from ..jobs.outbox.relay import Relay
 from ..jobs.overview import Overview
 from ..jobs.pipelines import plans
 from ..jobs.pipelines.pipeline import Registry
+from ..jobs.retention import Retention
 from ..jobs.sweeper import Chore
 from ..models import outbox
 from ..models.database import Database
@@ -28,6 +29,7 @@ from . import django_project, lease_store
 from .broker import KombuBroker
 from .calls import Calls
 from .composer import Composer
+from .copies import CeleryCopies
 from .once_task import OnceTask
 from .pipelines.wiring import Pipelines
 from .serialisation import KombuCodec
@@ -56,7 +58,8 @@ class Runtime:
         if self.django:
             django_project.share_transactions(self.guard.attempts, self.django)
         self.calls = Calls(self.guard, self.composer)
-        self.operations = Operations(database, self.receipts, settings.max_page)
+        self.retention = Retention(database, CeleryCopies(app, codec))
+        self.operations = Operations(database, self.receipts, settings.max_page, self.retention)
         self.overview = Overview(database, self.receipts, settings.max_page, settings.lease_ttl)
         self.pipelines = Pipelines(app, settings, database, self.composer, registry)
         self.review_kinds: dict[str, reviews.Subjects] = {
@@ -100,6 +103,7 @@ class Runtime:
                 seldom,
                 partial(reviews.expire_overdue, self.database, self.review_kinds),
             ),
+            *self.retention.chores(worker, self.settings.prune_after),
             *self.pipelines.chores(self._new_broker(), seldom),
         ]
 

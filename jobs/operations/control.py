@@ -11,6 +11,7 @@ from ...models.states import State
 from ...models.transitions import Move
 from ..codec import Receipts
 from ..errors import InvalidCall, NotFound, StaleDecision
+from ..retention import Retention
 from ..text import describe, person, storable
 from ..waiting import page_size, wait_for
 from . import moves
@@ -22,10 +23,13 @@ OUTCOMES = ("applied", "not_applied", "run_again")
 
 
 class Operations:
-    def __init__(self, database: Database, receipts: Receipts, max_page: int) -> None:
+    def __init__(
+        self, database: Database, receipts: Receipts, max_page: int, retention: Retention
+    ) -> None:
         self._database = database
         self._receipts = receipts
         self._max_page = max_page
+        self._retention = retention
 
     def get(self, key: str) -> Operation | None:
         record = operations.read(self._database, stored_key(key))
@@ -127,6 +131,12 @@ class Operations:
                 if step.state is State.FAILED:
                     transitions.move(transaction, step, again(step))
             return self._apply(transaction, record, again(record))
+
+    def forget(self, key: str, by: str | None = None, *, session: object = None) -> Operation:
+        """Erases the arguments, result and errors of one that has ended. Its key stays used."""
+        executor = self._database.on(session)
+        self._retention.forget(executor, self._existing(executor, key), by)
+        return snapshot(self._existing(executor, key), self._receipts)
 
     def _apply(self, executor: Executor, record: Record, to: Move) -> Operation:
         if to.state is State.PENDING:

@@ -1,9 +1,11 @@
-"""The command group. Every `celery` call imports this module, so it loads only click."""
+"""The command group. Every `celery` call imports this module, so it loads next to nothing."""
 
 from importlib import import_module
 from typing import Any
 
 import click
+
+from .. import remote  # noqa: F401 - the `celery inspect` command must know it too
 
 # Each is the attribute of that name in the module of that name.
 _COMMANDS = (

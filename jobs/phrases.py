@@ -1,0 +1,22 @@
+"""Numbers, lengths of time and lists, as messages to an operator spell them."""
+
+from collections.abc import Sequence
+
+_UNITS = ((86_400, "d"), (3_600, "h"), (60, "min"))
+_MOST_LISTED = 5
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def span(seconds: float) -> str:
+    for length, unit in _UNITS:
+        if seconds >= 2 * length:
+            return f"{int(seconds // length):,} {unit}"
+    return f"{max(0, int(seconds))} s"
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,0 +1,52 @@
+import argparse
+import os
+import platform
+from pathlib import Path
+
+from . import sections
+from .chart import draw
+from .contenders import BARE, BATCHED, DBOS, ONCEPROOF, PROCRASTINATE, WITH_RESULTS
+from .figures import Figures
+from .sections import DRAIN, ENQUEUE, LATENCY, PIPELINES, SCALE
+from .stage import BENCHMARKS, servers
+
+SECTIONS = ("drain", "kills", "pipelines", "scale", "memory", "settings")
+RATIOS = (
+    *((DRAIN, ONCEPROOF.label, other.label) for other in (BARE, PROCRASTINATE, DBOS)),
+    (DRAIN, WITH_RESULTS.label, PROCRASTINATE.label),
+    (DRAIN, BATCHED.label, PROCRASTINATE.label),
+    (ENQUEUE, ONCEPROOF.label, PROCRASTINATE.label),
+    (LATENCY, ONCEPROOF.label, PROCRASTINATE.label),
+    (PIPELINES, ONCEPROOF.label, BARE.label),
+    (SCALE, "a million stored", "empty tables"),
+    (SCALE, "ten times the backlog", "empty tables"),
+)
+
+parser = argparse.ArgumentParser(
+    prog="./dev bench",
+    description="Measures on private servers. Use a Linux machine that is doing nothing else.",
+    epilog="\n".join(f"{name:10}{getattr(sections, name).__doc__}" for name in SECTIONS),
+    formatter_class=argparse.RawDescriptionHelpFormatter,
+)
+parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: drain and kills")
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--jobs", type=int, default=3000, help="the size of a backlog")
+parser.add_argument("--long-run", type=int, default=200_000, help="operations, for memory")
+parser.add_argument("--only", nargs="+", metavar="MODULE", help="modules of compare/systems")
+parser.add_argument("--chart", type=Path, default=BENCHMARKS.parent / "build" / "bench.png")
+options = parser.parse_args()
+if unknown := set(options.sections) - set(SECTIONS):
+    parser.error(f"no section {min(unknown)!r}; they are: {', '.join(SECTIONS)}")
+
+figures = Figures()
+with servers() as running:
+    for name in options.sections or SECTIONS[:2]:
+        getattr(sections, name)(running, figures, options)
+
+print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
+print(figures.table(), end="\n\n")
+for measure, who, other in RATIOS:
+    if (ratio := figures.ratio(measure, who, other)) is not None:
+        print(f"{measure}: {who} / {other} = {ratio:.2f}")
+if draw(figures, options.chart):
+    print(f"Chart: {options.chart}")

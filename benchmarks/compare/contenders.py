@@ -1,0 +1,40 @@
+"""Who is measured, and with which settings."""
+
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    module: str
+    workers: int
+    settings: dict = field(default_factory=dict)
+
+    def but(self, label=None, workers=None, **settings):
+        changed = {**self.settings, **settings}
+        return replace(
+            self, label=label or self.label, workers=workers or self.workers, settings=changed
+        )
+
+    @property
+    def setting(self):
+        chosen = (f"{name}={value}" for name, value in self.settings.items())
+        return ", ".join([f"{self.workers} workers", *chosen])
+
+
+# Each is the fastest of its candidates below; `./dev bench settings` tries them all again.
+BARE = Contender("Bare Celery", "bare", 2)
+ONCEPROOF = Contender("Onceproof", "guarded", 3)
+PROCRASTINATE = Contender("Procrastinate", "with_procrastinate", 2, {"slots": 8})
+DBOS = Contender("DBOS", "with_dbos", 2, {"slots": 64})
+
+WITH_RESULTS = ONCEPROOF.but("Onceproof, results stored", results=True)
+BATCHED = ONCEPROOF.but("Onceproof, batch=50", 2, options={"effect": "idempotent", "batch": 50})
+
+CANDIDATES = [
+    *(BARE.but(workers=workers) for workers in (2, 3, 4)),
+    *(ONCEPROOF.but(workers=workers) for workers in (2, 3, 4)),
+    ONCEPROOF.but(workers=1, pool="prefork", slots=4),
+    *(PROCRASTINATE.but(workers=w, slots=s) for w, s in ((2, 4), (2, 8), (2, 32), (3, 8))),
+    *(DBOS.but(workers=w, slots=s) for w, s in ((2, 16), (2, 64), (2, 256), (3, 64))),
+]

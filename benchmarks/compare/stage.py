@@ -1,0 +1,158 @@
+"""Private servers with durable commits, and one contender at a time on them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+import redis
+
+from onceproof.config.local.child import Child
+from onceproof.config.local.postgres import LocalPostgres
+from onceproof.config.local.redis import LocalRedis
+
+BENCHMARKS = Path(__file__).parent.parent
+WARM_UP = 300
+
+
+@contextmanager
+def servers():
+    with LocalPostgres(durable=True) as postgres, LocalRedis() as redis_server:
+        yield postgres, redis_server
+
+
+class Stage:
+    """A contender with a new database and an empty Redis."""
+
+    def __init__(self, servers, contender):
+        self.postgres, redis_server = servers
+        self.contender = contender
+        self.redis = redis.Redis.from_url(redis_server.url)
+        self.database = f"bench_{uuid.uuid4().hex}"
+        self.database_url = f"{self.postgres.url.rpartition('/')[0]}/{self.database}"
+        self.workers = []
+        self._next_number = 0
+        self._environment = {
+            **{k: v for k, v in os.environ.items() if not k.startswith(("CELERY_", "ONCEPROOF_"))},
+            "BENCH_DATABASE_URL": self.database_url,
+            "BENCH_REDIS_URL": redis_server.url,
+            "BENCH_SETTINGS": json.dumps(contender.settings),
+        }
+
+    def __enter__(self):
+        self.redis.flushall()
+        self.administer(f"CREATE DATABASE {self.database}")
+        self.drive("prepare")
+        return self
+
+    def __exit__(self, *_):
+        self.kill_workers()
+        self.administer(f"DROP DATABASE {self.database} WITH (FORCE)")
+
+    def administer(self, statement):
+        with psycopg.connect(self.postgres.url, autocommit=True) as connection:
+            connection.execute(statement)
+
+    def sql(self, statement):
+        with psycopg.connect(self.database_url, autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchone()[0] if cursor.description else None
+
+    def drive(self, verb, count=None):
+        """Has the system do something, in a process of its own, with `count` unused numbers."""
+        numbers = []
+        if count:
+            numbers = [str(self._next_number), str(self._next_number + count)]
+            self._next_number += count
+        done = subprocess.run(
+            self._command(verb, *numbers),
+            cwd=BENCHMARKS,
+            env=self._environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if done.returncode:
+            sys.exit(f"{self.contender.label} failed at {verb}:\n{done.stderr}")
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def start_workers(self):
+        self.workers = [
+            Child(
+                self.contender.label,
+                self._command("work", f"worker{number}"),
+                log=self.postgres.folder / f"{self.database}-{number}.log",
+                cwd=BENCHMARKS,
+                env=self._environment,
+            )
+            for number in range(self.contender.workers)
+        ]
+
+    def warm_up(self, jobs=WARM_UP):
+        self.start_workers()
+        self.drive("many", jobs)
+        self.effects(jobs)
+        self.wait_until_idle()
+
+    def wait_until_idle(self):
+        """Until the workers each use under a sixth of a core, so the slowest has finished starting."""
+        deadline = time.monotonic() + 30
+        while time.monotonic() < deadline:
+            before = self.cpu_seconds()
+            time.sleep(0.3)
+            if self.cpu_seconds() - before < 0.05 * len(self.workers):
+                return
+
+    def signal_workers(self, number):
+        for worker in self.workers:
+            worker.signal_group(number)
+
+    def kill_workers(self):
+        self.signal_workers(signal.SIGKILL)
+        for worker in self.workers:
+            worker.stop()
+        self.workers = []
+
+    def effects(self, count):
+        """Waits for that many, and takes them: (number, time) in their order."""
+        seen, seen_at = 0, time.monotonic()
+        while (applied := self.redis.llen("effects")) < count:
+            if applied != seen:
+                seen, seen_at = applied, time.monotonic()
+            if time.monotonic() - seen_at > 120 or not all(w.running for w in self.workers):
+                sys.exit(f"{self.contender.label} stalled:\n{self.workers[0].last_words()}")
+            time.sleep(0.05)
+        entries = [entry.decode().split() for entry in self.redis.lrange("effects", 0, -1)]
+        self.redis.delete("effects")
+        if len({number for number, _ in entries}) != count:
+            sys.exit(f"{self.contender.label} did not apply each of {count} effects.")
+        return [(number, float(at)) for number, at in entries]
+
+    def drain_rate(self, jobs):
+        """The backlog is made while the workers are stopped, so the clock covers all their work."""
+        self.signal_workers(signal.SIGSTOP)
+        self.drive("many", jobs)
+        started = time.time()
+        self.signal_workers(signal.SIGCONT)
+        return jobs / (self.effects(jobs)[-1][1] - started)
+
+    def cpu_seconds(self):
+        ticks = 0
+        for worker in self.workers:
+            fields = Path(f"/proc/{worker.pid}/stat").read_text().rpartition(")")[2].split()
+            ticks += int(fields[11]) + int(fields[12])
+        return ticks / os.sysconf("SC_CLK_TCK")
+
+    def memory(self):
+        """The largest worker's resident set, in MiB."""
+        pages = (int(Path(f"/proc/{w.pid}/statm").read_text().split()[1]) for w in self.workers)
+        return max(pages) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+    def _command(self, *words):
+        return [sys.executable, "-m", "compare.systems", self.contender.module, *words]

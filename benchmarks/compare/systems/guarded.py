@@ -1,0 +1,99 @@
+import psycopg
+
+from onceproof import Check, Onceproof, Work
+
+from . import DATABASE_URL, PAUSE, SETTINGS, effect
+from .celery_app import new_app, run_worker
+
+app = new_app()
+once = Onceproof(app, database_url=DATABASE_URL, lease_ttl=2 if PAUSE else 15)
+
+
+@once.task(key="job:{number}", **SETTINGS.get("options", {}))
+def job(number):
+    effect(number)
+
+
+@once.task(key="held:{number}", concurrency_key="lane:{lane}")
+def held(number, lane): ...
+
+
+def reaches_validator(run):
+    effect(run.id)
+    return Check("the validator ran", passed=True)
+
+
+if SETTINGS.get("pipelines"):
+    once.pipeline(
+        "no-op",
+        workers=[lambda assignment: Work(summary="counted one row", data={"rows": 1})],
+        verifier=lambda assignment, work: [Check("one row", passed=work[0].data["rows"] == 1)],
+        rules=[reaches_validator],
+    )
+
+
+def prepare():
+    once.migrate()
+
+
+def enqueue(number):
+    if SETTINGS.get("pipelines"):
+        once.todos.add("Count", pipeline="no-op", key=f"todo:{number}")
+    else:
+        once.enqueue(job.s(number))
+
+
+def enqueue_many(numbers):
+    if SETTINGS.get("pipelines"):
+        for number in numbers:
+            enqueue(number)
+    else:
+        _in_batches(job.s, numbers)
+
+
+def delay_for_a_day(numbers):
+    _in_batches(lambda number: job.s(number).set(countdown=86_400), numbers)
+
+
+def park(numbers):
+    """Operations that wait for a lane whose one slot is taken for the rest of the run."""
+    once.enqueue(held.s(-1, "full").set(countdown=86_400))
+    with psycopg.connect(DATABASE_URL) as connection:
+        connection.execute("UPDATE onceproof.operations SET slot = 1 WHERE key = 'held:-1'")
+    _in_batches(lambda number: held.s(number, "full"), numbers)
+
+
+def store_finished(numbers):
+    """Copies of an operation that has really run, with its events, under other keys."""
+    with psycopg.connect(DATABASE_URL, autocommit=True) as connection:
+        connection.execute(
+            """
+            INSERT INTO onceproof.operations (key, task, task_id, fingerprint, state, revision,
+                attempt, claim, policy, window_from, arguments_type, arguments, result_type, result)
+            SELECT 'job:' || n, task, gen_random_uuid(), fingerprint, state, revision,
+                attempt, claim, policy, window_from, arguments_type, arguments, result_type, result
+            FROM onceproof.operations, generate_series(%(first)s::int, %(last)s::int) n
+            WHERE key = 'job:0'
+            """,
+            bounds := {"first": numbers[0], "last": numbers[-1]},
+        )
+        connection.execute(
+            """
+            INSERT INTO onceproof.events
+            SELECT nextval('onceproof.event_cursors'), type, 'job:' || n, at, data
+            FROM generate_series(%(first)s::int, %(last)s::int) n, onceproof.events
+            WHERE key = 'job:0'
+            """,
+            bounds,
+        )
+        connection.execute("VACUUM ANALYZE")
+        connection.execute("CHECKPOINT")
+
+
+def _in_batches(signature, numbers):
+    for first in range(0, len(numbers), 10_000):
+        once.enqueue_many([signature(number) for number in numbers[first : first + 10_000]])
+
+
+def work(name):
+    run_worker(app, name)

@@ -1,0 +1,63 @@
+import functools
+import threading
+
+import sqlalchemy
+from dbos import DBOS, DBOSClient
+
+from . import DATABASE_URL, PAUSE, SETTINGS, effect
+
+SLOTS = SETTINGS.get("slots", 64)
+OPTIONS = {"queue_name": "jobs", "workflow_name": "job", "app_version": "1"}
+# A step adds a checkpoint, which only matters when workers are killed.
+apply_effect = DBOS.step()(effect) if PAUSE else effect
+
+
+@DBOS.workflow(name="job")
+def job(number):
+    apply_effect(number)
+
+
+def _launch(name):
+    config = {
+        "name": "bench",
+        "system_database_url": DATABASE_URL,
+        "application_version": "1",
+        "executor_id": name,
+        "log_level": "WARNING",
+    }
+    DBOS(config=config)
+    DBOS.launch()
+
+
+@functools.cache
+def _client():
+    return DBOSClient(system_database_url=DATABASE_URL)
+
+
+@functools.cache
+def _engine():
+    return sqlalchemy.create_engine(DATABASE_URL.replace("://", "+psycopg://", 1))
+
+
+def prepare():
+    if not sqlalchemy.inspect(_engine()).has_schema("dbos"):
+        _launch("set-up")
+        poll = SETTINGS.get("poll", 0.01)
+        DBOS.register_queue("jobs", worker_concurrency=SLOTS, polling_interval_sec=poll)
+        DBOS.destroy()
+
+
+def enqueue(number):
+    _client().enqueue({**OPTIONS, "workflow_id": f"job:{number}"}, number)
+
+
+def enqueue_many(numbers):
+    with _engine().begin() as connection:
+        for number in numbers:
+            options = {**OPTIONS, "workflow_id": f"job:{number}"}
+            _client().enqueue_in_transaction(connection, options, number)
+
+
+def work(name):
+    _launch(name)
+    threading.Event().wait()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .errors import OnceproofError
+from .forks import fork_barrier
 from .text import describe
 
 logger = logging.getLogger("onceproof")
@@ -49,11 +50,18 @@ class Health:
 
 
 class Loop:
-    def __init__(self, name: str, run_once: Callable[[], float], pause_on_error: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        run_once: Callable[[], float],
+        pause_on_error: float,
+        after_last_pass: Callable[[], None] = lambda: None,
+    ) -> None:
         """`run_once` returns the seconds until its next pass."""
         self.health = Health(name)
         self._run_once = run_once
         self._pause_on_error = pause_on_error
+        self._after_last_pass = after_last_pass
         self._woken = threading.Event()
         self._stopping = False
         self._starting = threading.Lock()
@@ -77,15 +85,23 @@ class Loop:
             self._thread.join(wait)
 
     def _run(self) -> None:
+        barrier = fork_barrier.get()
         while not self._stopping:
             self._woken.clear()
-            try:
-                pause = self._run_once()
-            except Exception as error:
-                if not self._stopping:
-                    self.health.failed(error)
+            with barrier.passing():
+                pause = self._pass()
+            if pause is None:
                 time.sleep(self._pause_on_error)
-            else:
-                self.health.passed()
-                if pause > 0 and not self._stopping:
-                    self._woken.wait(pause)
+            elif pause > 0 and not self._stopping:
+                self._woken.wait(pause)
+        self._after_last_pass()
+
+    def _pass(self) -> float | None:
+        try:
+            pause = self._run_once()
+        except Exception as error:
+            if not self._stopping:
+                self.health.failed(error)
+            return None
+        self.health.passed()
+        return pause

@@ -92,6 +92,15 @@ _RESEND_ABANDONED = Statement(
     + f"RETURNING {WAKE_RELAYS}::text"
 )
 
+_UNPARK = Statement(
+    _update(
+        f"state = 'due', since = {NOW}",
+        """WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+            AND state IS NOT DISTINCT FROM 'parked'""",
+    )
+    + f"RETURNING {WAKE_RELAYS}::text"
+)
+
 _PARKED = Statement(f"""
     SELECT m.since, m.id, m.key, o.key IS NULL OR {CONCLUDED}, o.lane
     FROM (
@@ -171,6 +180,10 @@ def note_overdue(executor: Executor, age: float, limit: int) -> None:
 
 def resend_abandoned(executor: Executor, patience: float, limit: int) -> int:
     return len(executor.run(_RESEND_ABANDONED, patience=patience, limit=limit))
+
+
+def unpark(executor: Executor, key: str, task_id: str) -> None:
+    executor.run(_UNPARK, key=key, task_id=task_id)
 
 
 def parked_after(executor: Executor, last: Parked | None, limit: int) -> list[Parked]:

@@ -1,28 +1,25 @@
 """Runs the relay, the sweeper and the supervisor inside every Celery worker."""
 
-import logging
-from functools import wraps
+from importlib import import_module
 from typing import Any
 
-from celery import bootsteps, signals
-from celery.utils.functional import maybe_list
-from celery.worker import state
-from celery.worker.control import Panel
+from celery import bootsteps, current_app, signals
+from celery.concurrency.prefork import TaskPool as PreforkPool
 
 from ..jobs.errors import OnceproofError
+from ..jobs.forks import fork_barrier
 from ..jobs.loops import Loop
 from ..jobs.outbox.listener import Listener
 from ..jobs.outbox.pump import Pump
 from ..jobs.sweeper import Sweeper
 from ..models.connections import Server
-from . import remote  # noqa: F401 - adds `celery inspect onceproof`
-from .envelope import KEY_HEADER, RECORDED_HEADER
+from . import consumer, remote  # noqa: F401 - remote adds `celery inspect onceproof`
 from .names import APP_ATTRIBUTE
 from .once_task import onceproof_of
-from .request import GuardedRequest
 from .supervisor import Supervisor
 
-logger = logging.getLogger("onceproof")
+# Imported before the first fork, or each new child would import them inside its first attempt.
+_NEEDED_BY_CHILDREN = ("sqlalchemy.orm", "sqlalchemy.dialects.postgresql.psycopg")
 
 
 class OnceproofStep(bootsteps.StartStopStep):
@@ -39,18 +36,33 @@ class OnceproofStep(bootsteps.StartStopStep):
         except OnceproofError as error:
             raise SystemExit(f"Onceproof cannot start. {error}") from None
         self._broker, relay = runtime.new_relay(worker.hostname)
-        self._listener = Listener(server, settings.schema_name)
-        self._sweeper = Sweeper(runtime.chores(worker.hostname))
+        self._listener = _RestingListener(server, settings.schema_name)
+        chores = runtime.chores(worker.hostname)
+        # A dead worker's jobs must not wait behind a slow chore.
+        self._recovery = Sweeper([chore for chore in chores if chore.name == "recovery"])
+        self._sweeper = Sweeper([chore for chore in chores if chore.name != "recovery"])
         retry_after = min(settings.lease_ttl / 4, 1.0)
         self._loops = [
-            Loop("relay", Pump(relay, self._listener).run_once, retry_after),
+            Loop("relay", Pump(relay, self._listener).run_once, retry_after, self._disconnect),
+            Loop("recovery", self._recovery.run_once, retry_after),
             Loop("sweeper", self._sweeper.run_once, retry_after),
         ]
-        self._supervisor = Supervisor(runtime.database, runtime.leases, runtime.new_recovery())
+        self._supervisor = Supervisor(
+            runtime.database,
+            runtime.leases,
+            runtime.new_recovery(),
+            pool_has_processes=issubclass(worker.pool_cls, PreforkPool),
+        )
+        if self._supervisor.pool_has_processes:
+            for module in _NEEDED_BY_CHILDREN:
+                import_module(module)
         worker.onceproof = self
 
     def start(self, worker: Any) -> None:
         self._runtime.supervisor = self._supervisor
+        consumer.adapt(worker.consumer)
+        if self._supervisor.pool_has_processes:
+            fork_barrier.get().hold_up_forks()
         signals.worker_shutdown.connect(self._finish, sender=worker)
         for loop in (*self._loops, *self._supervisor.loops):
             loop.start()
@@ -67,8 +79,13 @@ class OnceproofStep(bootsteps.StartStopStep):
         loops = (*self._loops, *self._supervisor.loops)
         return {
             **{loop.health.name: loop.health.report() for loop in loops},
+            **self._recovery.report(),
             **self._sweeper.report(),
         }
+
+    def _disconnect(self) -> None:
+        self._listener.close()
+        self._broker.close()
 
     def _finish(self, **_: Any) -> None:
         self._supervisor.finish()
@@ -76,47 +93,15 @@ class OnceproofStep(bootsteps.StartStopStep):
         self._runtime.flush()
 
 
-def _supervisor_of(app: Any) -> Supervisor | None:
-    once = getattr(app, APP_ATTRIBUTE, None)
-    supervisor: Supervisor | None = once and once._runtime.supervisor
-    return supervisor
+class _RestingListener(Listener):
+    """The relay waits inside its pass, and no fork should wait with it."""
+
+    def wait(self, timeout: float) -> bool:
+        with fork_barrier.get().resting():
+            return super().wait(timeout)
 
 
 @signals.worker_process_shutdown.connect(weak=False)
 def _flush_before_exit(**_: Any) -> None:
-    from celery import current_app
-
     if once := getattr(current_app, APP_ATTRIBUTE, None):
         once._runtime.flush()
-
-
-@signals.task_received.connect(weak=False)
-def _refuse_operations_for_unguarded_tasks(request: Any, **_: Any) -> None:
-    """A plain task leaves no receipt, so the relay would have it run again and again."""
-    headers = request.request_dict
-    if isinstance(request, GuardedRequest) or headers.get(RECORDED_HEADER) != request.id:
-        return
-    if supervisor := _supervisor_of(request.app):
-        reason = (
-            f"{request.type} has no guard. Define it with @once.task, then retry this operation."
-        )
-        logger.error("%r was not run: %s", headers[KEY_HEADER], reason)
-        request._already_revoked = True  # Celery's own way to drop it
-        request.acknowledge()
-        state.task_ready(request)
-        supervisor.report_unguarded(headers[KEY_HEADER], request.id, reason)
-
-
-def _also_in_postgres(revoke: Any) -> Any:
-    @wraps(revoke)
-    def revoke_durably(panel: Any, task_id: Any, *args: Any, **kwargs: Any) -> Any:
-        if supervisor := _supervisor_of(panel.app):
-            supervisor.report_revoked([str(one) for one in maybe_list(task_id) or ()])
-        return revoke(panel, task_id, *args, **kwargs)
-
-    return revoke_durably
-
-
-# Celery sends no signal for a revoke until the message arrives, which may be days later.
-Panel.data["revoke"] = _also_in_postgres(Panel.data["revoke"])
-Panel.data["terminate"] = _also_in_postgres(Panel.data["terminate"])

@@ -6,18 +6,24 @@ passed on to the guard instead.
 """
 
 import logging
+import threading
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
-from celery.exceptions import TimeLimitExceeded, WorkerLostError
+from celery import signals
+from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError, WorkerTerminate
+from celery.platforms import EX_FAILURE
 from celery.worker import state
 from celery.worker.request import Request
 
 from ..jobs.operations.guard import new_token
+from ..jobs.operations.recovery import CutOff
 from ..models.states import State
 from . import visibility
-from .names import NOTES_PROPERTY
+from .envelope import KEY_HEADER, RECORDED_HEADER
+from .names import BATCH_TASK, NOTES_PROPERTY
 from .once_task import onceproof_of
+from .supervisor import Supervisor
 
 logger = logging.getLogger("onceproof")
 
@@ -27,7 +33,9 @@ class GuardedRequest(Request):
         super().__init__(*args, **kwargs)
         # Made here, so that this process can speak for the attempt if its own cannot.
         self.token = new_token()
-        self._is_lost = False
+        self._accepted_on: int | None = None
+        self._told_to_end: str | None = None
+        self._is_handed_back = False
         self._notes = {
             "token": self.token,
             "content_type": self.content_type,
@@ -46,16 +54,52 @@ class GuardedRequest(Request):
             super().revoked()
         return False
 
-    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
-        if terminated:
-            super()._announce_revoked(reason, terminated, signum, expired)
-            self._report_lost("it was terminated")
-        else:
-            self._notes["withdrawn"] = str(State.EXPIRED if expired else State.CANCELLED)
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
+        self._accepted_on = threading.get_ident()
+        if self._runs_in_this_process:
+            self.revoked()  # it may have waited long inside the pool, and shares our notes
+        if "withdrawn" in self._notes:
+            self._terminate_on_ack = None  # the guard is about to end it in good order
+        super().on_accepted(pid, time_accepted)
 
-    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
-        super()._announce_cancelled(*args, **kwargs)
-        self._report_lost("its worker cancelled it")
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        try:
+            super().terminate(pool, signal)
+        except NotImplementedError:
+            logger.warning("This pool cannot end %s. It was asked to stop.", self.humaninfo())
+
+    def cancel(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().cancel(*args, **kwargs)
+        except NotImplementedError:
+            # In the solo pool this is a cold shutdown's signal handler, and runs inside the body,
+            # which would take the error for its own. Another thread can only be left to finish.
+            if self._accepted_on == threading.get_ident():
+                raise WorkerTerminate(EX_FAILURE) from None
+
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+        if not terminated:
+            self._notes["withdrawn"] = str(State.EXPIRED if expired else State.CANCELLED)
+            return
+        # No REVOKED is stored: the effect may have been applied.
+        self._told_to_end = "it was terminated"
+        if supervisor := self._supervisor:
+            supervisor.report_revoked([self.id])
+        how = {"terminated": True, "signum": signum, "expired": False}
+        self.send_event("task-revoked", **how)
+        signals.task_revoked.send(self.task, request=self._context, **how)
+
+    def _announce_cancelled(self, *_args: Any, **_kwargs: Any) -> None:
+        self._told_to_end = "its worker cancelled it"
+        self.send_event("task-cancelled")
+        if not self._runs_in_this_process:  # a pool that is closing may report no death
+            self._hand_back(self._told_to_end)
+
+    def acknowledge(self) -> None:
+        if self._told_to_end and self._runs_in_this_process:
+            self._hand_back(self._told_to_end)  # Celery takes a killed greenlet for a success
+        else:
+            super().acknowledge()
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
@@ -68,25 +112,46 @@ class GuardedRequest(Request):
     ) -> None:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        if return_ok and not isinstance(error, WorkerLostError):
+        if return_ok:
             super().on_failure(exc_info, send_failed_event, return_ok)
         elif isinstance(error, TimeLimitExceeded):
             self._hand_back("it passed its time limit")
-        elif isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt):
-            self._hand_back(f"its process died ({str(error).rstrip('.')})")
+        elif isinstance(error, WorkerLostError | Terminated | SystemExit | KeyboardInterrupt):
+            self._hand_back(self._told_to_end or f"its process died ({str(error).rstrip('.')})")
         else:
             super().on_failure(exc_info, send_failed_event, return_ok)
 
+    @property
+    def _supervisor(self) -> Supervisor | None:
+        return onceproof_of(self.app)._runtime.supervisor
+
+    @property
+    def _runs_in_this_process(self) -> bool:
+        supervisor = self._supervisor
+        return supervisor is not None and not supervisor.pool_has_processes
+
     def _hand_back(self, reason: str) -> None:
         state.task_ready(self)
-        if not self._is_lost:
-            logger.error("%s was cut off: %s.", self.humaninfo(), reason)
-        self._report_lost(reason)
-        # If it died before its claim, this message is the only trace of the call.
-        self.reject(requeue=True)
+        if self._is_handed_back:
+            return
+        self._is_handed_back = True
+        logger.error("%s was cut off: %s.", self.humaninfo(), reason)
+        headers = self.request_dict
+        cut_off = CutOff(
+            self.token,
+            reason,
+            task_id=None if self.type == BATCH_TASK else self.id,
+            key=headers.get(KEY_HEADER) if headers.get(RECORDED_HEADER) == self.id else None,
+            is_redelivered=bool(self.delivery_info.get("redelivered")),
+        )
+        if supervisor := self._supervisor:
+            supervisor.report_cut_off(cut_off, self.worker_pid, self._settle)
+        else:
+            self._settle(False)
 
-    def _report_lost(self, reason: str) -> None:
-        supervisor = onceproof_of(self.app)._runtime.supervisor
-        if not self._is_lost and supervisor is not None:
-            supervisor.report_death(self.token, self.worker_pid, reason)
-        self._is_lost = True
+    def _settle(self, is_left_to_outbox: bool) -> None:
+        """Only one of the two sends it again, or what follows it would be sent twice."""
+        if is_left_to_outbox:
+            super().acknowledge()
+        else:
+            self.reject(requeue=True)

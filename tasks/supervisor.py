@@ -1,9 +1,11 @@
 """What the worker's main process does for the attempts in its pool."""
 
+import logging
 import os
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,67 +16,98 @@ from celery.worker import state
 from ..jobs.errors import Unavailable
 from ..jobs.loops import Loop
 from ..jobs.operations.leases import Lease, Leases
-from ..jobs.operations.recovery import Recovery
+from ..jobs.operations.recovery import CutOff, Recovery
 from ..models import transitions
 from ..models.database import Database
 
+logger = logging.getLogger("onceproof")
+
+Errand = Callable[[], bool | None]  # returns False to be tried again
+
 # A process that was told to end gets this long. After that its attempt is the sweeper's.
 _WAIT_FOR_EXIT = 5.0
+_WAIT_FOR_REVOKE = 5.0
+_DEAD = ("gone", "Z", "X")
 
 
 class Supervisor:
     """Celery's callbacks must not block, so they leave their work here."""
 
-    def __init__(self, database: Database, leases: Leases, recovery: Recovery) -> None:
+    def __init__(
+        self, database: Database, leases: Leases, recovery: Recovery, *, pool_has_processes: bool
+    ) -> None:
+        self.pool_has_processes = pool_has_processes
         self._database = database
         self._leases = leases
         self._recovery = recovery
         self._period = leases.ttl / 4
-        self._errands: deque[Callable[[], bool | None]] = deque()
+        self._errands: deque[Errand] = deque()
         self._known: list[Lease] = []
-        self.loops = [
-            Loop("errands", self._run_errands, min(self._period, 1.0)),
-            Loop("pool heartbeats", self._vouch_for_children, min(self._period, 1.0)),
-        ]
+        retry_after = min(self._period, 1.0)
+        self._errand_loop = Loop("errands", self._run_errands, retry_after)
+        self.loops = [self._errand_loop]
+        if pool_has_processes:
+            self.loops.append(Loop("pool heartbeats", self._vouch_for_children, retry_after))
 
-    def report_death(self, token: str, pid: int | None, reason: str) -> None:
-        # In a thread or a greenlet, the attempt may still be running, and ends itself.
-        if pid is not None and pid != os.getpid():
-            deadline = time.monotonic() + _WAIT_FOR_EXIT
-            self._add(partial(self._end_once_dead, token, pid, reason, deadline))
+    def report_cut_off(
+        self, cut_off: CutOff, pid: int | None, settle: Callable[[bool], None]
+    ) -> None:
+        """`settle` is told whether the outbox sends the message again."""
+        deadline = time.monotonic() + _WAIT_FOR_EXIT
+        pid = pid if self.pool_has_processes else None  # a greenlet has unwound by now
+        self._add(partial(self._end_once_dead, cut_off, pid, deadline, settle))
 
-    def report_revoked(self, task_ids: list[str]) -> None:
-        self._add(partial(self._recovery.revoke, task_ids))
+    def report_revoked(self, task_ids: list[str]) -> Future[set[str]]:
+        spared: Future[set[str]] = Future()
+        self._add(lambda: spared.set_result(self._recovery.revoke(task_ids)))
+        return spared
+
+    def revoke(self, task_ids: list[str]) -> set[str]:
+        """The ids of operations that it was too late for, if Postgres says so in time."""
+        is_failing = self._errand_loop.health.error is not None
+        try:
+            return self.report_revoked(task_ids).result(0 if is_failing else _WAIT_FOR_REVOKE)
+        except TimeoutError:
+            return set()
 
     def report_unguarded(self, key: str, task_id: str, reason: str) -> None:
         self._add(partial(self._recovery.refuse, key, task_id, reason))
 
     def finish(self) -> None:
         for loop in self.loops:
-            loop.stop()
+            loop.stop(wait=1.0)
         with suppress(Unavailable):
             self._run_errands()
 
-    def _add(self, errand: Callable[[], bool | None]) -> None:
+    def _add(self, errand: Errand) -> None:
         self._errands.append(errand)
-        self.loops[0].wake()
+        self._errand_loop.wake()
 
     def _run_errands(self) -> float:
-        """An errand returns False to be tried again."""
         for _ in range(len(self._errands)):
             errand = self._errands.popleft()
             try:
                 if errand() is False:
                     self._errands.append(errand)
             except Unavailable:
-                self._errands.append(errand)
+                self._errands.appendleft(errand)  # a revoke stays ahead of the death it caused
                 raise
         return 0.05 if self._errands else 60.0
 
-    def _end_once_dead(self, token: str, pid: int, reason: str, deadline: float) -> bool:
-        if _process_state(pid) not in ("gone", "Z", "X"):
-            return time.monotonic() > deadline
-        self._recovery.after_death(token, reason)
+    def _end_once_dead(
+        self, cut_off: CutOff, pid: int | None, deadline: float, settle: Callable[[bool], None]
+    ) -> bool:
+        is_left_to_outbox = False
+        if pid is None or _process_state(pid) in _DEAD:
+            try:
+                is_left_to_outbox = self._recovery.after_cut_off(cut_off)
+            except Unavailable:
+                raise
+            except Exception:
+                logger.exception("An attempt that was cut off is left to the sweeper.")
+        elif time.monotonic() < deadline:
+            return False
+        settle(is_left_to_outbox)
         return True
 
     def _vouch_for_children(self) -> float:
@@ -82,11 +115,10 @@ class Supervisor:
         started_before = time.time() - self._period
         tokens = [
             request.token
-            for request in _active_requests()
+            for request in active_requests()
             if hasattr(request, "token")
-            and request.worker_pid not in (None, os.getpid())
             and request.time_start <= started_before
-            and _process_state(request.worker_pid) not in ("gone", "Z", "X", "T")
+            and _process_state(request.worker_pid) not in (*_DEAD, "T")
         ]
         self._known = [lease for lease in self._known if lease[1] in tokens]
         try:
@@ -98,7 +130,7 @@ class Supervisor:
         return self._period
 
 
-def _active_requests() -> list[Any]:
+def active_requests() -> list[Any]:
     while True:
         with suppress(RuntimeError):  # the consumer changed the set while it was read
             return list(state.active_requests)

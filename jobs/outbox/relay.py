@@ -1,6 +1,7 @@
 """The relay publishes what is due, and finds the messages that were lost. Any number may run."""
 
 import logging
+import sys
 from collections import defaultdict
 
 from ...models import outbox, outbox_relay, turns
@@ -95,12 +96,21 @@ class Relay:
         if self._epoch is not None and any(of_old_epoch for _, _, of_old_epoch in queues):
             outbox_relay.note_broker_lost(self._database, self._epoch, _MOST_AT_ONCE)
         for queue, sent, of_old_epoch in queues:
-            if queue is not None and (gone := sent - of_old_epoch - self._broker.depth(queue)) > 0:
+            if queue is not None and (gone := sent - of_old_epoch - self._depth(queue)) > 0:
                 outbox_relay.note_left_broker(self._database, queue, min(gone, _MOST_AT_ONCE))
         if queues:
             # Other senders' messages can fill a queue, and hide a loss from the count.
             age = _OVERDUE_AFTER_TTLS * self._ttl
             outbox_relay.note_overdue(self._database, age, _OVERDUE_AT_ONCE)
+
+    def _depth(self, queue: str) -> int:
+        try:
+            return self._broker.depth(queue)
+        except Unavailable:
+            raise
+        except Exception as error:  # one broken queue must not end the search through the others
+            logger.error("Cannot count the messages in %r: %s", queue, describe(error))
+            return sys.maxsize
 
     def _wake_parked(self) -> None:
         """An ending wakes those that wait for it. This catches a wake-up that a crash cut off."""

@@ -1,0 +1,97 @@
+"""Where Celery's consumer would lose an operation, or say something untrue about it."""
+
+import logging
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import redis
+from celery import signals
+from celery.exceptions import TaskRevokedError
+from celery.utils.functional import maybe_list
+from celery.worker import state
+from celery.worker.control import Panel
+
+from ..jobs.errors import OperationFailed
+from .envelope import KEY_HEADER, RECORDED_HEADER
+from .names import APP_ATTRIBUTE
+from .request import GuardedRequest
+from .supervisor import Supervisor, active_requests
+
+logger = logging.getLogger("onceproof")
+
+
+def adapt(consumer: Any) -> None:
+    """Before it starts."""
+    consumer.on_unknown_task = partial(_wait_for_newer_worker, consumer, consumer.on_unknown_task)
+    # Redis that is full or read-only answers with an error, at which the worker would exit.
+    consumer.connection_errors = (*consumer.connection_errors, redis.ResponseError)
+
+
+def _wait_for_newer_worker(
+    consumer: Any, fail: Callable[..., None], body: Any, message: Any, error: Exception
+) -> None:
+    """Celery would tell the caller that it failed, though the outbox sends it again."""
+    headers = message.headers or {}
+    if RECORDED_HEADER not in headers or headers[RECORDED_HEADER] != headers.get("id"):
+        fail(body, message, error)
+        return
+    logger.error(
+        "This worker has no task %r. %r waits for one that has.",
+        headers.get("task"),
+        headers.get(KEY_HEADER),
+    )
+    message.ack_log_error(logger, consumer.connection_errors)
+
+
+def _supervisor_of(app: Any) -> Supervisor | None:
+    once = getattr(app, APP_ATTRIBUTE, None)
+    supervisor: Supervisor | None = once and once._runtime.supervisor
+    return supervisor
+
+
+@signals.task_received.connect(weak=False)
+def _refuse_operations_for_unguarded_tasks(request: Any, **_: Any) -> None:
+    """A plain task leaves no receipt, so the relay would have it run again and again."""
+    headers = request.request_dict
+    if isinstance(request, GuardedRequest) or headers.get(RECORDED_HEADER) != request.id:
+        return
+    if supervisor := _supervisor_of(request.app):
+        reason = (
+            f"{request.type} has no guard. Define it with @once.task, then retry this operation."
+        )
+        logger.error("%r was not run: %s", headers[KEY_HEADER], reason)
+        request.execute_using_pool = partial(_drop, request)
+        supervisor.report_unguarded(headers[KEY_HEADER], request.id, reason)
+        request.task.backend.mark_as_failure(
+            request.id,
+            OperationFailed(reason),
+            request=request._context,
+            store_result=request.store_errors,
+        )
+
+
+def _drop(request: Any, *_: Any, **__: Any) -> None:
+    state.task_ready(request)
+    request.acknowledge()
+    raise TaskRevokedError(request.id)  # gives back its place in the pool
+
+
+def _also_in_postgres(revoke: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(revoke)
+    def revoke_durably(panel: Any, task_id: Any, **options: Any) -> Any:
+        supervisor = _supervisor_of(panel.app)
+        if supervisor is None:
+            return revoke(panel, task_id=task_id, **options)
+        task_ids = [str(one) for one in maybe_list(task_id) or ()]
+        # Celery stores REVOKED for any id that is not running right here, applied or not.
+        spared = supervisor.revoke(task_ids) - {request.id for request in active_requests()}
+        state.revoked.update(spared)
+        return revoke(panel, task_id=[one for one in task_ids if one not in spared], **options)
+
+    return revoke_durably
+
+
+# Celery sends no signal for a revoke until the message arrives, which may be days later.
+Panel.data["revoke"] = _also_in_postgres(Panel.data["revoke"])
+Panel.data["terminate"] = _also_in_postgres(Panel.data["terminate"])

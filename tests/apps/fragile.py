@@ -1,0 +1,141 @@
+"""A task of each effect kind, which a test can hold at any point from the lease to the result.
+
+The gates are named "<point> <key>". "before" and "after" lie inside the body, around its effect.
+"""
+
+import ctypes
+import json
+import os
+import signal
+
+from celery import Celery, Task, signals
+from sqlalchemy import text
+
+from onceproof import Applied, NotApplied, Onceproof, current_operation
+from support.ledger import Ledger
+
+app = Celery("fragile")
+app.conf.update(json.loads(os.environ.get("CELERY_SETTINGS", "{}")))
+once = Onceproof(app)
+ledger = Ledger()
+
+
+@signals.worker_init.connect
+def hold_at_gates(**_):
+    attempts = once._runtime.guard.attempts
+    attempts.at_checkpoint = lambda point, key: ledger.checkpoint(f"{point} {key}")
+
+
+def call_provider(operation=None):
+    operation = operation or current_operation()
+    ledger.checkpoint(f"before {operation.key}")
+    ledger.record(operation.key, attempt=operation.attempt, provider_key=operation.idempotency_key)
+    ledger.checkpoint(f"after {operation.key}")
+    return f"receipt for {operation.key}"
+
+
+def write_row(operation=None):
+    operation = operation or current_operation()
+    ledger.checkpoint(f"before {operation.key}")
+    row = {"key": operation.key, "attempt": operation.attempt}
+    operation.session.execute(text("INSERT INTO credits VALUES (:key, :attempt)"), row)
+    operation.session.commit()
+    ledger.checkpoint(f"after {operation.key}")
+    return f"receipt for {operation.key}"
+
+
+def ask_provider(*_):
+    key = current_operation().key
+    ledger.checkpoint(f"asking {key}")
+    if ledger.count(key):
+        return Applied(f"receipt for {key}")
+    raise NotApplied("the provider has never heard of it")
+
+
+def task(name, body, **options):
+    @once.task(name=name, key="{key}", **options)
+    def run(key):
+        return body()
+
+    return run
+
+
+def take_steps():
+    operation = current_operation()
+    operation.step("idempotent", call_provider, effect="idempotent")
+    operation.step("transactional", write_row, effect="transactional")
+    operation.step("at_most_once", call_provider)
+    return f"receipt for {operation.key}"
+
+
+def hold_the_gil():
+    """Until the test writes to the pipe. Python cannot run another thread meanwhile."""
+    key = current_operation().key
+    pipe = os.open(ledger.folder / "pipe", os.O_RDWR)
+    ledger.record(f"holding {key}")
+    ctypes.PyDLL(None).read(pipe, ctypes.create_string_buffer(1), 1)
+    os.close(pipe)
+    return call_provider()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def call_provider_and_die():
+    call_provider()
+    die()
+
+
+def lose_the_reply():
+    receipt = call_provider()
+    if current_operation().attempt == 1:
+        raise TimeoutError("no reply")
+    return receipt
+
+
+class DiesAfterSuccess(Task):
+    def on_success(self, retval, task_id, args, kwargs):
+        ledger.record(f"hook {args[0]}")
+        die()
+
+
+at_most_once = task("at_most_once", call_provider)
+reconciled = task("reconciled", call_provider, reconcile=ask_provider, settle_time=0.5)
+idempotent = task("idempotent", call_provider, effect="idempotent")
+transactional = task("transactional", write_row, effect="transactional")
+steps = task("steps", take_steps, effect="steps")
+idempotent_batch = task("idempotent_batch", call_provider, effect="idempotent", batch=3)
+transactional_batch = task("transactional_batch", write_row, effect="transactional", batch=3)
+greedy = task("greedy", hold_the_gil)
+poison = task("poison", call_provider_and_die, effect="idempotent", max_retries=2)
+poison_hook = task("poison_hook", call_provider, base=DiesAfterSuccess)
+unanswered = task("unanswered", lose_the_reply)
+unanswered_idempotent = task(
+    "unanswered_idempotent",
+    lose_the_reply,
+    effect="idempotent",
+    autoretry_for=(TimeoutError,),
+    default_retry_delay=0,
+)
+short_window = task("short_window", call_provider, effect="idempotent", key_window=600)
+
+if os.environ.get("NEW_RELEASE"):
+    novelty = task("novelty", call_provider)
+
+
+@app.task(name="follow")
+def follow(value, key):
+    ledger.record(f"followed {key}", value=value)
+    return value
+
+
+@app.task(name="on_error")
+def on_error(request, error, traceback, key):
+    ledger.record(f"errback {key}", error=type(error).__name__)
+
+
+@app.task(name="plain")
+def plain(key):
+    ledger.checkpoint(f"before {key}")
+    ledger.record(key)

@@ -4,7 +4,6 @@ The gates are named "<point> <key>". "before" and "after" lie inside the body, a
 """
 
 import ctypes
-import json
 import os
 import signal
 
@@ -15,7 +14,6 @@ from onceproof import Applied, NotApplied, Onceproof, current_operation
 from support.ledger import Ledger
 
 app = Celery("fragile")
-app.conf.update(json.loads(os.environ.get("CELERY_SETTINGS", "{}")))
 once = Onceproof(app)
 ledger = Ledger()
 

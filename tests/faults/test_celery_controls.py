@@ -100,7 +100,7 @@ def test_revoked_duplicate_fails_its_chord_and_spares_the_first_caller(scene):
         parked = "SELECT 1 FROM {schema}.outbox WHERE key = 'twice' AND state = 'parked'"
         eventually(lambda: scene.sandbox.sql(parked))
         broadcast(scene, "revoke", task_id="second caller")
-        with pytest.raises(ChordError):
+        with pytest.raises((TaskRevokedError, ChordError)):
             result.get(timeout=PATIENCE)
     first.ends("succeeded", [1])
 

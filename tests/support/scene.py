@@ -37,8 +37,9 @@ class Scene:
         operation = self.once.enqueue(self.signature(task, key, **options), key=key)
         return Call(self, key, operation.task_id)
 
-    def enqueue_batch(self, task, keys):
-        operations = self.once.enqueue_many(self.app.tasks[task].s(key) for key in keys)
+    def enqueue_batch(self, task, keys, queue="celery"):
+        signatures = [self.app.signature(task, (key,), queue=queue) for key in keys]
+        operations = self.once.enqueue_many(signatures)
         return [Call(self, each.key, each.task_id, is_followed=False) for each in operations]
 
     def delay(self, task, key, **options):

@@ -9,7 +9,15 @@ from .. import remote  # noqa: F401 - the `celery inspect` command must know it 
 
 # Each is the attribute of that name in the module of that name.
 _COMMANDS = (
+    "status",
+    "ops",
+    "reviews",
+    "todos",
+    "events",
+    "doctor",
+    "lint",
     "migrate",
+    "prune",
     "demo",
     "up",
 )

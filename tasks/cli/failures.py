@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import click
 
-from ...jobs.errors import InvalidCall, OnceproofError
+from ...jobs.errors import InvalidKey, OnceproofError
 from ...jobs.redaction import redact
 from ...jobs.text import describe
 from .harmless import paragraphs
@@ -33,14 +33,14 @@ def explained() -> Iterator[None]:
     except click.UsageError as error:
         if type(error).__name__ == "NoArgsIsHelpError":
             raise
-        raise BadUsage(_fit(error.format_message())) from None
+        raise BadUsage(_fit(" ".join(error.format_message().split()))) from None
     except click.ClickException as error:
         kind = BadUsage if error.exit_code == BadUsage.exit_code else Refusal
         raise kind(_fit(error.format_message())) from None
     except Exception as error:
         if os.environ.get(_DEBUG):
             raise
-        if isinstance(error, InvalidCall):
+        if isinstance(error, InvalidKey):
             raise BadUsage(_fit(str(error))) from None
         if isinstance(error, OnceproofError):
             raise Refusal(_fit(str(error))) from None

@@ -1,6 +1,7 @@
 """Makes users' text unable to move the cursor, restyle the terminal or reorder a line."""
 
 import re
+import shlex
 
 # Controls, line separators, direction overrides and lone surrogates.
 _DISTURBING = "\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
@@ -15,6 +16,18 @@ def line(text: str) -> str:
 def paragraphs(text: str) -> str:
     """Like `line`, but tabs and line ends stay."""
     return _IN_PARAGRAPHS.sub(_spelled, text.replace("\r\n", "\n"))
+
+
+def quoted(word: str) -> str:
+    """For a shell, which must get the very same word from what `line` prints."""
+    if not _IN_A_LINE.search(word):
+        return shlex.quote(word)
+    escaped = word.replace("\\", "\\\\").replace("'", "\\'")
+    return f"$'{_IN_A_LINE.sub(_as_bytes, escaped)}'"
+
+
+def _as_bytes(match: re.Match[str]) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors="replace"))
 
 
 def _spelled(match: re.Match[str]) -> str:

@@ -1,7 +1,6 @@
 """Finds the app that a command is about, and spells the commands that can follow."""
 
 import os
-import shlex
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from ...jobs.errors import OnceproofError, SetupError
 from ...jobs.text import describe
 from ..names import APP_ATTRIBUTE
 from .failures import BadUsage
+from .harmless import quoted
 
 if TYPE_CHECKING:
     from ..onceproof import Onceproof
@@ -25,6 +25,10 @@ class Target:
         self._root = context.find_root()
         self._name = self._root.params.get("app")
         self._under_celery = hasattr(self._root.obj, "app")
+
+    @property
+    def is_named(self) -> bool:
+        return bool(self._name)
 
     @cached_property
     def app(self) -> Any:
@@ -72,7 +76,7 @@ class Target:
         start = ["celery", *named, "onceproof"] if self._under_celery else ["onceproof", *named]
         first = next((at for at, word in enumerate(words) if word.startswith("-")), len(words))
         guarded = ["--", *words[first:]] if words[first:] else []
-        parts = (shlex.join([*start, *words[:first]]), options, shlex.join(guarded))
+        parts = (*map(quoted, [*start, *words[:first]]), options, *map(quoted, guarded))
         return " ".join(part for part in parts if part)
 
 

@@ -1,0 +1,151 @@
+"""A change to one operation or to many: the preview, the question, the work and the tally."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import click
+
+from ...jobs.errors import InvalidCall, NotFound, StaleDecision
+from ...jobs.operations.snapshot import Operation
+from ...jobs.phrases import counted
+from ...jobs.redaction import redact
+from ...models.states import State
+from . import consent, options, screen
+from .failures import BadUsage
+from .selection import Selection, in_bulk
+from .target import Target, current_target
+
+_SHOWN = 10
+
+change_options = options.together(
+    in_bulk, options.by, options.yes, options.dry_run, options.json_flag
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    action: str
+    states: Sequence[State]  # what it applies to
+    intent: str  # what will be done to {them}
+    outcome: str  # what was done to {them}
+    # Gets the operation as it was previewed, and returns its new state.
+    apply: Callable[[Target, Operation], State]
+    caution: str | None = None
+    always_asks: bool = False
+    with_steps: bool = False
+
+
+@dataclass
+class Tally:
+    changed: dict[str, str] = field(default_factory=dict)  # the state now, by key
+    refused: dict[str, str] = field(default_factory=dict)  # why, by key
+
+
+def carry_out(
+    change: Change, selection: Selection, *, yes: bool, dry_run: bool, as_json: bool
+) -> None:
+    if selection.keys_from == "-" and not (yes or dry_run):
+        raise BadUsage("Standard input holds the keys, so pass --dry-run or --yes.")
+    target, tally = current_target(), Tally()
+    found = selection.find(target, change.states, with_steps=change.with_steps)
+    chosen = _fitting(change, selection, found, tally)
+    asks = change.always_asks or selection.is_bulk
+    if chosen and (asks or dry_run):
+        _preview(change, chosen, len(tally.refused), is_whole=dry_run, err=as_json)
+    try:
+        if not chosen:
+            screen.hint(f"Nothing to {change.action}: none is {' or '.join(change.states)}.")
+        elif consent.is_given("Go on?", yes=yes or not asks, dry_run=dry_run):
+            _apply(change, target, chosen, tally, is_bulk=selection.is_bulk)
+    finally:  # also after Ctrl-C or an outage, to say how far it got
+        if not as_json:
+            _report(change, tally)
+        elif tally.changed or sys.exception() is None:
+            screen.as_json(_shape(change, chosen, tally, dry_run))
+    if tally.refused:
+        raise click.exceptions.Exit(1)
+
+
+def _fitting(
+    change: Change, selection: Selection, found: list[Operation], tally: Tally
+) -> list[Operation]:
+    for each in found:
+        if each.state not in change.states:
+            needed = " or ".join(change.states)
+            reason = f"{each.key!r} is {each.state}, and {change.action} is only for {needed}."
+            if not selection.is_bulk:
+                raise StaleDecision(reason)
+            tally.refused[each.key] = reason
+    chosen = [each for each in found if each.key not in tally.refused]
+    # A parent goes on by itself when its steps are settled.
+    stems = {each.key[:at]: each for each in chosen for at in _marks(each.key)}
+    return [
+        each
+        for each in chosen
+        if not (change.with_steps and each.key in stems and stems[each.key].task_id == each.task_id)
+    ]
+
+
+def _marks(key: str) -> list[int]:
+    return [at for at, character in enumerate(key) if character == "#"]
+
+
+def _preview(
+    change: Change, chosen: list[Operation], skipped: int, *, is_whole: bool, err: bool
+) -> None:
+    screen.say(change.intent.format(them=counted(len(chosen), "operation")), ":", err=err)
+    shown = chosen if is_whole else chosen[:_SHOWN]
+    rows = [(it.key, it.task, screen.state(it.state), redact(it.error or "")) for it in shown]
+    screen.table(rows, indent="  ", err=err)
+    if len(shown) < len(chosen):
+        screen.say(f"  and {len(chosen) - len(shown):,} more; --dry-run lists all.", err=err)
+    if len(chosen) > _SHOWN:
+        tasks = Counter(each.task for each in chosen).most_common()
+        screen.say("By task: ", ", ".join(f"{name} {n:,}" for name, n in tasks), err=err)
+    if skipped:
+        screen.say(f"{skipped:,} more are in another state, and will be left alone.", err=err)
+    if change.caution:
+        screen.say(screen.styled(change.caution, fg="yellow"), err=err)
+
+
+def _apply(
+    change: Change, target: Target, chosen: list[Operation], tally: Tally, *, is_bulk: bool
+) -> None:
+    with screen.progress(change.action, len(chosen)) as advance:
+        for each in chosen:
+            try:
+                tally.changed[each.key] = change.apply(target, each)
+            except (StaleDecision, InvalidCall, NotFound) as refusal:
+                if not is_bulk:
+                    raise
+                tally.refused[each.key] = str(refusal)
+            advance()
+
+
+def _report(change: Change, tally: Tally) -> None:
+    states = Counter(tally.changed.values()).most_common()
+    if len(tally.changed) == 1:
+        them = repr(next(iter(tally.changed)))
+        screen.say(change.outcome.format(them=them), ". It is ", screen.state(states[0][0]), ".")
+    elif states:
+        them = counted(len(tally.changed), "operation")
+        now = ", ".join(f"{number:,} {state}" for state, number in states)
+        screen.say(change.outcome.format(them=them), f". Now: {now}.")
+    if tally.refused:
+        screen.hint(f"Left alone: {counted(len(tally.refused), 'operation')}.")
+        for reason in list(tally.refused.values())[:_SHOWN]:
+            screen.hint(f"  {reason}")
+        if len(tally.refused) > _SHOWN:
+            screen.hint(f"  and {len(tally.refused) - _SHOWN:,} more; --json lists all.")
+
+
+def _shape(change: Change, chosen: list[Operation], tally: Tally, dry_run: bool) -> object:
+    return {
+        "action": change.action,
+        "dry_run": dry_run,
+        "selected": [each.key for each in chosen],
+        "changed": [{"key": key, "state": state} for key, state in tally.changed.items()],
+        "refused": [{"key": key, "reason": reason} for key, reason in tally.refused.items()],
+    }

@@ -32,6 +32,7 @@ class Child:
     ) -> None:
         self.name = name
         self.log = log
+        log.touch(mode=0o600)
         with log.open("ab") as output:
             self._log_start = output.tell()
             self._process = subprocess.Popen(

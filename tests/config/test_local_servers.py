@@ -53,7 +53,7 @@ def test_other_users_can_read_no_password(postgres_server, redis_server):
     for server in (postgres_server, redis_server):
         assert server.password not in listing
         assert server.folder.stat().st_mode & 0o066 == 0
-        for path in set(server.folder.iterdir()) - {server.log_file}:
+        for path in server.folder.iterdir():
             assert path.stat().st_mode & 0o077 == 0, path
         assert server.password not in server.log_file.read_text()
 

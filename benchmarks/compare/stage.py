@@ -101,7 +101,7 @@ class Stage:
         self.wait_until_idle()
 
     def wait_until_idle(self):
-        """Until the workers each use under a sixth of a core, so the slowest has finished starting."""
+        """Until each uses under a sixth of a core, so that the slowest has finished starting."""
         deadline = time.monotonic() + 30
         while time.monotonic() < deadline:
             before = self.cpu_seconds()

@@ -13,10 +13,12 @@ from ..jobs.errors import Unavailable
 from ..jobs.text import describe
 from ..models.outbox import Message, Outgoing
 from . import envelope
+from .lease_store import with_timeouts
 from .parcels import Packer, Parcel
 from .serialisation import KombuCodec
 
 _TIMEOUT = 5.0
+_DECLARED_OTHERWISE = 406  # AMQP's PRECONDITION_FAILED
 _OUTAGES = (
     OSError,
     OperationalError,
@@ -34,6 +36,7 @@ class KombuBroker:
         self._epoch_key = epoch_key
         self._packer = Packer(app, codec)
         self._producer: Any = None
+        self._foreign_queues: set[str | None] = set()
 
     def publish(self, batch: Sequence[Outgoing]) -> dict[int, str | Exception | None]:
         fates: dict[int, str | Exception | None] = {}
@@ -53,6 +56,10 @@ class KombuBroker:
         all_went = len(parcels) > 1 and self._send(parcels) is None
         for parcel in parcels:
             refusal = None if all_went else self._send([parcel])
+            if getattr(refusal, "reply_code", None) == _DECLARED_OTHERWISE:
+                # Another app's queue, whose arguments only that app and the sender know.
+                self._foreign_queues.add(parcel.queue)
+                refusal = self._send([parcel])
             fates.update(dict.fromkeys(parcel.ids, refusal or parcel.queue))
         return fates
 
@@ -104,14 +111,10 @@ class KombuBroker:
 
     def _connection(self) -> Any:
         options = {
-            **self._app.conf.broker_transport_options,
+            **with_timeouts(self._app.conf.broker_transport_options, _TIMEOUT),
             "confirm_publish": True,
-            "socket_timeout": _TIMEOUT,
-            "socket_connect_timeout": _TIMEOUT,
             "read_timeout": _TIMEOUT,
             "write_timeout": _TIMEOUT,
-            "retry_on_timeout": False,
-            "max_retries": 0,
         }
         return self._app.connection_for_write(transport_options=options, heartbeat=0)
 
@@ -121,6 +124,8 @@ class KombuBroker:
                 in_one_write = getattr(producer, "batch", None) if len(parcels) > 1 else None
                 with in_one_write() if in_one_write else nullcontext():
                     for parcel in parcels:
+                        if parcel.queue in self._foreign_queues:
+                            parcel.options["declare"] = []
                         producer.publish(parcel.body, **parcel.options)
         except Unavailable:
             raise

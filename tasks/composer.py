@@ -21,7 +21,7 @@ from . import envelope, routes
 from .once_task import OnceTask
 from .serialisation import NO_FOLLOWERS, KombuCodec, dump, with_models_dumped
 
-_PROPERTIES = ("priority", "delivery_mode", "compression")
+_PROPERTIES = ("priority", "delivery_mode", "compression", "message_id", "app_id")
 _HEADER_OPTIONS = (
     "group_id",
     "group_index",
@@ -114,7 +114,11 @@ class Composer:
         route = None
         if delivery.get("routing_key") or delivery.get("exchange"):
             route = delivery.get("exchange") or "", delivery.get("routing_key") or ""
-        properties = {"priority": delivery.get("priority") or None, "reply_to": request.reply_to}
+        properties = {
+            "priority": delivery.get("priority") or None,
+            "reply_to": request.reply_to,
+            "compression": request.__dict__.get("compression"),
+        }
         sealed = envelope.seal(
             request.id,
             {**(request.headers or {}), **headers},

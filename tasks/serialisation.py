@@ -15,6 +15,8 @@ from ..models.payload import Payload
 
 NO_FOLLOWERS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
 
+_PICKLE = "application/x-python-serialize"
+
 simplify = JSONEncoder().default
 
 
@@ -79,6 +81,8 @@ class KombuCodec:
         if is_plain:
             return body, list(args), dict(kwargs)
         data, content_type, encoding = body.unpack()
+        if content_type == _PICKLE and content_type not in (self._accepted or ()):
+            return body, list(args), dict(kwargs)  # for workers whose app accepts it
         try:
             # Not `load`: these bytes were written a moment ago, by this process.
             args, kwargs, _ = serialization.loads(

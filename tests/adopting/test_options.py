@@ -1,0 +1,161 @@
+"""A message that went through the outbox is the one that Celery itself would have sent."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from celery import Celery
+from kombu import Queue
+
+from onceproof import Onceproof
+
+QUEUES = ("usual", "urgent", "reports", "elsewhere")
+# These name the sender or the operation.
+DIFFERENT = {"origin", "operation_key", "onceproof_recorded", "argsrepr", "kwargsrepr"}
+TOMORROW = datetime.now(UTC) + timedelta(days=1)
+
+
+@pytest.fixture(scope="module")
+def routed(module_sandbox):
+    return module_sandbox.load("apps.routed")
+
+
+@pytest.fixture(scope="module")
+def relay(routed):
+    broker, relay = routed.once._runtime.new_relay("test")
+    yield relay
+    broker.close()
+
+
+def in_the_broker(app):
+    found = []
+    with app.connection() as connection:
+        for name in QUEUES:
+            while message := Queue(name)(connection).get(no_ack=True, accept=["json", "msgpack"]):
+                found.append(
+                    {
+                        "queue": name,
+                        "body": message.decode(),
+                        "content_type": message.content_type,
+                        "route": [message.delivery_info[k] for k in ("exchange", "routing_key")],
+                        **{k: message.properties.get(k) for k in ("priority", "correlation_id")},
+                        **{k: message.properties.get(k) for k in ("delivery_mode", "message_id")},
+                        **{k: v for k, v in message.headers.items() if k not in DIFFERENT},
+                    }
+                )
+    return found
+
+
+CASES = {
+    "nothing": ("probe", {}),
+    "task_routes": ("by_route", {}),
+    "a topic exchange": ("by_topic", {}),
+    "the task's options": ("by_options", {}),
+    "the call's options over the task's": ("by_options", {"queue": "usual", "priority": 0}),
+    "the call's queue over the route": ("by_route", {"queue": "usual"}),
+    "a queue that is not declared": ("probe", {"queue": "elsewhere"}),
+    "a routing key": ("probe", {"queue": "reports", "routing_key": "report.weekly"}),
+    "priority": ("probe", {"priority": 9}),
+    "headers": ("probe", {"headers": {"tenant": "Zoë", "baggage": {"a": [1]}}}),
+    "properties": ("probe", {"delivery_mode": 1, "message_id": "m1"}),
+    "serialiser": ("probe", {"serializer": "msgpack"}),
+    "compression": ("probe", {"compression": "bzip2"}),
+    "time limits": ("probe", {"time_limit": 9, "soft_time_limit": 8}),
+    "expires": ("probe", {"expires": TOMORROW}),
+    "ignore_result": ("probe", {"ignore_result": True}),
+    "shadow": ("probe", {"shadow": "another name"}),
+    "links": ("probe", {"link": {"task": "after"}, "link_error": [{"task": "sorry"}]}),
+    "stamps": ("probe", {"stamped_headers": ["batch"], "batch": "b7"}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("way", ["enqueue", "publish"])
+def test_the_outbox_changes_nothing_in_a_message(routed, relay, way, case):
+    task, options = CASES[case]
+    signature = getattr(routed, task).s(f"{way} {case}").set(task_id=f"{way} {case}", **options)
+    signature.apply_async()
+    [expected] = in_the_broker(routed.app)
+    getattr(routed.once, way)(signature)
+    assert relay.run_once() == 1
+    assert in_the_broker(routed.app) == [expected]
+
+
+def test_a_tracer_adds_its_header_where_the_call_is_made(routed, relay):
+    routed.once.enqueue(routed.probe.s("before tracing"))
+    routed.tracing("00-sender-01")
+    try:
+        routed.once.enqueue(routed.probe.s("traced"))
+        routed.trace.set("00-relay-01")
+        relay.run_once()
+    finally:
+        routed.stop_tracing()
+    assert [m.get("traceparent") for m in in_the_broker(routed.app)] == [None, "00-sender-01"]
+
+
+@pytest.mark.parametrize(
+    "timing", [{"countdown": 86_400}, {"eta": TOMORROW}, {"eta": TOMORROW.isoformat()}]
+)
+def test_a_delayed_message_waits_in_postgres(routed, relay, module_sandbox, timing):
+    operation = routed.once.enqueue(routed.probe.s(repr(timing)).set(**timing))
+    assert relay.run_once() == 0
+    [(due,)] = module_sandbox.sql("SELECT since FROM {schema}.outbox WHERE key = %s", [operation.key])
+    assert abs(due - TOMORROW) < timedelta(hours=1)
+
+
+def stranger(sandbox, **conf):
+    """A sender that has none of the tasks' code."""
+    app = Celery(set_as_current=False)
+    app.conf.update(conf)
+    return Onceproof(app, database_url=sandbox.database_url, schema=sandbox.schema)
+
+
+@pytest.mark.parametrize(
+    ("task", "queue", "priority"),
+    [("by_route", "urgent", 6), ("by_options", "urgent", 3), ("by_topic", "reports", 0)],
+)
+def test_a_sender_without_the_code_gets_the_workers_routes(
+    routed, relay, module_sandbox, task, queue, priority
+):
+    sender = stranger(module_sandbox)
+    sender.enqueue(sender.app.signature(f"apps.routed.{task}", ("x",)), key=f"python {task}")
+    module_sandbox.sql("SELECT {schema}.enqueue(%s, %s, '[1]')", [f"apps.routed.{task}", task])
+    assert relay.run_once() == 2
+    assert [(m["queue"], m["priority"]) for m in in_the_broker(routed.app)] == [(queue, priority)] * 2
+
+
+def test_a_router_function_sees_the_arguments(routed, relay, module_sandbox):
+    def by_first_argument(name, args, kwargs, options, task=None):
+        return {"queue": args[0]}
+
+    sender = stranger(module_sandbox, task_routes=[by_first_argument])
+    for queue in ("urgent", "elsewhere"):
+        sender.enqueue(sender.app.signature("any", (queue,)), key=f"to {queue}")
+    relay.run_once()
+    assert [m["queue"] for m in in_the_broker(routed.app)] == ["urgent", "elsewhere"]
+
+
+unpickled = []
+
+
+def mark(name):
+    unpickled.append(name)
+    return name
+
+
+class Marker:
+    def __reduce__(self):
+        return mark, ("loaded",)
+
+
+def test_nothing_is_unpickled_unless_the_app_accepts_pickle(routed, relay, module_sandbox):
+    once = routed.once
+    signature = routed.probe.s("pickled", blob=Marker()).set(serializer="pickle", queue="pickles")
+    once.enqueue(signature)
+    once.enqueue(signature)
+    relay.run_once()
+    assert "onceproof_omitted" in once.operations.get("probe:pickled").kwargs
+    once.operations.list()
+    assert unpickled == []
+
+    trusting = stranger(module_sandbox, accept_content=["pickle"])
+    assert trusting.operations.get("probe:pickled").kwargs == {"blob": "loaded"}

@@ -17,8 +17,8 @@ from ..jobs.operations.definition import Definition
 from ..jobs.operations.policy import Effect
 from . import django_project
 from .envelope import KEY_HEADER
-from .names import APP_ATTRIBUTE
-from .serialisation import NO_FOLLOWERS, simplify, with_models_dumped
+from .names import APP_ATTRIBUTE, NOTES_PROPERTY
+from .serialisation import NO_FOLLOWERS, serializer_for, simplify, with_models_dumped
 
 if TYPE_CHECKING:
     from .onceproof import Onceproof
@@ -149,10 +149,19 @@ class OnceTask(Supervised):
         retry.countdown, retry.cause = max(0.0, float(countdown or 0)), exc
         given = {"args": args, "kwargs": kwargs, **options}
         retry.changes = {name: value for name, value in given.items() if value is not None}
+        if retry.changes:  # the message is written anew
+            retry.changes = {**self._encoding_of(request), **retry.changes}
         if throw:
             raise retry
         request._onceproof_call.unthrown_retry = retry
         return retry
+
+    def _encoding_of(self, request: Any) -> dict[str, Any]:
+        notes = (request.properties or {}).get(NOTES_PROPERTY, {})
+        return {
+            "serializer": serializer_for(notes.get("content_type"), self.serializer),
+            "compression": getattr(request, "compression", None),
+        }
 
     def replace(self, sig: Any) -> NoReturn:
         raise SetupError(

@@ -93,7 +93,9 @@ def main():
     parser.add_argument("--tests", nargs=argparse.REMAINDER, help="other arguments for pytest")
     given = parser.parse_args()
     if unknown := set(given.cells) - CELLS.keys():
-        parser.error(f"there is no cell {', '.join(sorted(unknown))}. Choose from {', '.join(CELLS)}")
+        parser.error(
+            f"there is no cell {', '.join(sorted(unknown))}. Choose from {', '.join(CELLS)}"
+        )
     tests = given.tests or ["-q", *(QUICK if given.quick else FULL)]
     results = {name: run(name, tests) for name in given.cells or CELLS}
     for name, (passed, what) in results.items():

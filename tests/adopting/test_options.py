@@ -13,6 +13,8 @@ QUEUES = ("usual", "urgent", "reports", "elsewhere")
 DIFFERENT = {"origin", "operation_key", "onceproof_recorded", "argsrepr", "kwargsrepr"}
 TOMORROW = datetime.now(UTC) + timedelta(days=1)
 
+pytestmark = pytest.mark.filterwarnings("ignore::celery.exceptions.CDeprecationWarning")
+
 
 @pytest.fixture(scope="module")
 def routed(module_sandbox):
@@ -98,7 +100,9 @@ def test_a_tracer_adds_its_header_where_the_call_is_made(routed, relay):
 def test_a_delayed_message_waits_in_postgres(routed, relay, module_sandbox, timing):
     operation = routed.once.enqueue(routed.probe.s(repr(timing)).set(**timing))
     assert relay.run_once() == 0
-    [(due,)] = module_sandbox.sql("SELECT since FROM {schema}.outbox WHERE key = %s", [operation.key])
+    [(due,)] = module_sandbox.sql(
+        "SELECT since FROM {schema}.outbox WHERE key = %s", [operation.key]
+    )
     assert abs(due - TOMORROW) < timedelta(hours=1)
 
 
@@ -120,7 +124,9 @@ def test_a_sender_without_the_code_gets_the_workers_routes(
     sender.enqueue(sender.app.signature(f"apps.routed.{task}", ("x",)), key=f"python {task}")
     module_sandbox.sql("SELECT {schema}.enqueue(%s, %s, '[1]')", [f"apps.routed.{task}", task])
     assert relay.run_once() == 2
-    assert [(m["queue"], m["priority"]) for m in in_the_broker(routed.app)] == [(queue, priority)] * 2
+    assert [(m["queue"], m["priority"]) for m in in_the_broker(routed.app)] == [
+        (queue, priority)
+    ] * 2
 
 
 def test_a_router_function_sees_the_arguments(routed, relay, module_sandbox):

@@ -27,6 +27,8 @@ SEEN = {
     "in_app_context": True,
 }
 
+pytestmark = pytest.mark.filterwarnings("ignore::celery.exceptions.CDeprecationWarning")
+
 
 @pytest.fixture(scope="module")
 def routed(module_sandbox):

@@ -164,7 +164,9 @@ def test_a_bad_key_is_refused(enqueue, key):
 
 
 @settings(max_examples=25)
-@given(depth=st.integers(98, 102), size=st.integers(2**20 - 230, 2**20 - 200), by_name=st.booleans())
+@given(
+    depth=st.integers(98, 102), size=st.integers(2**20 - 230, 2**20 - 200), by_name=st.booleans()
+)
 def test_its_limits_are_pythons(orders, enqueue, depth, size, by_name):
     value = "x" * size
     for _ in range(depth):

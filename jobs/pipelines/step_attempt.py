@@ -50,7 +50,8 @@ class StepAttempt:
         call = self._call
         found = persistently(partial(runs.read, self._database, call.run_id), call.key)
         if found is None or not self._is_owed(*found):
-            if self._has_effect:
+            # After an attempt that may have had its effect, a receipt would claim too much.
+            if self._has_effect and self._attempt > 1:
                 raise NotApplied("its run has ended", retry=False)
             return {"skipped": "its run has ended"}
         run, todo = found
@@ -85,7 +86,7 @@ class StepAttempt:
     def _perform(self, run: RunRecord, todo: TodoRecord) -> Findings | None:
         runner, order = self._pipeline.runner, self._order(run, todo)
         if self._role is Role.PREPARE:
-            return runner.prepare(replace(order, is_retry=False))
+            return runner.prepare(order)
         if self._role is Role.PLANNER:
             findings = runner.plan(order)
             if findings.succeeded and is_placeholder(findings.plan or ""):

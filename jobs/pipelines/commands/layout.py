@@ -4,7 +4,7 @@ import configparser
 import json
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from pathspec import GitIgnoreSpec
@@ -25,6 +25,7 @@ USUAL_TESTS = (
     *(".mocharc*", "karma.conf.*", "playwright.config.*", "ava.config.*"),
     *("phpunit.xml*", ".rspec", "nextest.toml", "*.runsettings"),
 )
+_INTERPRETER = re.compile(r"(?:ba|da|z)?sh|python[\d.]*|node|ruby|perl|php")
 _OUTCOME_HOOK = re.compile(
     r"\bpytest_(?:runtest_(?:makereport|logreport|protocol|call)|pyfunc_call|runtestloop)\b"
 )
@@ -35,7 +36,8 @@ class Layout:
 
     def __init__(self, git: Git, spec: CommandPipeline) -> None:
         self._git, self._is_default = git, spec.tests is None
-        self._tests = GitIgnoreSpec.from_lines(USUAL_TESTS if spec.tests is None else spec.tests)
+        usual = [*USUAL_TESTS, *_scripts(spec.verifier)]
+        self._tests = GitIgnoreSpec.from_lines(usual if spec.tests is None else spec.tests)
         self._protected = GitIgnoreSpec.from_lines(spec.protect)
 
     def change(self, entry: Entry) -> Change:
@@ -70,6 +72,17 @@ class Layout:
             for blob in (entry.old_blob, entry.new_blob)
         )
         return bool(new - old)
+
+
+def _scripts(verifier: Sequence[str]) -> Iterator[str]:
+    """Patterns for the repository's own scripts that the verifier's command runs."""
+    words = re.findall(r"[\w./-]+", " ".join(verifier))
+    for before, word in zip(["sh", *words], words, strict=False):
+        if word == "make":
+            yield "/Makefile"
+        is_run = _INTERPRETER.fullmatch(PurePosixPath(before).name) and "." in word
+        if is_run or word.endswith(".sh") or (word.startswith("./") and before in ("sh", "-c")):
+            yield "/" + word.removeprefix("./")
 
 
 def _of_pyproject(text: str) -> object:

@@ -1,9 +1,11 @@
 """This host's copy of a pipeline's repository, and all traffic with the original."""
 
 import hashlib
+import os
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...redaction import Redactor
@@ -63,14 +65,19 @@ class Mirror:
         `git worktree` would also share refs, hooks and configuration, through which a worker
         could reach the checkouts that verify it.
         """
-        identity = ("-c", f"user.name={NAME}", "-c", f"user.email={EMAIL}")
-        clone = ("git", "clone", "--quiet", "--shared", "--no-checkout", "--template=", *identity)
-        with locked(self.git.folder, self._timeout, self._should_stop):
-            call([*clone, "--", str(self.git.folder), str(folder)], folder.parent)
-        git = Git(folder)
-        (git.directory / "info").mkdir(exist_ok=True)
+        call(["git", "init", "--quiet", "--template=", str(folder)], folder.parent)
+        git, mirror = Git(folder), self.git.directory
+        _append(git.directory / "objects/info/alternates", str(mirror / "objects"))
+        _append(git.directory / "config", f"[user]\n\tname = {NAME}\n\temail = {EMAIL}")
         # Merely running the tests must not count as a change.
-        (git.directory / "info" / "exclude").write_text("__pycache__/\n")
+        _append(git.directory / "info/exclude", "__pycache__/")
+        with suppress(FileNotFoundError):
+            shutil.copy(mirror / "shallow", git.directory)
+        # Builds often take their version from a tag.
+        if tags := self.git(
+            "for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags"
+        ):
+            git("update-ref", "--stdin", stdin=f"{tags}\n")
         git("checkout", "--quiet", *(["-B", branch] if branch else ["--detach"]), commit)
         return git
 
@@ -109,3 +116,9 @@ class Mirror:
                 break
             time.sleep(pause)
         raise GitError(f"git {arguments[0]} {ending.complaint}: {last_words(output.ending())}")
+
+
+def _append(file: Path, line: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("ab") as stream:
+        stream.write(os.fsencode(f"{line}\n"))

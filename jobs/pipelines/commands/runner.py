@@ -43,8 +43,10 @@ class CommandRunner:
             base = order.base_commit or self._mirror(order).pin(self._spec.base)
         except (GitError, OSError) as error:
             raise CannotStart(f"{self._spec.base} cannot be had from `repo`: {error}") from None
-        with self._worktree(replace(order, base_commit=base)) as (worktree, _):
-            return Findings(exit_status=0, branch=worktree.branch, base_commit=base)
+        # Only the step that needs the worktree makes it, so a backlog takes no room.
+        worktree = Worktree(self._workspace, order.assignment.todo.id)
+        worktree.check()
+        return Findings(exit_status=0, branch=worktree.branch, base_commit=base)
 
     def plan(self, order: Order) -> Findings:
         launcher = Launcher(self._spec, self._workspace, order)
@@ -147,7 +149,7 @@ class CommandRunner:
             try:
                 earlier_work = [f"refs/heads/{worktree.branch}"] if order.start_commit else []
                 mirror.obtain(start, *earlier_work, self._spec.base)
-                worktree.open(mirror, start)
+                worktree.open(mirror, start, self._spec.base, _pinned(order))
                 if order.is_retry:
                     worktree.reset(start)
             except (GitError, OSError) as error:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
-from ..evidence import Findings, Outcome, Role, Tree, Trial, merge
+from ..evidence import FAILURES, Findings, Outcome, Result, Role, Tree, Trial, merge
 from ..reports.errors import BadReport
 from ..reports.reader import read_report
 from ..runner import Order
@@ -15,6 +15,8 @@ from .launcher import Launcher
 from .layout import Layout
 from .mirror import Mirror
 from .workspace import Workspace
+
+_DETAILS_KEPT = 1000
 
 
 class Trials:
@@ -100,12 +102,20 @@ class Trials:
         after = _altered(checkout, commit) if tree is Tree.HEAD else {}
         changed = sorted(path for path in before | after if before.get(path) != after.get(path))
         altered = f"changed the work after it was recorded: {listing(changed)}" if changed else None
-        return Trial(tree, ending.status, merge(results), commit, altered)
+        return Trial(tree, ending.status, _without_bulk(merge(results)), commit, altered)
 
     def _hint(self, report: Path) -> str:
         if report.exists() or any("{report}" in word for word in self._spec.verifier):
             return ""
         return " (its command has no {report}, the path to write to)"
+
+
+def _without_bulk(results: tuple[Result, ...]) -> tuple[Result, ...]:
+    """Every outcome, but the details of only so many, failures first."""
+    detailed = [result for result in results if result.detail]
+    detailed.sort(key=lambda result: result.outcome not in FAILURES)
+    dropped = {result.id for result in detailed[_DETAILS_KEPT:]}
+    return tuple(each._replace(detail="") if each.id in dropped else each for each in results)
 
 
 def _altered(checkout: Git, commit: str) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """A todo's own checkout, in which its planner and its worker run."""
 
+import shlex
 import shutil
 from contextlib import suppress
 
@@ -20,19 +21,26 @@ class Worktree:
         self.unpushed = self.git.directory / "onceproof-unpushed"
         self._workspace, self._todo_id = workspace, todo_id
 
-    def open(self, mirror: Mirror, commit: str) -> None:
+    def check(self) -> None:
+        """Stops unless the worktree, if this host has it, is as the record says."""
+        if self.folder.exists() and (fault := self.wrong_branch()):
+            raise CannotStart(
+                f"{fault}. Nothing was run or deleted. To go on: "
+                f"git -C {shlex.quote(str(self.folder))} switch {self.branch}"
+            )
+
+    def open(self, mirror: Mirror, commit: str, base: str, base_commit: str) -> None:
         """Returns to the worktree, or makes it at `commit` if this host has none."""
+        self.check()
         if self.folder.exists():
-            if fault := self.wrong_branch():
-                raise CannotStart(
-                    f"{fault}. Nothing was run or deleted. To go on: "
-                    f"git -C {self.folder} switch {self.branch}"
-                )
             return
         # It appears whole or not at all, whenever this process dies.
         draft = self.folder.with_suffix(".new")
         remove(draft)
-        mirror.check_out(draft, commit, self.branch)
+        git = mirror.check_out(draft, commit, self.branch)
+        if base != base_commit:
+            # For a worker's `git diff main`. Git refuses names such as HEAD, which is harmless.
+            git.answer("branch", base, base_commit)
         draft.rename(self.folder)
 
     def wrong_branch(self) -> str | None:

@@ -39,7 +39,7 @@ class Namer:
         suite = suites[-1] if suites else {}
         detail = bounded_detail(case.detail)
 
-        if case.outcome in FAILURES and (place := _unloaded(group, name, detail, suite)):
+        if case.outcome in FAILURES and (place := self._unloaded(group, name, detail, suite)):
             place = bounded_id(self._module(self._relative(place))[0] or self._relative(place))
             return Result(place, case.outcome, detail, place, load_failure=True)
 
@@ -51,6 +51,29 @@ class Namer:
             file = self._relative(suite["name"])
         test = bounded_id(f"{group}::{name}" if group else name)
         return Result(test, case.outcome, detail, bounded_id(file or group))
+
+    def _unloaded(self, group: str, name: str, detail: str, suite: Mapping[str, str]) -> str | None:
+        """The file, module or package that failed to load, if this is how a runner says so."""
+        if detail == "collection failure":  # pytest
+            return f"{group}.{name}" if group else name
+        if group.endswith("loader._FailedTest"):  # unittest
+            return name
+        if group.startswith("Test suite failed to run"):  # Jest
+            return name.removeprefix("Test suite failed to run").strip()
+        if group in (name, *_NO_CLASS) and self._is_source_file(name):  # Vitest, Node
+            return name
+        if name in ("[build failed]", "[setup failed]"):  # go-junit-report
+            return group
+        if name == "TestMain" and "[build failed]" in detail:  # gotestsum
+            return suite.get("name")
+        return None
+
+    def _is_source_file(self, name: str) -> bool:
+        """A test's title may end in a file's name too."""
+        return bool(SOURCE_FILE.search(name[-8:])) and (" " not in name or self._exists(name))
+
+    def _exists(self, file: str) -> bool:
+        return os.path.isfile(f"{self._root}/{file}")  # noqa: PTH113 - it never raises
 
     def _relative(self, text: str) -> str:
         for prefix in self._prefixes:
@@ -66,7 +89,7 @@ class Namer:
             parts = group.split(".")
             for length in range(min(len(parts), 20), 0, -1):
                 file = "/".join(parts[:length]) + ".py"
-                if os.path.isfile(f"{self._root}/{file}"):  # noqa: PTH113 - it never raises
+                if self._exists(file):
                     self._modules[group] = file, "::".join([file, *parts[length:]])
                     break
         return self._modules[group]
@@ -87,20 +110,3 @@ def bounded_detail(text: str) -> str:
 def _whole_words(text: str, limit: int) -> str:
     """Cuts at a space, since half of a secret would no longer be recognised as one."""
     return text[:limit].rpartition(" ")[0] or text[: limit // 10].rpartition("[")[0]
-
-
-def _unloaded(group: str, name: str, detail: str, suite: Mapping[str, str]) -> str | None:
-    """The file, module or package that failed to load, if this is how a runner says so."""
-    if detail == "collection failure":  # pytest
-        return f"{group}.{name}" if group else name
-    if group.endswith("loader._FailedTest"):  # unittest
-        return name
-    if group.startswith("Test suite failed to run"):  # Jest
-        return name.removeprefix("Test suite failed to run").strip()
-    if SOURCE_FILE.search(name[-8:]) and group in (name, *_NO_CLASS):  # Vitest, Node
-        return name
-    if name in ("[build failed]", "[setup failed]"):  # go-junit-report
-        return group
-    if name == "TestMain" and "[build failed]" in detail:  # gotestsum
-        return suite.get("name")
-    return None

@@ -92,6 +92,11 @@ def test_a_file_that_fails_to_load_is_recognised(read, element, place):
     assert (result.load_failure, result.place) == (True, place)
 
 
+def test_a_failing_test_whose_title_ends_like_a_file_keeps_its_id(read):
+    [result] = read(suite(case("parses a.js", "<failure/>", "test")))
+    assert (result.id, result.load_failure) == ("s::parses a.js", False)
+
+
 @pytest.mark.parametrize(
     ("mark", "codec", "declared"),
     [

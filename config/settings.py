@@ -48,6 +48,7 @@ class Settings(BaseModel):
     pipeline_file: Path | None = None
     workspace: Path | None = None
     prune_after: Annotated[Seconds, Field(le=_CENTURY)] | None = None
+    flower_unauthenticated_changes: bool = False
     max_argument_bytes: Count = 2**20
     max_argument_depth: Annotated[Count, Field(le=200)] = 100
     max_result_bytes: Count = 2**20

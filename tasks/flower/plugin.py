@@ -1,13 +1,70 @@
-"""Fits Onceproof into a Flower that is about to start. Flower has no interface for plug-ins."""
+"""Fits Onceproof into a Flower that is about to start. Flower has no interface for plug-ins.
 
+Each part imports what it needs by itself, so that one which no longer fits takes no other along.
+"""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .task_rows import with_guards_word
+from ..companions import warn_of_misfit
 
 if TYPE_CHECKING:
     from ..onceproof import Onceproof
 
+_THREADS = 4
+
 
 def install(flower: Any, once: "Onceproof") -> None:
+    parts = {"task states": _show_states, "tab": _add_tab, "metrics": _add_metrics}
+    for name, add in parts.items():
+        try:
+            add(flower, once)
+        except Exception as error:
+            warn_of_misfit(name, error)
+
+
+def _show_states(flower: Any, _: "Onceproof") -> None:
+    from .task_rows import with_guards_word
+
     row = flower.events.state.Task
     row.event = with_guards_word(row.event)
+
+
+def _add_tab(flower: Any, once: "Onceproof") -> None:
+    from tornado.web import StaticFileHandler
+
+    from . import changes, pages
+    from .layout import Templates
+
+    root = f"{_prefix(flower)}/onceproof"
+    templates = Templates(flower.settings["template_path"], root)
+    templates.check()
+    # Threads of its own, so that a stalled Postgres cannot starve Flower's.
+    shared = {"once": once, "root": root, "threads": ThreadPoolExecutor(_THREADS, "onceproof")}
+    routes = [
+        (f"{re.escape(root)}{path}/?", handler, shared)
+        for path, handler in {**pages.ROUTES, **changes.ROUTES}.items()
+    ]
+    static = {"path": str(Path(__file__).with_name("static"))}
+    flower.add_handlers(
+        ".*", [*routes, (f"{re.escape(root)}/static/(.*)", StaticFileHandler, static)]
+    )
+    flower.settings["template_loader"] = templates
+
+
+def _add_metrics(flower: Any, once: "Onceproof") -> None:
+    from prometheus_client import REGISTRY
+
+    from .metrics import MetricsPage, Readings
+
+    readings = Readings(once)
+    path = f"{re.escape(_prefix(flower))}/metrics"
+    flower.add_handlers(".*", [(path, MetricsPage, {"readings": readings})])
+    REGISTRY.register(readings)
+
+
+def _prefix(flower: Any) -> str:
+    prefix = (flower.options.url_prefix or "").strip("/")
+    return f"/{prefix}" if prefix else ""

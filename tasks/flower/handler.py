@@ -1,0 +1,132 @@
+"""What every request to the tab goes through: who asks, whether they may, and off the loop."""
+
+import asyncio
+from base64 import b64decode
+from collections.abc import Callable
+from concurrent.futures import Executor
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlencode
+
+from tornado import web
+
+from flower.views import BaseHandler
+
+from ...jobs.errors import (
+    InvalidCall,
+    NotFound,
+    OnceproofError,
+    SetupError,
+    StaleDecision,
+)
+from ...jobs.redaction import redact
+from . import wording
+
+if TYPE_CHECKING:
+    from ..onceproof import Onceproof
+    from ..runtime import Runtime
+
+T = TypeVar("T")
+
+_PROBLEMS = (
+    (NotFound, 404, "Not found"),
+    (StaleDecision, 409, "That has changed"),
+    (InvalidCall, 400, "That cannot be done"),
+    (SetupError, 503, "Onceproof is not set up"),
+    (OnceproofError, 503, "Postgres is not available"),
+)
+
+
+class TabHandler(BaseHandler):
+    section = ""
+
+    def initialize(self, once: "Onceproof", root: str, threads: Executor) -> None:
+        self.once, self._root, self._threads = once, root, threads
+
+    def set_default_headers(self) -> None:
+        super().set_default_headers()
+        # Flower's open API lets any site read a page, which would give away the form's token.
+        self.clear_header("Access-Control-Allow-Origin")
+        self.set_header("Cache-Control", "no-store")
+        self.set_header(
+            "Content-Security-Policy",
+            "script-src 'self'; object-src 'none'; base-uri 'none'; frame-ancestors 'self'",
+        )
+
+    @web.authenticated
+    def prepare(self) -> None:
+        if self.request.method not in ("GET", "HEAD", "OPTIONS"):
+            # Flower asks for the token under some kinds of authentication only.
+            if self.request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+                raise web.HTTPError(403, "Changes are taken from Flower's own pages only.")
+            web.RequestHandler.check_xsrf_cookie(self)
+            if refusal := self.why_changes_are_off():
+                self.show_problem(403, "Changes are off", refusal)
+
+    def why_changes_are_off(self) -> str | None:
+        options = self.application.options
+        if getattr(options, "read_only", False):
+            return "Flower is in read-only mode."
+        if options.auth or options.basic_auth or self._allows_anyone():
+            return None
+        return (
+            "Flower has no authentication. To decide from here, start it with --basic-auth or "
+            "--auth, or set ONCEPROOF_FLOWER_UNAUTHENTICATED_CHANGES=true."
+        )
+
+    @property
+    def person(self) -> str:
+        if isinstance(self.current_user, str):
+            return self.current_user
+        if self.application.options.basic_auth:
+            credentials = b64decode(self.request.headers["Authorization"].split()[1]).decode()
+            name, colon, _ = credentials.partition(":")
+            if colon and name.strip():
+                return name
+        return f"someone at {self.request.remote_ip}"
+
+    def query(self, name: str) -> str:
+        """As it was sent: Flower's `get_argument` would escape it."""
+        return str(self.get_query_argument(name, "", strip=False))
+
+    def link(self, path: str = "", **query: object) -> str:
+        given = urlencode({name: value for name, value in query.items() if value})
+        return f"{self._root}{path}{'?' * bool(given)}{given}"
+
+    async def off_the_loop(self, work: Callable[["Runtime"], T]) -> T:
+        """Ends the request with a page that says why, if Onceproof refuses."""
+        try:
+            return await asyncio.wrap_future(self._threads.submit(lambda: work(self.once._runtime)))
+        except OnceproofError as error:
+            status, title = next(page for kind, *page in _PROBLEMS if isinstance(error, kind))
+            self.show_problem(status, title, redact(str(error)))
+            raise web.Finish from None
+
+    def show(self, template: str, **values: Any) -> None:
+        self.render(f"onceproof/{template}.html", **values)
+
+    def show_problem(self, status: int, title: str, message: str) -> None:
+        self.set_status(status)
+        self.show("problem", title=title, message=message, back=self.way_back())
+
+    def way_back(self) -> str:
+        return self.link()
+
+    def get_template_namespace(self) -> dict[str, Any]:
+        return {
+            **super().get_template_namespace(),
+            "say": wording,
+            "link": self.link,
+            "query": self.query,
+            "clock": self._clock,
+            "changes_are_off": self.why_changes_are_off(),
+        }
+
+    def _clock(self, moment: datetime) -> str:
+        return f"{moment.astimezone(self.once.app.timezone):%Y-%m-%d %H:%M:%S %Z}"
+
+    def _allows_anyone(self) -> bool:
+        try:
+            return self.once._settings.flower_unauthenticated_changes
+        except SetupError:
+            return False

@@ -1,0 +1,119 @@
+"""Onceproof's part of Flower's /metrics. That page is public, so no label holds a user's data."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from flower.views.monitor import Metrics
+
+from ...jobs.pipelines.todo import TodoState
+from ...jobs.tally import Tally
+from ...jobs.text import describe
+from ..once_task import OnceTask
+
+if TYPE_CHECKING:
+    from ..onceproof import Onceproof
+
+logger = logging.getLogger("onceproof")
+
+_FRESH_FOR = 5.0
+# Within Prometheus's default timeout, so that Flower's own metrics outlast a stalled Postgres.
+_LONGEST_WAIT = 4.0
+_COUNTED = {
+    "replays": ("operation.replayed", "Duplicates that were answered from the record."),
+    "unknowns": ("operation.outcome_unknown", "Times that an outcome became unknown."),
+    "failures": ("operation.failed", "Times that an operation ended failed."),
+    "conflicts": ("operation.conflict", "Calls refused because their key had other arguments."),
+    "late_results": ("operation.late_result", "Successes of attempts that had been replaced."),
+}
+
+
+class Readings:
+    """A Prometheus collector. It is asked on Tornado's loop, so it only hands over what it has."""
+
+    def __init__(self, once: "Onceproof") -> None:
+        self._once = once
+        tasks = once.app.tasks.items()
+        self._tally = Tally([name for name, task in tasks if isinstance(task, OnceTask)])
+        self._thread = ThreadPoolExecutor(1, "onceproof-metrics")
+        self._reading: asyncio.Future[list[Metric]] | None = None
+        self._asked_at = 0.0
+        self._latest: list[Metric] = []
+        self._problem: str | None = None
+
+    def collect(self) -> Iterable[Metric]:
+        up = _gauge("up", "Whether Postgres could be read.", bool(self._latest))
+        return [up, *self._latest]
+
+    async def refresh(self) -> None:
+        now = time.monotonic()
+        if self._reading is None or (self._reading.done() and now > self._asked_at + _FRESH_FOR):
+            self._asked_at = now
+            self._reading = asyncio.wrap_future(self._thread.submit(self._read))
+        done, _ = await asyncio.wait([self._reading], timeout=_LONGEST_WAIT)
+        self._latest = done.pop().result() if done else []
+
+    def _read(self) -> list[Metric]:
+        try:
+            metrics, self._problem = [*self._levels(), *self._counters()], None
+        except Exception as error:
+            if (problem := describe(error)) != self._problem:
+                logger.warning("Onceproof's metrics cannot be read: %s", problem)
+            metrics, self._problem = [], problem
+        return metrics
+
+    def _levels(self) -> Iterator[Metric]:
+        runtime = self._once._runtime
+        status = runtime.overview.status()
+        todos = Counter(dict.fromkeys(map(str, TodoState), 0))
+        for (_, state), number in runtime.pipelines.inspection.counts().items():
+            todos[state] += number
+        operations = {state: count.number for state, count in status.operations.items()}
+        messages = {state: count.number for state, count in status.outbox.items()}
+        ages = {"due": status.oldest_due or 0.0, "sent": status.oldest_sent or 0.0}
+        yield _by_state("operations", "Operations. Large counts are estimates.", operations)
+        yield _by_state("outbox_messages", "Messages in the outbox.", messages)
+        yield _by_state("outbox_age_seconds", "How long the oldest message has waited.", ages)
+        yield _by_state("todos", "Todos.", todos)
+        yield _gauge("open_reviews", "Reviews that wait for a person.", status.open_reviews)
+        yield _gauge("relay_live", "Whether any worker's relay is running.", status.relay_is_live)
+
+    def _counters(self) -> Iterator[Metric]:
+        tally = self._tally
+        tally.catch_up(self._once._runtime.database)
+        # Zeros too: Prometheus cannot see the first rise of a series that did not exist.
+        for name, (event_type, meaning) in _COUNTED.items():
+            counter = CounterMetricFamily(f"onceproof_{name}", meaning, labels=["task"])
+            for task in sorted(tally.tasks):
+                counter.add_metric([task], tally.by_type_and_task[event_type, task])
+            yield counter
+        verdicts = CounterMetricFamily("onceproof_verdicts", "Judged runs.", labels=["verdict"])
+        verdicts.add_metric(["passed"], tally.verdicts[True])
+        verdicts.add_metric(["failed"], tally.verdicts[False])
+        yield verdicts
+
+
+class MetricsPage(Metrics):
+    def initialize(self, readings: Readings) -> None:
+        self._readings = readings
+
+    async def get(self) -> None:
+        await self._readings.refresh()
+        await super().get()
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"onceproof_{name}", meaning, value=float(value))
+
+
+def _by_state(name: str, meaning: str, values: Mapping[str, float]) -> Metric:
+    gauge = GaugeMetricFamily(f"onceproof_{name}", meaning, labels=["state"])
+    for state, value in values.items():
+        gauge.add_metric([state], value)
+    return gauge

@@ -1,0 +1,160 @@
+"""The pages that only read."""
+
+from collections import Counter
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from ...jobs.errors import NotFound
+from ...jobs.overview import Criteria
+from ...jobs.pipelines.evidence import Role
+from ...jobs.pipelines.inspection import StepView
+from ...jobs.pipelines.todo import TodoState
+from ...models.states import State
+from . import seen
+from .handler import TabHandler
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+_PAGE = 50
+_GLIMPSE = 8
+FILTERS = ("prefix", "state", "task", "error")
+
+
+def criteria_of(handler: TabHandler) -> Criteria:
+    given: dict[str, Any] = {name: handler.query(name) or None for name in FILTERS}
+    return Criteria(**given)
+
+
+class Page(TabHandler):
+    template: str
+
+    async def get(self) -> None:
+        self.show(self.template, dump_seen=seen.dump, **await self.off_the_loop(self.read))
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        raise NotImplementedError
+
+    def most(self, wanted: int) -> int:
+        return min(wanted, self.once._settings.max_page)
+
+
+class Attention(Page):
+    template = section = "attention"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        overview, todos, few = runtime.overview, runtime.pipelines.inspection, self.most(_GLIMPSE)
+        # A failed todo needs a person until its follow-up is started or cancelled.
+        follow_ups = todos.summaries(TodoState.OPEN, limit=few)
+        return {
+            "status": overview.status(),
+            "causes": overview.causes(State.OUTCOME_UNKNOWN, few),
+            "reviews": overview.reviews(limit=few),
+            "todos": [todos.summary(todo.follows or todo.key) for todo in follow_ups],
+            "open_todos": _todo_counts(runtime)[TodoState.OPEN],
+        }
+
+
+class Search(Page):
+    template = "search"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        text, few = self.query("q").strip(), self.most(20)
+        return {
+            "text": text,
+            "operations": runtime.overview.find(Criteria(prefix=text or None), few),
+            "todos": runtime.pipelines.inspection.summaries(search=text or None, limit=few),
+            "page_size": few,
+        }
+
+
+class OperationList(Page):
+    template = section = "operations"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        size, after = self.most(_PAGE), self.query("after") or None
+        return {
+            "operations": runtime.overview.find(criteria_of(self), size, after),
+            "filters": {name: self.query(name) for name in FILTERS},
+            "states": list(State),
+            "page_size": size,
+        }
+
+
+class OperationPage(Page):
+    template, section = "operation", "operations"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        story = runtime.overview.story(self.query("key"))
+        return {"story": story, "operation": story.operation}
+
+
+class ReviewList(Page):
+    template = section = "reviews"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        size, after = self.most(_PAGE), self.query("after") or None
+        return {"reviews": runtime.overview.reviews(limit=size, after=after), "page_size": size}
+
+
+class TodoList(Page):
+    template = section = "todos"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        size = self.most(_PAGE)
+        todos = runtime.pipelines.inspection.summaries(
+            self.query("state") or None,
+            limit=size,
+            after=self.query("after") or None,
+            search=self.query("q") or None,
+        )
+        counts = _todo_counts(runtime)
+        return {"todos": todos, "counts": counts, "states": list(TodoState), "page_size": size}
+
+
+class TodoPage(Page):
+    template, section = "todo", "todos"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        inspection = runtime.pipelines.inspection
+        todo, number = inspection.summary(self.query("key")), self.query("run")
+        runs = [run for run in todo.runs if number in ("", str(run.number))]
+        if number and not runs:
+            raise NotFound(f"The todo {todo.key!r} has no run {number!r}.")
+        steps = inspection.steps(runs[-1].id) if runs else []
+        reviews = runtime.overview.review_history(todo.key)
+        return {
+            "todo": todo,
+            "run": runs[-1] if runs else None,
+            "steps": steps,
+            "stages": _stages(steps),
+            "reviews": [review for review in reviews if review.kind == "todo"],
+        }
+
+
+def _todo_counts(runtime: "Runtime") -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for (_, state), number in runtime.pipelines.inspection.counts().items():
+        counts[state] += number
+    return counts
+
+
+def _stages(steps: list[StepView]) -> list[list[StepView]]:
+    """The steps from left to right. Workers and the baseline run side by side."""
+
+    def place(step: StepView) -> tuple[int, int]:
+        role = Role.of(step.name)
+        return step.round, list(Role).index(Role.WORKER if role is Role.BASELINE else role)
+
+    return [list(stage) for _, stage in groupby(sorted(steps, key=place), place)]
+
+
+ROUTES = {
+    "": Attention,
+    "/search": Search,
+    "/operations": OperationList,
+    "/operation": OperationPage,
+    "/reviews": ReviewList,
+    "/todos": TodoList,
+    "/todo": TodoPage,
+}

@@ -1,0 +1,39 @@
+"""The version of an operation that was on screen, as a form carries it to the decision."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...jobs.errors import InvalidCall, NotFound
+from ...jobs.operations.control import Operations
+from ...jobs.operations.snapshot import Operation
+
+
+class Seen(NamedTuple):
+    key: str
+    task_id: str
+    revision: int
+
+    def recall(self, operations: Operations) -> Operation:
+        """A snapshot that `resolve` and `retry` refuse if the operation has changed since."""
+        current = operations.get(self.key)
+        if current is None:
+            raise NotFound(f"No operation has the key {self.key!r}.")
+        return replace(current, task_id=self.task_id, revision=self.revision)
+
+
+def dump(operations: Iterable[Operation | Seen]) -> str:
+    return json.dumps([Seen(each.key, each.task_id, each.revision) for each in operations])
+
+
+def load(fields: Iterable[str], most: int) -> list[Seen]:
+    try:
+        found = [Seen(*entry) for field in fields for entry in json.loads(field)]
+    except (ValueError, TypeError, RecursionError):
+        found = None
+    if found is None or any(list(map(type, seen)) != [str, str, int] for seen in found):
+        raise InvalidCall("The form is damaged. Load the page again.")
+    if not 0 < len(found) <= most:
+        raise InvalidCall(f"Tick from 1 to {most:,} operations.")
+    return found

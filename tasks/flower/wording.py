@@ -1,0 +1,141 @@
+"""How values read on a page."""
+
+import heapq
+import pprint
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+from ...jobs.event import Event
+from ...jobs.overview import Count
+from ...jobs.pipelines.evidence import SEVERITY, Outcome, Result, Trial
+from ...jobs.redaction import redact
+
+_LONGEST_TEXT = 50_000
+_MOST_DIFF_LINES = 3_000
+_MOST_CHECKS = 25
+_TONES = {
+    "good": ("succeeded", "done", "passed", "approved"),
+    "bad": ("failed", "conflict", "error"),
+    "doubt": ("outcome_unknown", "unknown", "late_result"),
+    "ask": ("awaiting_review", "open"),
+    "busy": ("running",),
+}
+_UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
+_EVENTS = {
+    "operation.pending": "Queued",
+    "operation.running": "Attempt {attempt} began",
+    "operation.replayed": "A duplicate was answered from the record",
+    "operation.conflict": "A call with other arguments was refused",
+    "operation.late_result": "An attempt that had been replaced succeeded",
+    "review.open": "Review opened",
+}
+_TOLD_ELSEWHERE = ("task", "attempt", "kind")
+
+
+class Action(NamedTuple):
+    state: str  # of the operations that it is for
+    label: str
+    meaning: str
+
+
+ACTIONS = {
+    "applied": Action(
+        "outcome_unknown", "It was applied", "It ends succeeded, and what follows it goes on."
+    ),
+    "not_applied": Action(
+        "outcome_unknown", "It was not applied", "It ends failed, and can be retried later."
+    ),
+    "run_again": Action(
+        "outcome_unknown", "Run it again", "If it was applied after all, that may happen twice."
+    ),
+    "retry": Action("failed", "Retry", "It runs again with the same arguments."),
+}
+
+
+def label(state: str) -> str:
+    return state.replace("_", " ")
+
+
+def tone(state: str) -> str:
+    return next((name for name, states in _TONES.items() if state in states), "quiet")
+
+
+def amount(count: Count) -> str:
+    return f"{count.number:,}" if count.is_exact else f"about {int(float(f'{count.number:.2g}')):,}"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def span(length: timedelta | float) -> str:
+    seconds = abs(length.total_seconds() if isinstance(length, timedelta) else length)
+    for unit, size in _UNITS:
+        if seconds >= 2 * size:
+            return f"{int(seconds // size)} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def ago(moment: datetime) -> str:
+    age = datetime.now(UTC) - moment
+    if abs(age) < timedelta(seconds=2):
+        return "now"
+    return f"{span(age)} ago" if age > timedelta(0) else f"in {span(age)}"
+
+
+def brief(text: str | None, longest: int = 140) -> str:
+    line = " ".join((text or "")[: 4 * longest].split())
+    return line if len(line) <= longest else f"{line[:longest]}…"
+
+
+def excerpt(text: str) -> str:
+    """The start and the end of a long text."""
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    half = _LONGEST_TEXT // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters are left out]\n{text[-half:]}"
+
+
+def pretty(value: Any) -> str:
+    text = repr(value)
+    if len(text) < _LONGEST_TEXT:
+        text = pprint.pformat(value, width=100, sort_dicts=False)
+    return excerpt(redact(text))
+
+
+def headline(event: Event) -> str:
+    kind, _, state = event.type.partition(".")
+    if event.type in _EVENTS:
+        return _EVENTS[event.type].format(attempt=event.data.get("attempt", ""))
+    return f"Review {state}" if kind == "review" else label(state).capitalize()
+
+
+def particulars(event: Event) -> list[tuple[str, str]]:
+    return [
+        (label(name), brief(redact(str(value)), 500))
+        for name, value in event.data.items()
+        if name not in _TOLD_ELSEWHERE and value is not None
+    ]
+
+
+def diff_lines(diff: str) -> list[tuple[str, str]]:
+    """Each line with its kind: file, hunk, added, removed or same."""
+    lines, marked, in_hunk = diff.removesuffix("\n").split("\n"), [], False
+    for line in lines[:_MOST_DIFF_LINES]:
+        in_hunk = line.startswith("@@") or (in_hunk and not line.startswith("diff "))
+        kind = {"@": "hunk", "+": "added", "-": "removed"}.get(line[:1], "same")
+        marked.append((kind if in_hunk else "file", line))
+    if (rest := len(lines) - _MOST_DIFF_LINES) > 0:
+        marked.append(("hunk", f"[{plural(rest, 'more line')}: see the branch]"))
+    return marked
+
+
+def outcomes(trial: Trial) -> str:
+    counts = Counter(result.outcome for result in trial.results)
+    told = ", ".join(f"{counts[each]:,} {each}" for each in Outcome if counts[each]) or "none"
+    return f"{told}; the worst {_MOST_CHECKS}:" if len(trial.results) > _MOST_CHECKS else told
+
+
+def worst_first(trial: Trial) -> list[Result]:
+    return heapq.nsmallest(_MOST_CHECKS, trial.results, lambda each: -SEVERITY[each.outcome])

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from ...jobs.errors import InvalidCall, NotFound, StaleDecision, Unavailable
+from ...jobs.operations.inquiry import ask_reconcile
 from . import seen
 from .handler import TabHandler
 from .pages import criteria_of
@@ -33,6 +34,10 @@ class Form(TabHandler):
         operation = one.recall(runtime.operations)
         if action == "retry":
             runtime.operations.retry(operation, self.person)
+        elif action == "reconcile":
+            definition = getattr(runtime.app.tasks.get(operation.task), "_definition", None)
+            has_one = definition is not None and definition.policy.reconciles
+            ask_reconcile(runtime.database, one.key, self.person, task_has_one=has_one)
         else:
             runtime.operations.resolve(operation, action, self.person, result)
 

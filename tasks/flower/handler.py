@@ -13,11 +13,11 @@ from tornado import web
 from flower.views import BaseHandler
 
 from ...jobs.errors import (
-    InvalidCall,
     NotFound,
     OnceproofError,
     SetupError,
     StaleDecision,
+    Unavailable,
 )
 from ...jobs.redaction import redact
 from . import wording
@@ -28,13 +28,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_PROBLEMS = (
-    (NotFound, 404, "Not found"),
-    (StaleDecision, 409, "That has changed"),
-    (InvalidCall, 400, "That cannot be done"),
-    (SetupError, 503, "Onceproof is not set up"),
-    (OnceproofError, 503, "Postgres is not available"),
-)
+_PROBLEMS = {
+    NotFound: (404, "Not found"),
+    StaleDecision: (409, "That has changed"),
+    SetupError: (503, "Onceproof is not set up"),
+    Unavailable: (503, "Postgres is not available"),
+    OnceproofError: (400, "That cannot be done"),
+}
 
 
 class TabHandler(BaseHandler):
@@ -98,7 +98,9 @@ class TabHandler(BaseHandler):
         try:
             return await asyncio.wrap_future(self._threads.submit(lambda: work(self.once._runtime)))
         except OnceproofError as error:
-            status, title = next(page for kind, *page in _PROBLEMS if isinstance(error, kind))
+            status, title = next(
+                page for kind, page in _PROBLEMS.items() if isinstance(error, kind)
+            )
             self.show_problem(status, title, redact(str(error)))
             raise web.Finish from None
 

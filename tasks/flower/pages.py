@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _PAGE = 50
 _GLIMPSE = 8
+_RELOAD_AFTER = 5
 FILTERS = ("prefix", "state", "task", "error")
 
 
@@ -30,7 +31,10 @@ class Page(TabHandler):
     template: str
 
     async def get(self) -> None:
-        self.show(self.template, dump_seen=seen.dump, **await self.off_the_loop(self.read))
+        values = await self.off_the_loop(self.read)
+        if values.get("is_moving"):
+            self.set_header("Refresh", str(_RELOAD_AFTER))
+        self.show(self.template, dump_seen=seen.dump, **values)
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         raise NotImplementedError
@@ -86,7 +90,8 @@ class OperationPage(Page):
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         story = runtime.overview.story(self.query("key"))
-        return {"story": story, "operation": story.operation}
+        is_moving = story.operation.state in (State.PENDING, State.RUNNING)
+        return {"story": story, "operation": story.operation, "is_moving": is_moving}
 
 
 class ReviewList(Page):
@@ -125,6 +130,7 @@ class TodoPage(Page):
         reviews = runtime.overview.review_history(todo.key)
         return {
             "todo": todo,
+            "is_moving": todo.state is TodoState.RUNNING and not number,
             "run": runs[-1] if runs else None,
             "steps": steps,
             "stages": _stages(steps),

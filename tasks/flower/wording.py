@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 from ...jobs.event import Event
 from ...jobs.overview import Count
-from ...jobs.pipelines.evidence import SEVERITY, Outcome, Result, Trial
+from ...jobs.pipelines.evidence import FAILURES, SEVERITY, Outcome, Result, Role, Tree, Trial
+from ...jobs.pipelines.inspection import StepView
+from ...jobs.pipelines.verdict import Verdict
 from ...jobs.redaction import redact
+from ...jobs.text import shortened
 
 _LONGEST_TEXT = 50_000
 _MOST_DIFF_LINES = 3_000
 _MOST_CHECKS = 25
 _TONES = {
-    "good": ("succeeded", "done", "passed", "approved"),
-    "bad": ("failed", "conflict", "error"),
+    "good": ("succeeded", "done", "passed", "finished", "approved"),
+    "bad": ("failed", "checks_failed", "conflict", "error"),
     "doubt": ("outcome_unknown", "unknown", "late_result"),
     "ask": ("awaiting_review", "open"),
     "busy": ("running",),
@@ -28,6 +31,7 @@ _EVENTS = {
     "operation.replayed": "A duplicate was answered from the record",
     "operation.conflict": "A call with other arguments was refused",
     "operation.late_result": "An attempt that had been replaced succeeded",
+    "operation.reconcile": "Reconcile was asked for",
     "review.open": "Review opened",
 }
 _TOLD_ELSEWHERE = ("task", "attempt", "kind")
@@ -48,6 +52,9 @@ ACTIONS = {
     ),
     "run_again": Action(
         "outcome_unknown", "Run it again", "If it was applied after all, that may happen twice."
+    ),
+    "reconcile": Action(
+        "outcome_unknown", "Ask reconcile", "A worker asks the provider, if the task knows how."
     ),
     "retry": Action("failed", "Retry", "It runs again with the same arguments."),
 }
@@ -85,12 +92,13 @@ def ago(moment: datetime) -> str:
 
 
 def brief(text: str | None, longest: int = 140) -> str:
-    line = " ".join((text or "")[: 4 * longest].split())
+    line = " ".join(shortened(text or "", 4 * longest).split())
     return line if len(line) <= longest else f"{line[:longest]}…"
 
 
 def excerpt(text: str) -> str:
-    """The start and the end of a long text."""
+    """The start and the end of a long text, without secrets."""
+    text = redact(text)
     if len(text) <= _LONGEST_TEXT:
         return text
     half = _LONGEST_TEXT // 2
@@ -101,7 +109,7 @@ def pretty(value: Any) -> str:
     text = repr(value)
     if len(text) < _LONGEST_TEXT:
         text = pprint.pformat(value, width=100, sort_dicts=False)
-    return excerpt(redact(text))
+    return excerpt(text)
 
 
 def headline(event: Event) -> str:
@@ -113,7 +121,7 @@ def headline(event: Event) -> str:
 
 def particulars(event: Event) -> list[tuple[str, str]]:
     return [
-        (label(name), brief(redact(str(value)), 500))
+        (label(name), brief(str(value), 500))
         for name, value in event.data.items()
         if name not in _TOLD_ELSEWHERE and value is not None
     ]
@@ -129,6 +137,15 @@ def diff_lines(diff: str) -> list[tuple[str, str]]:
     if (rest := len(lines) - _MOST_DIFF_LINES) > 0:
         marked.append(("hunk", f"[{plural(rest, 'more line')}: see the branch]"))
     return marked
+
+
+def standing(step: StepView, verdict: Verdict | None) -> str:
+    """Only the validator passes anything. A verifier that merely ran must not look as if it had."""
+    if step.state != "passed" or step.name == Role.VALIDATOR:
+        return step.state
+    trials = step.evidence.trials if step.evidence and verdict and not verdict.passed else ()
+    results = (result for trial in trials if trial.tree is Tree.HEAD for result in trial.results)
+    return "checks_failed" if any(each.outcome in FAILURES for each in results) else "finished"
 
 
 def outcomes(trial: Trial) -> str:

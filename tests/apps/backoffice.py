@@ -2,7 +2,7 @@
 
 from celery import Celery
 
-from onceproof import Check, NotApplied, Onceproof, Work, current_operation
+from onceproof import Applied, Check, NotApplied, Onceproof, Work, current_operation
 from support.ledger import Ledger
 
 app = Celery("backoffice")
@@ -27,6 +27,15 @@ def charge(order, error=None):
 @once.task(name="shop.send_receipt", key="receipt:{order}")
 def send_receipt(order, error=None):
     return call_provider(error)
+
+
+def ask_bank(order):
+    return Applied("found") if ledger.count("the bank is back") else None
+
+
+@once.task(name="shop.wire", key="wire:{order}", reconcile=ask_bank, settle_time=600)
+def wire(order):
+    return call_provider("the bank is silent")
 
 
 @once.task(name="shop.refund", key="refund:{order}", review=True)
@@ -60,7 +69,10 @@ def export(assignment):
 
 def recount(assignment, work):
     rows = assignment.params.get("rows", 1204)
-    return [Check("row count matches the source", rows == 1204, f"1204 of {rows}")]
+    return [
+        Check("every row has a total", True),
+        Check("row count matches the source", rows == 1204, f"1204 of {rows}"),
+    ]
 
 
 once.pipeline("export", workers=[export], verifier=recount)

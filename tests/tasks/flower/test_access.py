@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from tornado.web import create_signed_value
 
 from onceproof import OutcomeUnknown
 from onceproof.tasks.flower import changes, pages, seen
@@ -12,6 +13,7 @@ from support.waiting import eventually
 
 ANYONE = {"ONCEPROOF_FLOWER_UNAUTHENTICATED_CHANGES": "true"}
 OPEN_API = {"FLOWER_UNAUTHENTICATED_API": "true"}
+OAUTH = ("--auth=.*@example.test", "--cookie-secret=signed")
 LATER_FLOWER = """
 import flower.views
 del flower.views.BaseHandler
@@ -37,6 +39,7 @@ def flowers(module_sandbox, shop, proxy):
         "no login": Flower(module_sandbox, login=False, env=OPEN_API),
         "anyone": Flower(module_sandbox, login=False, env=ANYONE),
         "read-only": Flower(module_sandbox, "--read-only", env=ANYONE),
+        "oauth": Flower(module_sandbox, *OAUTH, login=False),
         "later": Flower(module_sandbox, app="later_flower"),
     }
     return {name: flower.wait_ready() for name, flower in started.items()}
@@ -79,6 +82,15 @@ def test_changes_are_off_and_the_page_says_why(flowers, shop, unknown, name, rea
     assert reason in words(settle(flower, unknown))
     assert {flower.post(path, {}).status_code for path in changes.ROUTES} == {403}
     assert is_untouched(shop, unknown)
+
+
+def test_oauth_session_is_needed_and_names_who_decided(flowers, shop, unknown):
+    flower = flowers["oauth"]
+    assert flower.get().headers["location"].startswith("/login?")
+    session = create_signed_value("signed", "user", "on-call@example.test").decode()
+    flower.client.cookies.set("user", session)
+    assert settle(flower, unknown).status_code == 303
+    assert shop.once.events.list(key=unknown.key)[-1].data["by"] == "on-call@example.test"
 
 
 def test_operator_can_turn_changes_on_without_authentication(flowers, shop, unknown):

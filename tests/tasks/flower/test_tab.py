@@ -10,7 +10,8 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from support.flower import AUTHORIZATION, USER, Flower
+from onceproof.tasks.flower import seen
+from support.flower import AUTHORIZATION, USER, Flower, words
 from support.programs import needs, program
 from support.repositories import ADD_TEST, FIX, PYTEST, make_repository, obeying, script
 from support.todos import await_review, finish
@@ -36,12 +37,13 @@ def flower(module_sandbox, shop):
     flower = Flower(module_sandbox, prefix="/ops/flower")
     module_sandbox.worker("apps.backoffice", pool="prefork", concurrency=2, args=["-E"])
     flower.wait_ready()
-    eventually(lambda: flower.row(shop.plain.delay(0).id) or seen_any(flower), "Flower to listen")
+
+    def is_listening():
+        shop.plain.delay(0).get(PATIENCE)
+        return flower.client.get("/api/tasks").json()
+
+    eventually(is_listening, "Flower to receive events")
     return flower
-
-
-def seen_any(flower):
-    return flower.client.get("/api/tasks").json()
 
 
 class Browser:
@@ -255,6 +257,7 @@ def test_failed_todo_needs_a_person_until_its_follow_up_is_dealt_with(shop, brow
     browser.open("/onceproof")
     browser.follow("#todos a[href$=short]")
     browser.photograph("failed")
+    assert "checks failed" in browser.text(".op-step.op-bad")
     assert "1204 of 9" in browser.text("details[open]")
     browser.follow("a[href$=follow-up]")
     browser.follow("button[value=cancel]")
@@ -300,15 +303,26 @@ def test_flowers_own_list_finds_a_task_by_its_key_and_leads_to_the_tab(shop, flo
     first = shop.charge.delay(4242)
     shows(flower, first, "SUCCESS")
     shows(flower, shop.charge.delay(order=4242), "REPLAYED")
+    shows(flower, shop.charge.delay(4343, "no reply"), "OUTCOME_UNKNOWN")
     browser.open("/tasks")
-    eventually(lambda: len(browser.all("#tasks-table tbody tr")) > 1, "the list")
+    eventually(lambda: "OUTCOME_UNKNOWN" in browser.text(".badge.text-bg-warning"), "the list")
     browser.photograph("tasks")
     browser.all("input[type=search]")[0].send_keys("charge:4242\n")
-    states = lambda: sorted(browser.text("#tasks-table .badge").split())  # noqa: E731
-    eventually(lambda: states() == ["REPLAYED", "SUCCESS"], "the two calls")
+    eventually(lambda: browser.text("#tasks-table .badge") == "REPLAYED\nSUCCESS", "the two calls")
     browser.open(f"/task/{first.id}")
     browser.follow("a[href*='onceproof/operation']")
     assert browser.text("h1") == "charge:4242"
+
+
+def test_reconcile_can_be_asked_again(shop, flower):
+    shop.wire.delay(1)
+    reaches(shop, "wire:1", "outcome_unknown")
+    eventually(lambda: "next in 9 min" in words(flower.get("/operation", key="wire:1")), "a pause")
+    shop.ledger.record("the bank is back")
+    chosen = seen.dump([shop.once.operations.get("wire:1")])
+    report = flower.post("/operations/change", {}, action="reconcile", seen=chosen)
+    assert "changed 1 of 1" in words(report)
+    assert reaches(shop, "wire:1", "succeeded").result == "found"
 
 
 def test_parked_duplicate_and_a_copy_leave_the_first_row_alone(shop, flower):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .onceproof import Onceproof
 
 
-def _is_configured() -> bool:
+def is_configured() -> bool:
     if os.environ.get("DJANGO_SETTINGS_MODULE"):
         return find_spec("django") is not None
     return _is_imported() and bool(sys.modules["django.conf"].settings.configured)
@@ -27,7 +27,7 @@ def _is_imported() -> bool:
 
 def database(settings: Settings) -> "DjangoDatabase | None":
     # With a URL of our own, Django may yet be configured, and its transactions must be noticed.
-    if not (_is_configured() or (settings.database_url and _is_imported())):
+    if not (is_configured() or (settings.database_url and _is_imported())):
         return None
     from ..models.django.database import DjangoDatabase
 
@@ -47,7 +47,7 @@ def on_commit(send: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
 
 def attach(once: "Onceproof") -> None:
-    if _is_configured():
+    if is_configured():
         from django.db.backends.signals import connection_created
         from django.db.models.signals import post_migrate
 

@@ -1,10 +1,9 @@
 """Points an app's Onceproof at a schema and a broker that belong to one test."""
 
 import secrets
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
@@ -14,18 +13,14 @@ from celery import _state
 from ...jobs.errors import InvalidCall, SetupError
 from ...jobs.operations.options import is_duration
 from ...jobs.operations.snapshot import Operation
-from ...models.statement import Statement
 from .. import lease_store
 from ..names import APP_ATTRIBUTE
 from ..onceproof import Onceproof
 from ..runtime import Runtime
 from .broker import captured_messages, separate_results
-from .servers import server_settings
+from .schemas import django_blocks, temporary_schema
+from .servers import database_url, server_settings
 from .worker import InlineWorker
-
-# A transaction that the test left open would otherwise hold the clean-up for ever.
-_LIMIT_WAIT = Statement("SET LOCAL lock_timeout = '5s'")
-_DROP_SCHEMA = Statement("DROP SCHEMA {schema} CASCADE")
 
 # At most one: the captured messages belong to the process.
 _workers: list[InlineWorker] = []
@@ -66,11 +61,10 @@ def isolated(once: Onceproof | None = None, /, **settings: Any) -> Iterator[Isol
                 once.app, f"{schema}:", redis_url, is_apps_own="lease_url" not in chosen
             )
         )
-        once.migrate()
-        stack.callback(_drop_schema, runtime)
+        stack.enter_context(temporary_schema(runtime))
         _workers.append(InlineWorker(runtime, sent))
         stack.callback(lambda: _workers.pop().close())
-        yield Isolation(database_url=str(runtime.settings.database_url), schema=schema)
+        yield Isolation(database_url=database_url(runtime.settings), schema=schema)
 
 
 def drain(*, seconds: float | None = None) -> list[Operation]:
@@ -91,12 +85,8 @@ def current_worker() -> InlineWorker:
             "This needs an isolated Onceproof. Give the test the onceproof_isolation fixture, "
             "or run it inside `with onceproof.testing.isolated():`."
         )
-    django = sys.modules.get("django.db")
-    if django and any(one.in_atomic_block for one in django.connections.all(initialized_only=True)):
-        raise SetupError(
-            "Django has a transaction open, and no worker could see what it holds. Drain after "
-            "the atomic() block, and use TransactionTestCase in place of TestCase."
-        )
+    if not all(block._from_testcase for block in django_blocks()):
+        raise SetupError("No worker could see into this atomic() block. Drain after it has ended.")
     return _workers[0]
 
 
@@ -126,16 +116,5 @@ def _fresh_runtime(once: Onceproof, settings: Mapping[str, Any]) -> Iterator[Run
     ):
         for pipeline in pipelines.values():
             once._pipelines.add(pipeline)
-        runtime = once._runtime
-        try:
+        with closing(once._runtime) as runtime:
             yield runtime
-        finally:
-            runtime.close()
-
-
-def _drop_schema(runtime: Runtime) -> None:
-    if keeper := runtime.guard.keeper.forget():
-        keeper.stop()
-    with runtime.database.atomic() as transaction:
-        transaction.run(_LIMIT_WAIT)
-        transaction.run(_DROP_SCHEMA)

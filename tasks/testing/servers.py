@@ -5,20 +5,26 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
+from urllib.parse import quote, urlencode
+
+from psycopg.conninfo import conninfo_to_dict
 
 from ...config.local.postgres import LocalPostgres
 from ...config.local.redis import LocalRedis
 from ...config.local.server import LocalServer
-from ...config.settings import load_settings
+from ...config.settings import Settings, load_settings
 from ...jobs.errors import SetupError
-from .. import lease_store
+from .. import django_project, lease_store
 from ..onceproof import Onceproof
 
 
 def server_settings(once: Onceproof, given: Mapping[str, Any]) -> dict[str, str]:
     """`database_url` and `lease_url` for the servers that are not named, or are given as None."""
     settings = load_settings({**once._keywords, **given}, once.app.conf)
-    named = {"database_url": settings.database_url, "lease_url": None}
+    named: dict[str, object] = {
+        "database_url": settings.database_url or django_project.is_configured() or None,
+        "lease_url": None,
+    }
     with suppress(SetupError):
         named["lease_url"] = lease_store.lease_url(once.app, settings)
     kinds = {"database_url": LocalPostgres, "lease_url": LocalRedis}
@@ -27,6 +33,18 @@ def server_settings(once: Onceproof, given: Mapping[str, Any]) -> dict[str, str]
         for name, kind in kinds.items()
         if given.get(name, named[name]) is None
     }
+
+
+def database_url(settings: Settings) -> str:
+    """As a URL, also where it was given in libpq's keywords or comes from Django."""
+    conninfo = settings.database_url
+    if conninfo is None:
+        from ...models.django.address import default_conninfo
+
+        conninfo = default_conninfo()
+    if conninfo.startswith("postgresql://"):
+        return conninfo
+    return f"postgresql:///?{urlencode(conninfo_to_dict(conninfo), quote_via=quote)}"
 
 
 @cache

@@ -15,8 +15,8 @@ def onceproof_isolation(request: pytest.FixtureRequest) -> Iterator["Isolation"]
     """Gives the app's Onceproof an empty schema and a broker that only `drain()` reads."""
     from onceproof.testing import isolated
 
-    if "transactional_db" in request.fixturenames:
-        request.getfixturevalue("transactional_db")  # until then, Django names its real database
+    if _uses_pytest_django(request.config):
+        request.getfixturevalue("db")  # until then, Django names its real database
     with isolated() as isolation:
         yield isolation
 
@@ -25,11 +25,15 @@ def onceproof_isolation(request: pytest.FixtureRequest) -> Iterator["Isolation"]
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
-    """Under pytest-django, a test needs the test database first, and commits that are real."""
-    django = sys.modules.get("django.conf")
-    if django and django.settings.configured and config.pluginmanager.has_plugin("django"):
+    """pytest-django makes its test database only if it sees a test that asks for it."""
+    if _uses_pytest_django(config):
         for item in items:
             names = getattr(item, "fixturenames", [])
-            if "onceproof_isolation" in names and "transactional_db" not in names:
-                names.insert(names.index("onceproof_isolation"), "transactional_db")
+            if "onceproof_isolation" in names and "db" not in names:
+                names.insert(names.index("onceproof_isolation"), "db")
     return (yield)
+
+
+def _uses_pytest_django(config: pytest.Config) -> bool:
+    django = sys.modules.get("django.conf")
+    return bool(django and django.settings.configured and config.pluginmanager.has_plugin("django"))

@@ -1,0 +1,12 @@
+import os
+
+from celery import Celery
+
+from onceproof import Onceproof
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "shop.settings")
+
+app = Celery("shop")
+app.config_from_object("django.conf:settings", namespace="CELERY")
+app.autodiscover_tasks()
+once = Onceproof(app)  # it uses Django's default database

@@ -1,0 +1,118 @@
+"""The application that the storm rages over."""
+
+import os
+import time
+from functools import partial
+
+from celery import Celery
+from sqlalchemy import text
+from storm.chaos import sabotage, witnesses
+from storm.chaos.kinds import KINDS, PIPELINES
+from storm.chaos.outside import Outside
+from storm.chaos.timing import LEASE_TTL, SETTLE_TIME
+
+from onceproof import Applied, Check, NotApplied, Onceproof, Work, current_operation
+
+app = Celery("storm")
+once = Onceproof(app, lease_ttl=LEASE_TTL)
+outside = Outside(os.environ["LEDGER_FOLDER"])
+witnesses.watch(app, outside.diary)
+sabotage.commit(os.environ.get("STORM_SABOTAGE"))
+
+
+def call_provider(effect, name, seconds, mishap=None):
+    """Takes `seconds`, with the effect in the middle. A mishap befalls the first attempt only."""
+    operation = current_operation()
+    mishap = mishap if operation.attempt == 1 else None
+    if mishap in ("closed", "declined"):
+        raise NotApplied(mishap, retry=mishap == "closed")
+    time.sleep(seconds / 2)
+    if effect == "transactional":
+        operation.session.execute(text("INSERT INTO writes VALUES (:name)"), {"name": name})
+    elif mishap != "request_lost":
+        outside.apply(name, operation.idempotency_key if effect == "idempotent" else None)
+    time.sleep(seconds / 2)
+    if mishap:
+        outside.diary.record("hung up", key=name.partition("#")[0])
+        raise TimeoutError(mishap)
+    return {"receipt": name}
+
+
+def look_up():
+    key = current_operation().key
+    if outside.was_applied(key):
+        return Applied({"receipt": key})
+    raise NotApplied("the provider has never heard of it")
+
+
+def reconciling(kind):
+    return {"reconcile": look_up, "settle_time": SETTLE_TIME} if kind.reconciles else {}
+
+
+def do_step(effect, seconds, mishap, step):
+    return call_provider(effect, step.key, seconds, mishap)
+
+
+def do_job(kind, key, seconds, mishap, lane):
+    if kind.steps:
+        for effect in kind.steps:
+            # The mishap befalls the step that is hardest to recover.
+            its_mishap = mishap if effect == "at_most_once" else None
+            options = {} if effect == "transactional" else reconciling(kind)
+            step = partial(do_step, effect, seconds / len(kind.steps), its_mishap)
+            current_operation().step(effect, step, effect=effect, **options)
+        return {"receipt": key}
+    if lane is None:
+        return call_provider(kind.effect, key, seconds, mishap)
+    outside.diary.record("entered lane", key=key, lane=lane, limit=kind.lane_limit)
+    try:
+        return call_provider(kind.effect, key, seconds, mishap)
+    finally:
+        outside.diary.record("left lane", key=key, lane=lane)
+
+
+def define_task(name, kind):
+    options = {"effect": kind.effect, "batch": kind.batch}
+    if not kind.steps:
+        options |= reconciling(kind)
+    if kind.effect != "at_most_once":
+        options["autoretry_for"] = (TimeoutError,)
+    if kind.lane_limit:
+        options |= {"concurrency_key": "{lane}", "concurrency_limit": kind.lane_limit}
+
+    # With no limit on retries, a job that ends `failed` for no fault of its own has been lost.
+    @once.task(name=name, key="{key}", max_retries=None, default_retry_delay=0.2, **options)
+    def job(key, seconds, mishap, lane):
+        return do_job(kind, key, seconds, mishap, lane)
+
+
+def do_work(worker, assignment):
+    todo = assignment.todo
+    name = f"{todo.key}/{worker}"
+    if todo.params["is_honest"]:
+        call_provider(PIPELINES[todo.pipeline], name, 0.04)
+    return Work(f"delivered {name} to the provider", data={"name": name})
+
+
+def left(assignment):
+    return do_work("left", assignment)
+
+
+def right(assignment):
+    return do_work("right", assignment)
+
+
+def plan(assignment):
+    return f"Deliver both halves of {assignment.todo.key}."
+
+
+def verify(assignment, work):
+    names = [piece.data["name"] for piece in work]
+    return [Check(f"the provider has {name}", outside.was_applied(name)) for name in names]
+
+
+for name, kind in KINDS.items():
+    define_task(name, kind)
+for name, effect in PIPELINES.items():
+    planner = plan if name == "planned" else None
+    once.pipeline(name, workers=[left, right], verifier=verify, planner=planner, effect=effect)

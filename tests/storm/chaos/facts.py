@@ -1,0 +1,78 @@
+"""What a storm leaves behind: Onceproof's account, and the outside world's."""
+
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from storm.chaos.timing import LEASE_TTL
+
+
+class Record(NamedTuple):
+    key: str
+    task_id: str
+    state: str
+    maybe_applied: bool
+    is_waiting: bool  # for a retry, or for reconcile
+    result: object
+
+
+class TodoRecord(NamedTuple):
+    state: str
+    run_id: str | None
+    has_follow_up: bool
+
+
+@dataclass
+class Facts:
+    # What the application sent.
+    jobs: list
+    todos: list
+    cancelled: set
+    # What Onceproof says.
+    records: dict
+    todo_records: dict
+    unsent: list  # keys of messages that the outbox still owes
+    # What happened outside.
+    effects: Counter
+    cut_off: Counter  # for each key, attempts that died, fell silent, or were hung up on
+    answers: dict  # for each task id, every (state, value or error) that was stored
+    lane_traffic: list  # entries and exits, in order
+
+
+def gather(sandbox, sender, outside, diary):
+    operations = sandbox.sql(
+        "SELECT key, task_id, state, maybe_applied, due_at IS NOT NULL, result"
+        " FROM {schema}.operations"
+    )
+    todos = sandbox.sql(
+        "SELECT t.key, t.state, r.id, t.follow_up IS NOT NULL"
+        " FROM {schema}.todos t LEFT JOIN {schema}.runs r ON r.todo_id = t.id"
+    )
+    unsent = sandbox.sql("SELECT coalesce(key, task) FROM {schema}.outbox WHERE state <> 'kept'")
+    calls = {(call["name"], call["effect"]) for call in outside.provider.entries()}
+    writes = sandbox.sql("SELECT name FROM writes")
+    answers = defaultdict(list)
+    for entry in diary:
+        if entry["name"] == "answered":
+            answers[entry["task_id"]].append((entry["state"], entry["told"]))
+    return Facts(
+        jobs=sender.jobs,
+        todos=sender.todos,
+        cancelled=sender.cancelled,
+        records={row[0]: Record(*row[:-1], row[-1] and json.loads(row[-1])) for row in operations},
+        todo_records={key: TodoRecord(*rest) for key, *rest in todos},
+        unsent=[key for (key,) in unsent],
+        effects=Counter(name for name, *_ in [*calls, *writes]),
+        cut_off=cut_off(diary),
+        answers=dict(answers),
+        lane_traffic=[entry for entry in diary if entry["name"].endswith(" lane")],
+    )
+
+
+def cut_off(diary):
+    """Measured in the workers, so it stays right when a starved machine silences one."""
+    prompt = {e["delivery"] for e in diary if e["name"] == "ended" and e["seconds"] < LEASE_TTL}
+    deliveries = (e for e in diary if e["name"] == "began" and e["delivery"] not in prompt)
+    hung_up = Counter(entry["key"] for entry in diary if entry["name"] == "hung up")
+    return hung_up + Counter(key for delivery in deliveries for key in delivery["keys"])

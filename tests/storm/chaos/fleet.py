@@ -1,0 +1,63 @@
+"""The storm's workers. Each has a post, where a new one is started when it dies."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from onceproof import Unavailable
+
+APP = "storm.chaos.app"
+POOLS = {"prefork": 4, "threads": 8, "gevent": 12, "solo": 1}
+_STARTS_BEFORE_GIVING_UP = 5
+_naming = threading.Lock()
+
+
+class Post:
+    def __init__(self, sandbox, pool, site):
+        """`site` is where it stands: its `env()`, its `prefix`, and how to `cut_off` it."""
+        self.pool, self.site = pool, site
+        self.busy = threading.Lock()  # one fault at a time, so that pauses do not add up
+        self.exits = 0  # that nobody asked for
+        self.worker = None
+        self._sandbox = sandbox
+
+    def start(self):
+        for tries_left in reversed(range(_STARTS_BEFORE_GIVING_UP)):
+            with _naming:
+                self.worker = self._sandbox.worker(
+                    APP,
+                    pool=self.pool,
+                    concurrency=POOLS[self.pool],
+                    args=["--loglevel=WARNING"],
+                    env=self.site.env(),
+                    prefix=self.site.prefix,
+                    wait=False,
+                )
+            try:
+                self.worker.wait_ready()
+            except Unavailable:
+                self.worker.kill()
+                self.exits += 1
+                if not tries_left:
+                    raise
+            else:
+                return
+
+    def revive(self):
+        """As a process manager would."""
+        if self.worker is None:
+            self.start()
+        elif not self.worker.running:
+            self.exits += 1
+            self.worker.kill()
+            self.start()
+
+    def kill_a_child(self, pick):
+        pid = self.worker.pid
+        with suppress(OSError):
+            if children := Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                os.kill(int(children[pick % len(children)]), signal.SIGKILL)
+                return True
+        return False

@@ -1,0 +1,134 @@
+"""Holds Onceproof's account of a storm against what happened outside. Pure."""
+
+from collections import defaultdict
+
+from storm.chaos.kinds import KINDS, PIPELINE_WORKERS
+from storm.truth import untruth
+
+PROMISES = (
+    "applied twice",
+    "lost",
+    "stuck",
+    "untrue",
+    "unanswered",
+    "over a concurrency limit",
+    "unknown despite reconcile",
+    "unknown though not cut off",
+)
+_LIVE = ("pending", "running", "awaiting_review")
+
+
+def judge(facts):
+    """For each promise, every breach of it."""
+    breaches = {promise: [] for promise in PROMISES}
+    found = [*_twice(facts), *_stuck(facts), *_crowding(facts)]
+    for job in facts.jobs:
+        found += _of_job(facts, job)
+    steps = defaultdict(list)
+    for key, record in facts.records.items():
+        if key.startswith("run:"):
+            steps[key.split(":")[1]].append(record)
+    for todo in facts.todos:
+        found += _of_todo(facts, todo, steps)
+    for promise, account in found:
+        breaches[promise].append(account)
+    return breaches
+
+
+def _twice(facts):
+    for name, times in facts.effects.items():
+        if times > 1:
+            yield "applied twice", f"{name} was applied {times} times"
+
+
+def _stuck(facts):
+    for key, record in facts.records.items():
+        # A step that has yet to run again waits for its parent, which is judged itself.
+        if record.state == "running" or ("#" not in key and _is_open(record)):
+            yield "stuck", f"{key} is still {record.state}"
+    for key in facts.unsent:
+        if key not in facts.records or not _is_open(facts.records[key]):
+            yield "stuck", f"a message for {key} is still in the outbox"
+
+
+def _is_open(record):
+    return record.state in _LIVE or record.is_waiting
+
+
+def _of_job(facts, job):
+    kind, record = KINDS[job.task], facts.records.get(job.key)
+    if record is None:
+        yield "lost", f"{job.key} has no record"
+        return
+    steps = {f"{job.key}#{effect}": effect for effect in kind.steps}
+    yield from _untruths(facts, record, kind.effect, steps or [job.key])
+    for key, effect in steps.items():
+        if key in facts.records:
+            yield from _untruths(facts, facts.records[key], effect, [key])
+    if _is_open(record):
+        return
+    was_cancelled = job.key in facts.cancelled
+    if record.state == "outcome_unknown":
+        if kind.reconciles:
+            yield "unknown despite reconcile", job.key
+        elif not facts.cut_off[job.key]:
+            yield "unknown though not cut off", job.key
+        elif kind.effect == "idempotent" and not was_cancelled:
+            yield "lost", f"{job.key} was safe to repeat, and was left unknown"
+    elif record.state != "succeeded":
+        was_declined = record.state == "failed" and job.mishap == "declined"
+        if not (was_cancelled or was_declined):
+            yield "lost", f"{job.key} ended {record.state} for no reason"
+    yield from _of_answers(record, facts.answers.get(record.task_id, []))
+
+
+def _untruths(facts, record, effect, names):
+    applied = [facts.effects[name] > 0 for name in names]
+    if reason := untruth(record.state, record.maybe_applied, effect, applied):
+        yield "untrue", f"{record.key}: {reason}"
+    elif record.state == "succeeded" and record.result != {"receipt": record.key}:
+        yield "untrue", f"{record.key} has the receipt {record.result!r}"
+
+
+def _of_answers(record, answers):
+    results = [told for state, told in answers if state == "SUCCESS"]
+    if any(record.state != "succeeded" or result != record.result for result in results):
+        yield "untrue", f"{record.key} is {record.state}, and its caller got {results}"
+    due = "SUCCESS" if record.state == "succeeded" else "FAILURE"
+    if due not in (state for state, _ in answers):
+        yield "unanswered", f"{record.key} is {record.state}, and its caller got {answers}"
+
+
+def _of_todo(facts, todo, steps):
+    record = facts.todo_records.get(todo.key)
+    if record is None:
+        yield "lost", f"{todo.key} has no record"
+        return
+    mishaps = [step for step in steps[record.run_id] if step.state != "succeeded"]
+    for step in mishaps:
+        if step.state == "outcome_unknown" and not facts.cut_off[step.key]:
+            yield "unknown though not cut off", step.key
+    if record.state == "done":
+        if not all(facts.effects[f"{todo.key}/{worker}"] for worker in PIPELINE_WORKERS):
+            yield "untrue", f"{todo.key} is done, and its work is missing"
+    elif record.state != "failed":
+        yield "stuck", f"{todo.key} is still {record.state}"
+    elif todo.is_honest and not any(facts.cut_off[step.key] for step in mishaps):
+        yield "lost", f"{todo.key} failed for no reason"
+    elif not record.has_follow_up:
+        yield "lost", f"{todo.key} failed, and has no follow-up"
+
+
+def _crowding(facts):
+    """An attempt that was cut off may have lost its place, and so is not counted."""
+    inside = defaultdict(list)
+    for entry in facts.lane_traffic:
+        keys = inside[entry["lane"]]
+        if facts.cut_off[entry["key"]]:
+            continue
+        if entry["name"] == "left lane":
+            keys.remove(entry["key"])
+        else:
+            keys.append(entry["key"])
+            if len(keys) > entry["limit"]:
+                yield "over a concurrency limit", f"{', '.join(keys)} ran together"

@@ -1,0 +1,33 @@
+"""The kinds of job and of todo in a storm."""
+
+from typing import NamedTuple
+
+
+class Kind(NamedTuple):
+    effect: str
+    share: int  # of the storm's jobs
+    reconciles: bool = False
+    batch: int | None = None
+    lane_limit: int | None = None
+    steps: tuple[str, ...] = ()  # each is named for its effect
+
+
+KINDS = {
+    "mail": Kind("at_most_once", 16),
+    "wire": Kind("at_most_once", 16, reconciles=True),
+    "charge": Kind("idempotent", 10),
+    "payout": Kind("idempotent", 5, reconciles=True),
+    "credit": Kind("transactional", 13),
+    "bulk_charge": Kind("idempotent", 15, batch=10),
+    "bulk_credit": Kind("transactional", 10, batch=10),
+    "sync": Kind("at_most_once", 4, reconciles=True, lane_limit=1),
+    "upload": Kind("idempotent", 3, lane_limit=2),
+    "ship": Kind("steps", 4, steps=("idempotent", "at_most_once")),
+    "order": Kind(
+        "steps", 4, reconciles=True, steps=("at_most_once", "transactional", "idempotent")
+    ),
+}
+
+# For each pipeline, the effect of its two workers.
+PIPELINES = {"export": "at_most_once", "rebuild": "idempotent", "planned": "idempotent"}
+PIPELINE_WORKERS = ("left", "right")

@@ -1,0 +1,92 @@
+"""All that a storm will send and do, worked out from its seed."""
+
+import itertools
+import random
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from storm.chaos.kinds import KINDS, PIPELINES
+from storm.chaos.timing import LEASE_TTL, LONGEST_PAUSE
+
+_BEATS_PER_FAULT = 6
+_JOBS_PER_TODO = 100
+_MISHAPS = {None: 96, "closed": 1, "declined": 1, "request_lost": 1, "reply_lost": 1}
+_SECONDS_OF_WORK = {0.0: 500, 0.02: 400, 0.2: 50, LEASE_TTL * 1.5: 2}
+_LANES = 8
+
+
+class Job(NamedTuple):
+    task: str
+    key: str
+    seconds: float
+    mishap: str | None
+    lane: str | None
+    through_outbox: bool
+
+
+class Todo(NamedTuple):
+    pipeline: str
+    key: str
+    is_honest: bool
+
+
+class Fault(NamedTuple):
+    name: str
+    pick: int  # chooses the victim
+    seconds: float  # for one that lasts
+
+
+@dataclass
+class Beat:
+    jobs: list[Job] = field(default_factory=list)
+    duplicates: list[Job] = field(default_factory=list)
+    cancels: list[str] = field(default_factory=list)
+    todos: list[Todo] = field(default_factory=list)
+    fault: Fault | None = None
+
+
+def plan(seed, operations, faults, fault_shares):
+    dice = random.Random(seed)
+    beats = [Beat() for _ in range(max(faults, 1) * _BEATS_PER_FAULT)]
+    for number, job in enumerate(itertools.islice(_jobs(dice), operations)):
+        place = number * len(beats) // operations
+        beats[place].jobs.append(job)
+        soon = beats[min(place + dice.choice([0, 0, 1, 5, 30]), len(beats) - 1)]
+        if dice.random() < 0.1:
+            soon.duplicates.append(job)
+        elif dice.random() < 0.01 and not KINDS[job.task].steps:
+            soon.cancels.append(job.key)
+        if number % _JOBS_PER_TODO == 0:
+            pipeline = list(PIPELINES)[number // _JOBS_PER_TODO % len(PIPELINES)]
+            beats[place].todos.append(Todo(pipeline, f"todo:{number}", dice.random() < 0.8))
+    # Every kind of fault occurs, in any storm that has room for them all.
+    names = [*fault_shares, *(_weighted(dice, fault_shares) for _ in range(faults))][:faults]
+    dice.shuffle(names)
+    for number, name in enumerate(names):
+        long = dice.uniform(2.5 * LEASE_TTL, LONGEST_PAUSE)  # its victim is given up
+        seconds = long if number == names.index(name) else dice.choice([0.3, LEASE_TTL, long])
+        beat = beats[number * _BEATS_PER_FAULT + dice.randrange(1, _BEATS_PER_FAULT)]
+        beat.fault = Fault(name, dice.randrange(1200), seconds)
+    return beats
+
+
+def _jobs(dice):
+    """Jobs that may share a message come in a row."""
+    numbers = itertools.count()
+    rows = {task: kind.share / (kind.batch or 1) for task, kind in KINDS.items()}
+    while True:
+        task = _weighted(dice, rows)
+        kind = KINDS[task]
+        for _ in range(kind.batch or 1):
+            yield Job(
+                task=task,
+                key=f"{task}:{next(numbers)}",
+                seconds=_weighted(dice, _SECONDS_OF_WORK),
+                mishap=_weighted(dice, _MISHAPS),
+                lane=f"{task}-{dice.randrange(_LANES)}" if kind.lane_limit else None,
+                through_outbox=bool(kind.batch) or dice.random() < 0.75,
+            )
+
+
+def _weighted(dice, weights):
+    return dice.choices(list(weights), list(weights.values()))[0]

@@ -1,0 +1,118 @@
+"""One storm, from starting its servers to gathering the facts."""
+
+import sys
+import time
+from contextlib import ExitStack
+
+from storm.chaos.facts import gather
+from storm.chaos.faults import Faults
+from storm.chaos.fleet import APP
+from storm.chaos.plan import plan
+from storm.chaos.report import Outcome
+from storm.chaos.sender import Sender, insist
+
+from onceproof.config.local.postgres import LocalPostgres
+from onceproof.config.local.redis import LocalRedis
+from support.sandbox import REDIS_DATABASES, Sandbox
+
+_LARGEST_BACKLOG = 3_000
+_LOOK_EVERY = 1.0
+_TELL_EVERY = 30.0
+_OWED = """
+    SELECT (SELECT count(*) FROM {schema}.outbox WHERE state <> 'kept')
+        + (SELECT count(*) FROM {schema}.todos WHERE state IN ('running', 'awaiting_review'))
+        + (SELECT count(*) FROM {schema}.operations WHERE state <> 'succeeded' AND parent IS NULL
+            AND (state IN ('pending', 'running') OR due_at IS NOT NULL))
+"""
+
+
+def run_storm(place, folder, *, seed, operations, faults, seconds, patience, sabotage=None):
+    """`place` is a `Loopback` or `Hosts`. Logs and ledgers go into `folder`."""
+    with ExitStack() as cleanup:
+        postgres = LocalPostgres()
+        cleanup.callback(postgres.close)
+        postgres.settings |= place.postgres_settings(postgres.folder)
+        postgres.start()
+        redis = LocalRedis(settings={"databases": REDIS_DATABASES, **place.redis_settings()})
+        cleanup.enter_context(redis)
+        env = {"STORM_SABOTAGE": None}
+        sandbox = cleanup.enter_context(Sandbox(postgres, redis, folder, env))
+        module = sandbox.load(APP)
+        cleanup.callback(module.once._runtime.close)
+        sandbox.env["STORM_SABOTAGE"] = sabotage  # for the workers only
+        sandbox.sql("CREATE TABLE writes (name text)")
+        storm = _Storm(sandbox, module, place, patience)
+        cleanup.callback(storm.faults.close)
+        return storm.run(plan(seed, operations, faults, place.fault_shares), seconds)
+
+
+class _Storm:
+    def __init__(self, sandbox, module, place, patience):
+        self._sandbox, self._outside, self._place = sandbox, module.outside, place
+        self._patience = patience
+        self._posts = place.posts(sandbox)
+        self._sender = Sender(sandbox, module)
+        self.faults = Faults(sandbox, self._posts)
+        self._started_at = self._told_at = time.monotonic()
+
+    def run(self, beats, seconds):
+        self.faults.revive_workers()
+        self.faults.wait_for_calm()
+        self._started_at = time.monotonic()
+        self._rage(beats, seconds / len(beats))
+        self.faults.wait_for_calm()
+        calm_at = time.monotonic()
+        repeated = self._sender.repeat_unrecorded_delays()
+        self._wait_until_owed_at_most(0)
+        rest_at = time.monotonic()
+        self.faults.wait_for_calm()
+        for post in self._posts:
+            post.worker.kill()
+        diary = self._outside.diary.entries()
+        facts = gather(self._sandbox, self._sender, self._outside, diary)
+        remarks = [
+            f"{self._sender.duplicates:,} duplicates and {len(facts.cancelled):,} cancels",
+            f"{repeated:,} calls of delay() were unclaimed when the faults ended, and sent again",
+            f"{sum(post.exits for post in self._posts)} workers exited by themselves",
+            f"{calm_at - self._started_at:.0f} s of faults, then {rest_at - calm_at:.0f} s of calm",
+            *self._place.remarks(diary),
+        ]
+        return Outcome(facts, self.faults.inflicted, remarks, self.faults.longest_pause)
+
+    def _rage(self, beats, period):
+        """A slow machine stretches the storm, so that faults and work stay side by side."""
+        look_at = next_at = time.monotonic()
+        for beat in beats:
+            self._sender.send(beat)
+            if beat.fault:
+                self.faults.begin(beat.fault)
+            if time.monotonic() >= look_at:
+                if not self._wait_until_owed_at_most(_LARGEST_BACKLOG):
+                    return
+                look_at = time.monotonic() + _LOOK_EVERY
+            next_at = max(next_at + period, time.monotonic() - 5.0)
+            time.sleep(max(0.0, next_at - time.monotonic()))
+
+    def _wait_until_owed_at_most(self, most):
+        """False if nothing more ends for a long time. No deadline: work may merely be slow."""
+        least, progress_at = float("inf"), time.monotonic()
+        while time.monotonic() - progress_at < self._patience:
+            self.faults.revive_workers()
+            self._sender.approve_plans()
+            [(owed,)] = insist(lambda: self._sandbox.sql(_OWED))
+            self._tell(owed)
+            if owed <= most:
+                return True
+            if owed < least:
+                least, progress_at = owed, time.monotonic()
+            time.sleep(_LOOK_EVERY / 2)
+        return False
+
+    def _tell(self, owed):
+        if time.monotonic() - self._told_at >= _TELL_EVERY:
+            self._told_at = time.monotonic()
+            print(
+                f"{self._told_at - self._started_at:4.0f} s: {len(self._sender.jobs):,} sent, "
+                f"{self.faults.inflicted.total()} faults, {owed:,} endings and answers owed",
+                file=sys.stderr,
+            )

@@ -1,0 +1,32 @@
+"""Ways to break Onceproof on purpose, to see that the storm's judge notices."""
+
+from dataclasses import replace
+
+
+def _retry_blindly():
+    """As bare Celery does: an attempt that was cut off simply runs again."""
+    from onceproof.jobs.operations import endings
+    from onceproof.jobs.operations.endings import Ending
+
+    honest = endings.after_attempt
+    endings.after_attempt = lambda record, policy, failure: honest(
+        record,
+        policy,
+        failure
+        if failure.ending is Ending.REFUSED
+        else replace(failure, ending=Ending.NOT_APPLIED),
+    )
+
+
+def _publish_once():
+    from onceproof.models import outbox_relay
+
+    outbox_relay.resend_abandoned = lambda *_: 0
+
+
+SABOTAGES = {"retry-blindly": _retry_blindly, "publish-once": _publish_once}
+
+
+def commit(name):
+    if name:
+        SABOTAGES[name]()

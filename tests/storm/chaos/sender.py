@@ -1,0 +1,78 @@
+"""The application's side of a storm: it sends, repeats itself, cancels and approves."""
+
+from contextlib import suppress
+
+import psycopg
+import redis
+from kombu.exceptions import OperationalError
+
+from onceproof import NotFound, StaleDecision, Unavailable
+from support.waiting import eventually
+
+_OUTAGES = (Unavailable, psycopg.OperationalError)
+
+
+class Sender:
+    def __init__(self, sandbox, module):
+        self._sandbox, self._app, self._once = sandbox, module.app, module.once
+        self.jobs, self.todos = [], []  # only what was sent
+        self.cancelled = set()
+        self.duplicates = 0
+
+    def send(self, beat):
+        durable = [self._signature(job) for job in beat.jobs if job.through_outbox]
+        insist(lambda: self._once.enqueue_many(durable))
+        self.jobs += beat.jobs
+        for job in beat.jobs:
+            if not job.through_outbox:
+                self._delay(job)
+        self.duplicates += sum(map(self._delay, beat.duplicates))
+        for todo in beat.todos:
+            insist(lambda todo=todo: self._add(todo))
+            self.todos.append(todo)
+        for key in beat.cancels:
+            self.cancelled.add(key)
+            with suppress(NotFound, Unavailable):
+                self._once.operations.cancel(key, by="storm")
+
+    def approve_plans(self):
+        with suppress(*_OUTAGES, StaleDecision):
+            waiting = "SELECT key, version FROM {schema}.reviews WHERE state = 'open'"
+            for key, version in self._sandbox.sql(waiting):
+                self._once.reviews.approve(key, version, by="storm")
+
+    def repeat_unrecorded_delays(self):
+        """Until it is claimed, `.delay()` is only as durable as Redis. Returns how many."""
+        keys = [job.key for job in self.jobs if not job.through_outbox]
+        query = "SELECT key FROM {schema}.operations WHERE key = ANY(%s)"
+        missing = set(keys) - {key for (key,) in insist(lambda: self._sandbox.sql(query, [keys]))}
+        for job in self.jobs:
+            if job.key in missing:
+                insist(lambda job=job: self._once.enqueue(self._signature(job)))
+        return len(missing)
+
+    def _add(self, todo):
+        params = {"is_honest": todo.is_honest}
+        self._once.todos.add("Deliver", pipeline=todo.pipeline, key=todo.key, params=params)
+
+    def _signature(self, job):
+        return self._app.tasks[job.task].s(job.key, job.seconds, job.mishap, job.lane)
+
+    def _delay(self, job):
+        try:
+            self._signature(job).apply_async(retry=False)
+        except (OperationalError, redis.RedisError):
+            return False
+        return True
+
+
+def insist(call):
+    """The call's result, once Postgres is there to give it."""
+
+    def attempt():
+        try:
+            return [call()]
+        except _OUTAGES:
+            return None
+
+    return eventually(attempt, "Postgres to come back", timeout=300)[0]

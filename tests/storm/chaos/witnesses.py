@@ -1,0 +1,45 @@
+"""Writes down, through Celery's own hooks, each delivery and each answer to a caller."""
+
+import secrets
+import time
+
+from celery import signals
+from celery.backends.redis import RedisBackend
+
+from onceproof.tasks.names import BATCH_TASK
+
+
+def watch(app, diary):
+    class WitnessedBackend(RedisBackend):
+        """The storm erases Redis, so results cannot be collected from there afterwards."""
+
+        def store_result(self, task_id, result, state, *args, **kwargs):
+            stored = super().store_result(task_id, result, state, *args, **kwargs)
+            told = result if state == "SUCCESS" else type(result).__name__
+            diary.record("answered", task_id=task_id, state=state, told=told)
+            return stored
+
+        def on_task_call(self, producer, task_id):
+            """Nobody waits for a result here."""
+
+    app._get_backend = lambda: WitnessedBackend(app=app, url=app.conf.result_backend)
+
+    @signals.task_prerun.connect(weak=False)
+    def began(task, args, **_):
+        if task.app is app:
+            task.request.witnessed = secrets.token_hex(6), time.monotonic()
+            diary.record("began", delivery=task.request.witnessed[0], keys=_keys(task.name, args))
+
+    @signals.task_postrun.connect(weak=False)
+    def ended(task, **_):
+        if task.app is app:
+            delivery, since = task.request.witnessed
+            diary.record("ended", delivery=delivery, seconds=round(time.monotonic() - since, 3))
+
+
+def _keys(task, args):
+    if task == BATCH_TASK:
+        return [member[0] for member in args[1]]
+    if task.startswith("onceproof.") and len(args) == 4:
+        return ["run:{}:{}:{}".format(*args[1:])]
+    return list(args[:1])

@@ -1,0 +1,101 @@
+"""A task of every kind. The world sets `provider`."""
+
+from celery import Celery
+from sqlalchemy import text
+from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
+
+from onceproof import Onceproof, current_operation
+
+app = Celery("machine")
+once = Onceproof(app, lease_ttl=LEASE_TTL)
+provider = None
+# For each task, the effect of the operation and of each of its steps, by the suffix of the key.
+EFFECTS = {}
+RECONCILED = set()
+
+
+def send(*_):
+    return provider.call(current_operation(), drops_repeats=False)
+
+
+def charge(*_):
+    return provider.call(current_operation(), drops_repeats=True)
+
+
+def overwrite(*_):
+    return provider.call(current_operation(), drops_repeats=True, for_ever=True)
+
+
+def write(*_):
+    operation = current_operation()
+
+    def insert():
+        operation.session.execute(text("INSERT INTO writes VALUES (:key)"), {"key": operation.key})
+        operation.session.commit()
+
+    return provider.call(operation, drops_repeats=False, instead=insert)
+
+
+def look_up():
+    return provider.look_up(current_operation().key)
+
+
+ASKS = {"reconcile": look_up, "settle_time": SETTLE_TIME}
+WAYS = {
+    "at_most_once": (send, {"effect": "at_most_once"}),
+    "idempotent": (charge, {"effect": "idempotent", "key_window": KEY_WINDOW}),
+    "repeatable": (overwrite, {"effect": "idempotent", "key_window": None}),
+    "transactional": (write, {"effect": "transactional"}),
+}
+
+
+def _register(name, body, options):
+    retries = {"max_retries": 2, "default_retry_delay": RETRY_DELAY}
+    once.task(name=name, key=f"{name}:{{number}}", **retries, **options)(body)
+
+
+def plain(name, effect, **options):
+    apply, promise = WAYS[effect]
+
+    def body(number):
+        return apply()
+
+    EFFECTS[name] = {"": effect}
+    if "reconcile" in options:
+        RECONCILED.add(name)
+    _register(name, body, {**promise, **options})
+
+
+def with_steps(name, *effects, asks=False, **options):
+    def body(number):
+        step = current_operation().step
+        for effect in effects:
+            apply, promise = WAYS[effect]
+            step(effect, apply, **promise, **(ASKS if asks and effect != "transactional" else {}))
+        return {"receipt": current_operation().key}
+
+    EFFECTS[name] = {"": "steps", **{f"#{effect}": effect for effect in effects}}
+    if asks:
+        RECONCILED.add(name)
+    _register(name, body, {"effect": "steps", **options})
+
+
+def lane(name, limit):
+    return {"concurrency_key": lambda number: name, "concurrency_limit": limit}
+
+
+plain("mail", "at_most_once")
+plain("wire", "at_most_once", **ASKS)
+plain("charge", "idempotent")
+plain("payout", "idempotent", **ASKS)
+plain("upsert", "repeatable")
+plain("credit", "transactional")
+plain("bulk_charge", "idempotent", batch=3)
+plain("bulk_credit", "transactional", batch=3)
+plain("refund", "at_most_once", review=True)
+plain("mail_in_turn", "at_most_once", **ASKS, **lane("one", 1))
+plain("credit_in_turn", "transactional", **lane("one", 1))
+plain("charge_in_pairs", "idempotent", **lane("two", 2))
+with_steps("ship", "idempotent", "at_most_once")
+with_steps("order", "at_most_once", "transactional", "idempotent", asks=True)
+with_steps("ship_in_turn", "at_most_once", "repeatable", asks=True, **lane("one", 1))

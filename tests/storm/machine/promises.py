@@ -1,0 +1,121 @@
+"""What must be true of a world: after every step, and once its faults have stopped."""
+
+from collections import Counter
+
+from psycopg.rows import namedtuple_row
+from storm.truth import NOTHING_APPLIED, untruth
+
+from onceproof import OperationFailed, OutcomeUnknown
+from onceproof.jobs.operations.delivery import Verb
+
+FINAL = ("succeeded", "denied", "expired", "cancelled")
+LIVE = ("pending", "awaiting_review", "running")
+
+
+class Promises:
+    def __init__(self, world):
+        self._world = world
+        self._final = {}
+        self.withdrawn = set()  # keys that someone has tried to take back
+        self.rows = {}
+        self.applied = Counter()
+
+    def look(self):
+        rows = self._read(
+            "SELECT *, (SELECT count(*) FROM writes WHERE key = o.key) AS written"
+            " FROM {schema}.operations o ORDER BY id"
+        )
+        self.rows = {row.key: row for row in rows}
+        self.applied = self._world.provider.applied + Counter({r.key: r.written for r in rows})
+
+    def effects_of(self, row):
+        """Whether each effect of an operation or a step has been applied."""
+        steps = [name for name in self._world.module.EFFECTS[row.task] if name and not row.parent]
+        return [self.applied[row.key + step] > 0 for step in steps or [""]]
+
+    def check_always(self):
+        self.look()
+        assert not self._world.database.errors, "Postgres refused a statement"
+        assert not self._world.crowded, "more bodies ran in a lane than its limit"
+        twice = [key for key, times in self.applied.items() if times > 1]
+        assert not twice, f"{twice} applied twice"
+        for key, ending in self._final.items():
+            assert _ending(self.rows[key]) == ending, f"{key} changed after it was {ending[0]}"
+        for row in self.rows.values():
+            self._check_state(row)
+            if row.state in FINAL:
+                self._final[row.key] = _ending(row)
+        for (key, _), answers in self._world.answers.items():
+            for answer in answers:
+                self._check_answer(key, answer)
+
+    def unfinished(self):
+        """What is still owed: endings, and answers."""
+        self.look()
+        owed = [
+            f"{row.key} is {row.state}"
+            for row in self.rows.values()
+            if row.parent is None and (row.state in LIVE or row.due_at)
+        ]
+        messages = self._read("SELECT * FROM {schema}.outbox WHERE state <> 'kept'")
+        return owed + [f"a message for {row.key} is {row.state}" for row in messages]
+
+    def check_at_rest(self):
+        world = self._world
+        for key, task_id in world.acknowledged:
+            assert world.answers[key, task_id], f"the caller {task_id} of {key} got no answer"
+        successes = self._read("SELECT key FROM {schema}.events WHERE type = 'operation.succeeded'")
+        succeeded = [key for key, row in self.rows.items() if row.state == "succeeded"]
+        assert sorted(key for (key,) in successes) == sorted(succeeded), "each success is one event"
+        for row in self.rows.values():
+            assert row.state != "running", f"the step {row.key} was left running"
+            if row.parent is None:
+                told = {_told(answer) for answer in world.answers[row.key, row.task_id]}
+                stands = "withdrawn" if row.state in NOTHING_APPLIED else row.state
+                assert stands in told, f"{row.key} is {row.state}; its caller was told {told}"
+            # A step's reconcile is in the body, which a cancelled operation does not run again.
+            is_exempt = (row.parent or row.key) in self.withdrawn and self._has_steps(row)
+            if row.task in world.module.RECONCILED and not is_exempt:
+                assert row.state != "outcome_unknown", f"{row.key} stays unknown despite reconcile"
+
+    def _check_state(self, row):
+        world, whole = self._world, row.parent or row.key
+        effect = world.module.EFFECTS[row.task][row.key.removeprefix(whole)]
+        reason = untruth(row.state, row.maybe_applied, effect, self.effects_of(row))
+        assert reason is None, f"{row.key}: {reason}"
+        if row.state == "succeeded":
+            receipt = world.runtime.receipts.unpack(row.result_type, row.result)
+            assert receipt == {"receipt": row.key}, f"{row.key} has a wrong receipt"
+        if row.state == "outcome_unknown":
+            doubts = world.cut_off | {k.partition("#")[0] for k in world.provider.left_in_doubt}
+            is_half_done = self._has_steps(row) and whole in self.withdrawn
+            assert effect != "transactional", f"{row.key} is transactional, and unknown"
+            assert whole in doubts or is_half_done, f"{row.key} is unknown for no reason"
+
+    def _check_answer(self, key, answer):
+        row, told = self.rows.get(key), _told(answer)
+        if told == "succeeded":
+            assert answer.value == {"receipt": key}, f"a caller of {key} got a wrong result"
+            assert row.state == "succeeded", f"{key} is {row.state}, but a caller got a result"
+        elif told == "withdrawn" and answer.record:
+            assert not any(self.effects_of(row)), f"{key} was applied, though called withdrawn"
+
+    def _has_steps(self, row):
+        return len(self._world.module.EFFECTS[row.task]) > 1
+
+    def _read(self, query):
+        cursor = self._world.connection.cursor(row_factory=namedtuple_row)
+        return cursor.execute(query.format(schema=self._world.schema)).fetchall()
+
+
+def _ending(row):
+    return row.state, row.result, row.attempt
+
+
+def _told(answer):
+    if answer.verb is Verb.RETURN:
+        return "succeeded"
+    if isinstance(answer.error, OutcomeUnknown):
+        return "outcome_unknown"
+    is_withdrawn = isinstance(answer.error, OperationFailed) and answer.error.state != "failed"
+    return "withdrawn" if is_withdrawn or answer.verb is Verb.REVOKE else "failed"

@@ -1,0 +1,66 @@
+"""The outside system: it applies what it is asked to, and misbehaves as its script says."""
+
+from collections import Counter, defaultdict, deque
+
+from storm.machine.process import reach
+from storm.machine.timing import KEY_WINDOW, LONGEST_PAUSE
+
+from onceproof import Applied, NotApplied
+
+CLEAR_FAILURES = ("closed", "declined")
+AMBIGUOUS_FAILURES = ("request_lost", "reply_lost", "bug_after_the_call")
+SCRIPT_LINES = (*AMBIGUOUS_FAILURES, *CLEAR_FAILURES, "cannot_tell")
+
+
+class Provider:
+    def __init__(self, clock):
+        self.applied = Counter()
+        self.left_in_doubt = set()
+        self._clock = clock
+        self._scripts = defaultdict(deque)
+        self._remembered_until = {}
+
+    def misbehave(self, key, script):
+        self._scripts[key].extend(script)
+
+    def call(self, operation, *, drops_repeats, for_ever=False, instead=None):
+        key = operation.key
+        reach("calling")
+        line = self._scripts[key].popleft() if self._scripts[key] else None
+        if line in CLEAR_FAILURES:
+            raise NotApplied(line, retry=line == "closed")
+        if line in AMBIGUOUS_FAILURES:
+            self.left_in_doubt.add(key)
+        if line == "request_lost":
+            raise TimeoutError(line)
+        if instead:
+            instead()
+        elif not (drops_repeats and self._is_repeat(operation.idempotency_key, for_ever)):
+            self.applied[key] += 1
+        reach("called")
+        if line == "reply_lost":
+            raise TimeoutError(line)
+        if line == "bug_after_the_call":
+            raise ValueError(line)
+        return {"receipt": key}
+
+    def look_up(self, key):
+        shrugs = bool(self._scripts[key]) and self._scripts[key][0] == "cannot_tell"
+        found = self.applied[key]
+        reach("asked")  # the answer may be stale by the time that it is acted on
+        if shrugs and self._scripts[key]:
+            self._scripts[key].popleft()
+        if shrugs:
+            return None
+        if found:
+            return Applied({"receipt": key})
+        raise NotApplied("never heard of it")
+
+    def _is_repeat(self, idempotency_key, for_ever):
+        now = self._clock.monotonic()
+        if now < self._remembered_until.get(idempotency_key, -1):
+            return True
+        # As with the default of 23 hours for a provider's 24, the window leaves room for a pause.
+        memory = float("inf") if for_ever else KEY_WINDOW + LONGEST_PAUSE
+        self._remembered_until[idempotency_key] = now + memory
+        return False

@@ -1,0 +1,268 @@
+"""The state machine: what Hypothesis may do to a world, in any order."""
+
+from functools import partial
+
+import psycopg
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from storm.machine.promises import Promises
+from storm.machine.provider import SCRIPT_LINES
+from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
+from storm.machine.wires import REFUSED, UNACKNOWLEDGED, Clock
+from storm.machine.world import World
+
+from onceproof.models import operations, transitions
+from onceproof.models.states import State
+
+POINTS = ("claimed", "called", "calling", "applied", "uncommitted", "recorded", "asked")
+POINTS += ("leased", "answered", "stored")
+_ROUNDS_TO_COME_TO_REST = 120
+
+picks = st.integers(0, 11)  # taken modulo however many there are to pick from
+stops = st.sampled_from(POINTS) | st.integers(1, 12)
+inside = st.sampled_from(["calling", "called", "applied"])
+absences = st.sampled_from([RETRY_DELAY, 0, SETTLE_TIME, 2 * KEY_WINDOW])
+fates = st.sampled_from(["freeze", "kill", "pause", "finish", UNACKNOWLEDGED, REFUSED])
+scripts = st.lists(st.lists(st.sampled_from(SCRIPT_LINES), max_size=3), min_size=3, max_size=3)
+calls = st.tuples(picks, st.booleans(), scripts)
+
+
+def prepare(sandbox, cleanup):
+    """Returns what makes a fresh world on the sandbox's servers."""
+    module = sandbox.load("storm.machine.app")
+    cleanup.callback(module.once._runtime.close)
+    sandbox.sql("CREATE TABLE writes (key text)")
+    Clock.install(sandbox)
+    connection = cleanup.enter_context(psycopg.connect(sandbox.database_url, autocommit=True))
+    return partial(World, sandbox, module, connection)
+
+
+def _pick(among, pick):
+    return among[pick % len(among)] if among else None
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, new_world, tasks=None):
+        super().__init__()
+        self.world = new_world()
+        self.promises = Promises(self.world)
+        self.tasks = tasks or list(self.world.module.EFFECTS)
+        self.sent = []
+        self._is_sound = True
+
+    @initialize(data=st.data(), first_calls=st.lists(calls, min_size=1, max_size=3))
+    def begin(self, data, first_calls):
+        # Few kinds at a time, so that lanes and batches fill.
+        self.tasks = data.draw(st.lists(st.sampled_from(self.tasks), min_size=1, max_size=2))
+        for call in first_calls:
+            self.send(call)
+
+    @rule(call=calls)
+    def send(self, call):
+        pick, through_outbox, scripts = call
+        task, number = _pick(self.tasks, pick), len(self.sent)
+        steps = [step for step in self.world.module.EFFECTS[task] if step]
+        for step, script in zip(steps or [""], scripts, strict=False):
+            self.world.provider.misbehave(f"{task}:{number}{step}", script)
+        self.sent.append((task, number))
+        self.world.send(task, number, through_outbox=through_outbox)
+
+    @rule(pick=picks)
+    def send_duplicate(self, pick):
+        self.world.send(*_pick(self.sent, pick), through_outbox=False)
+
+    @rule(pick=picks, stop=stops, fate=fates, leaves_copy=st.booleans())
+    def deliver(self, pick, stop, fate, leaves_copy=False):
+        if letter := self._take_letter(pick, leaves_copy):
+            self._drive(self.world.worker(letter), stop, fate)
+
+    @rule(
+        pick=picks, stop=inside | stops, fate=st.sampled_from(["kill", "freeze"]), absence=absences
+    )
+    def deliver_and_give_up(self, pick, stop, fate, absence=0):
+        self.deliver(pick, stop, fate)
+        self.wait_for_the_sweeper()
+        self.world.pass_time(absence)
+
+    @rule(pick=picks, stop=inside, absence=absences, next_stop=inside, next_fate=fates)
+    def overtake(self, pick, stop, absence, next_stop, next_fate):
+        """A worker freezes and is given up, another goes on, and the first wakes."""
+        if letter := self._take_letter(pick, leaves_copy=False):
+            self._drive(first := self.world.worker(letter), stop, "freeze")
+            self.wait_for_the_sweeper()
+            for seconds in (absence, RETRY_DELAY):  # the second time, for a retry after reconcile
+                self.world.pass_time(seconds)
+                self.world.relay().run_to()
+                for again in [its for its in self.world.queue.letters if its[0].key in first.keys]:
+                    self.world.queue.letters.remove(again)
+                    self._drive(self.world.worker(again), next_stop, next_fate)
+            first.run_to()
+
+    @rule(pick=picks, stop=stops, evicts=st.booleans(), next_stop=stops, next_fate=fates)
+    def deliver_twice(self, pick, stop, evicts, next_stop, next_fate):
+        """As when a run outlasts the broker's visibility timeout."""
+        if letter := self._take_letter(pick, leaves_copy=False):
+            self._drive(self.world.worker(letter), stop, "pause")
+            if evicts:
+                self.world.lose_leases()
+            self._drive(self.world.worker(letter), next_stop, next_fate)
+
+    @rule(
+        pick=picks, wish=st.sampled_from([State.CANCELLED, State.EXPIRED]), stop=stops, fate=fates
+    )
+    def deliver_revoked_or_expired(self, pick, wish, stop, fate):
+        if letter := self._take_letter(pick, leaves_copy=False):
+            wish = wish if len(letter) == 1 else None
+            self.promises.withdrawn |= {call.key for call in letter if wish}
+            self._drive(self.world.worker(letter, wish), stop, fate)
+
+    @rule()
+    def deliver_all(self):
+        self.world.relay().run_to()
+        letters, self.world.queue.letters = self.world.queue.letters, []
+        for letter in letters:
+            self.world.worker(letter).run_to()
+
+    @rule(pick=picks, stop=stops, fate=fates)
+    def resume(self, pick, stop, fate):
+        if process := _pick(self.world.living(), pick):
+            self._drive(process, stop, fate)
+
+    @rule(role=st.sampled_from(["sweeper", "relay", "search"]), stop=st.integers(1, 6), fate=fates)
+    def run_loop(self, role, stop, fate):
+        self._drive(getattr(self.world, role)(), stop, fate)
+
+    @rule(
+        seconds=st.sampled_from(
+            [RETRY_DELAY, LEASE_TTL // 4, LEASE_TTL + 1, SETTLE_TIME, KEY_WINDOW]
+        )
+    )
+    def pass_time(self, seconds):
+        self.world.pass_time(seconds)
+
+    @rule(stop=st.integers(1, 5), fate=st.just("finish") | fates)
+    def wait_for_the_sweeper(self, stop=1, fate="finish"):
+        self.world.pass_time(LEASE_TTL + 1)
+        self.world.sweeper().run_to()
+        self.world.pass_time(LEASE_TTL)
+        self._drive(self.world.sweeper(), stop, fate)
+        self.world.search().run_to()
+
+    @rule(mishap=st.sampled_from(["flush", "eviction", "message lost"]), pick=picks)
+    def upset_redis(self, mishap, pick):
+        if mishap == "message lost":
+            self._take_letter(pick, leaves_copy=False)
+        else:
+            self.world.lose_leases()
+        if mishap == "flush":
+            self.world.queue.lose_all()
+
+    @rule(pick=picks, seconds=st.sampled_from([0, 3 * LEASE_TTL]))
+    def go_without_redis(self, pick, seconds):
+        letter = self._take_letter(pick, leaves_copy=False)
+        self.world.redis.is_down = True
+        if letter:
+            self.world.worker(letter).run_to()
+        self.world.pass_time(seconds)
+        self.world.sweeper().run_to()
+        self.resume(pick, None, "finish")
+        self.world.relay().run_to()
+        self.world.redis.is_down = False
+
+    @rule(pick=picks, stop=st.integers(1, 3), fate=fates)
+    def cancel(self, pick, stop, fate):
+        if row := _pick([row for row in self.promises.rows.values() if not row.parent], pick):
+            self.promises.withdrawn.add(row.key)
+            self._drive(
+                self.world.person(partial(self.world.operations.cancel, row.key)), stop, fate
+            )
+
+    @rule(pick=picks, choice=picks, stop=st.integers(1, 2), fate=st.just("finish") | fates)
+    def decide(self, pick, choice, stop, fate):
+        """A person resolves, retries, reviews, or has reconcile asked; and never lies."""
+        waiting = ("outcome_unknown", "failed", "awaiting_review")
+        row = _pick([row for row in self.promises.rows.values() if row.state in waiting], pick)
+        if row and (act := _pick(self._decisions(row), choice)):
+            self._drive(self.world.person(act), stop, fate)
+
+    @invariant()
+    def promises_hold(self):
+        self._is_sound = False
+        self.world.clock.tick()
+        self.promises.check_always()
+        self._is_sound = True
+
+    def teardown(self):
+        try:
+            if self._is_sound:
+                self.come_to_rest()
+        finally:
+            self.world.close()
+
+    def come_to_rest(self):
+        world = self.world
+        for process in world.living():
+            process.run_to()
+        for round_ in range(_ROUNDS_TO_COME_TO_REST):
+            self.deliver_all()
+            self.promises_hold()
+            for row in self.promises.rows.values():
+                if row.state == "awaiting_review":
+                    self._decisions(row)[0]()
+            if not (owed := self.promises.unfinished()) and not world.queue.letters:
+                break
+            world.pass_time(LEASE_TTL + 1 if round_ % 4 < 3 else SETTLE_TIME)
+            world.sweeper().run_to()
+            world.search().run_to()
+        assert not owed, f"stuck: {owed}"
+        self.promises.check_at_rest()
+
+    def _take_letter(self, pick, leaves_copy):
+        letters = self.world.queue.letters
+        if not letters:
+            self.world.relay().run_to()
+        if not letters:  # rather than do nothing
+            self.send((pick, True, []))
+            self.world.relay().run_to()
+        if not letters:
+            return None
+        return _pick(letters, pick) if leaves_copy else letters.pop(pick % len(letters))
+
+    def _drive(self, process, stop, fate):
+        process.run_to(None if fate == "finish" else stop)
+        if process.dead:
+            return
+        if fate == "kill":
+            self.world.kill(process)
+        elif fate in (REFUSED, UNACKNOWLEDGED):
+            process.mishap = fate
+            process.run_to()
+        else:
+            if process.at == "uncommitted":  # it holds a lock; see PostgresWire
+                process.run_to(1)
+            if fate == "freeze":
+                process.freeze()
+
+    def _decisions(self, row):
+        world, once = self.world, self.world.module.once
+        if row.state == "awaiting_review":
+            version = once.reviews.get(row.key).version
+            verdicts = once.reviews.approve, once.reviews.deny
+            return [partial(verdict, row.key, version, "on-call") for verdict in verdicts]
+        seen = once.operations.get(row.key)
+        if row.state == "failed":
+            return [partial(world.operations.retry, seen)]
+        resolve = partial(world.operations.resolve, seen, by="on-call")
+        applied = self.promises.effects_of(row)
+        is_quiet = not any((row.parent or row.key) in process.keys for process in world.living())
+        decisions = []
+        if all(applied):
+            decisions.append(partial(resolve, "applied", result={"receipt": row.key}))
+        if is_quiet and not any(applied):
+            decisions.append(partial(resolve, "not_applied"))
+        if len(applied) > 1 or (is_quiet and not any(applied)):
+            decisions.append(partial(resolve, "run_again"))
+        if not row.parent:
+            record = operations.read(world.runtime.database, row.key)
+            decisions.append(partial(transitions.ask_again, world.database, record, 0.0))
+        return decisions

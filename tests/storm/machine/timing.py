@@ -1,0 +1,8 @@
+"""The state machine's durations, in seconds of its own clock."""
+
+LEASE_TTL = 12
+RETRY_DELAY = 5
+SETTLE_TIME = 100
+KEY_WINDOW = 150
+# No design can fence a process that sleeps through settle_time and then calls the provider.
+LONGEST_PAUSE = 90

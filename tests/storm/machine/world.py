@@ -1,0 +1,214 @@
+"""Real guards, relays and sweepers on real servers, with nothing running unless it is told to."""
+
+import itertools
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+from unittest import mock
+
+from storm.machine import wires
+from storm.machine.process import Process, current, reach
+from storm.machine.provider import Provider
+from storm.machine.timing import LEASE_TTL, LONGEST_PAUSE, RETRY_DELAY
+
+from onceproof import InvalidCall, StaleDecision, Unavailable
+from onceproof.jobs.loops import Health
+from onceproof.jobs.operations import guard, keeper, persistence
+from onceproof.jobs.operations.attempts import Attempts
+from onceproof.jobs.operations.control import Operations
+from onceproof.jobs.operations.delivery import Delivery, Verb
+from onceproof.jobs.operations.endings import RetryRequested
+from onceproof.jobs.operations.policy import Effect
+from onceproof.jobs.operations.recovery import Recovery
+from onceproof.jobs.outbox.relay import Relay
+from onceproof.models.outbox import Message
+from onceproof.tasks.parcels import Packer
+
+_TABLES = ("outbox", "events", "turns", "reviews", "operations")
+
+
+class Call(NamedTuple):
+    key: str
+    message: Message
+    is_recorded: bool  # it came from the outbox
+
+
+class _HeldLoop:
+    """A background thread that makes a pass only when time passes."""
+
+    def __init__(self, name, run_once, _pause_on_error):
+        self.health = Health(name)
+        current().loops.append(run_once)
+
+    def start(self):
+        pass
+
+    wake = start
+
+
+class World:
+    def __init__(self, sandbox, module, connection):
+        self.module, self.connection, self.schema = module, connection, sandbox.schema
+        self.runtime = runtime = module.once._runtime
+        self._redis_client = sandbox.redis
+        sandbox.redis.flushdb()
+        tables = ["writes", *(f"{sandbox.schema}.{table}" for table in _TABLES)]
+        connection.execute(";".join(f"DELETE FROM {table}" for table in tables))
+
+        self.clock = wires.Clock(connection, sandbox.redis)
+        self.provider = module.provider = Provider(self.clock)
+        self.database = wires.PostgresWire(runtime.database)
+        self.redis = wires.RedisWire(sandbox.redis)
+        self.leases = self.redis.leases()
+        self.queue = wires.Queue(self.redis, self._into_letters)
+        self.operations = Operations(self.database, runtime.receipts, 100)
+        self.processes = []
+        self.cut_off = set()  # keys whose process was killed or frozen
+        self.crowded = []  # bodies that started in a lane that was full
+        self.answers = defaultdict(list)  # by key and task id, what Celery would have stored
+        self.acknowledged = set()  # callers whose message Celery has taken off the broker for good
+        self._idle = defaultdict(list)
+        self._numbers = itertools.count(1)
+        self._patches = ExitStack()
+        for real in (guard, keeper, persistence):
+            self._patches.enter_context(mock.patch.object(real, "time", self.clock))
+        self._patches.enter_context(mock.patch.object(keeper, "Loop", _HeldLoop))
+
+    def close(self):
+        with self._patches:
+            for process in self.living():
+                process.kill()
+
+    def living(self):
+        self.processes = [process for process in self.processes if not process.dead]
+        return list(self.processes)
+
+    def send(self, task, number, *, through_outbox):
+        signature = self.module.app.tasks[task].s(number).set(task_id=f"id{next(self._numbers)}")
+        new = self.runtime.composer.submission(signature).new
+        if through_outbox:
+            self.module.once.enqueue(signature)
+        else:
+            self.queue.letters.append([Call(new.key, new.message, is_recorded=False)])
+
+    def lose_leases(self):
+        self._redis_client.flushdb()
+
+    def pass_time(self, seconds):
+        for process in self.living():
+            if self.clock.monotonic() + seconds - process.started_at > LONGEST_PAUSE:
+                process.run_to()
+        self.clock.advance(seconds)
+        for process in self.living():
+            if process.frozen:
+                self.cut_off |= process.keys
+            for run_once in () if process.frozen else process.loops:
+                with suppress(Unavailable):
+                    run_once()
+
+    def kill(self, process):
+        self.cut_off |= process.keys
+        process.kill()
+
+    # Each of these returns a process that has not moved yet.
+
+    def relay(self):
+        return self._pass_of("relay", self._new_relay, Relay.run_once)
+
+    def search(self):
+        return self._pass_of("relay", self._new_relay, Relay.search)
+
+    def sweeper(self):
+        new = lambda: Recovery(self.database, self.leases)  # noqa: E731
+        return self._pass_of("sweeper", new, Recovery.run_once)
+
+    def person(self, act):
+        def work():
+            with suppress(Unavailable, StaleDecision, InvalidCall):
+                act()
+
+        return self._spawn("person", work)
+
+    def worker(self, letter, withdrawn=None):
+        process = self._spawn("worker", lambda: self._work_on(letter, withdrawn))
+        process.keys = {call.key for call in letter}
+        return process
+
+    def _spawn(self, role, work):
+        process = Process(f"{role}{next(self._numbers)}", work, self.clock.monotonic())
+        self.processes.append(process)
+        return process
+
+    def _new_relay(self):
+        return Relay(self.database, self.queue, LEASE_TTL, "relay")
+
+    def _pass_of(self, role, new, make_pass):
+        """Relays and sweepers remember things between passes, unless they are killed."""
+        instance = self._idle[role].pop() if self._idle[role] else new()
+
+        def work():
+            with suppress(Unavailable):
+                make_pass(instance)
+            self._idle[role].append(instance)
+
+        return self._spawn(role, work)
+
+    def _into_letters(self, batch):
+        packs = Packer(self.module.app, self.runtime.codec).packs(batch)
+        return [[Call(row.key, row.message, is_recorded=True) for row in pack] for pack in packs]
+
+    def _work_on(self, letter, withdrawn):
+        attempts = Attempts(self.database, self.runtime.receipts)
+        attempts.at_checkpoint = lambda point, _key: reach(point)
+        attempts.begin = lambda: wires.BreakableTransaction(self.runtime.database)
+        own_guard = guard.Guard(attempts, self.leases, self.runtime.replies)
+        deliveries = [self._delivery(call, current().name, withdrawn) for call in letter]
+        try:
+            if len(deliveries) == 1:
+                answers = [own_guard.run(deliveries[0])]
+            else:
+                answers = own_guard.run_batch(deliveries)
+        except Unavailable:
+            self.queue.letters.append(letter)
+            return
+        for delivery, answer in zip(deliveries, answers, strict=True):
+            reach("answered")
+            if answer.verb in (Verb.RETURN, Verb.RAISE, Verb.REVOKE):
+                self.answers[delivery.key, delivery.task_id].append(answer)
+            own_guard.acknowledge(delivery, answer, at_once=False)
+            self.acknowledged.add((delivery.key, delivery.task_id))
+        own_guard.keeper.get().flush()
+
+    def _delivery(self, call, token, withdrawn):
+        message = call.message
+        task = self.module.app.tasks[message.task]
+        definition = task._definition
+        args, kwargs = self.runtime.codec.load_arguments(message.body)
+        identity = definition.identify(args, kwargs, None, message.task_id)
+        return Delivery(
+            definition=definition,
+            key=call.key,
+            identity=None if call.is_recorded else identity,
+            task_id=message.task_id,
+            args=args,
+            kwargs=kwargs,
+            body=lambda args, kwargs, retries: self._body(task, identity, args, retries),
+            message=lambda: message,
+            token=token,
+            withdrawn=withdrawn,
+        )
+
+    def _body(self, task, identity, args, retries):
+        policy, process = task._definition.policy, current()
+        process.in_body_of = identity.lane
+        together = [p for p in self.living() if p.in_body_of == identity.lane and not p.was_frozen]
+        if identity.lane and len(together) > policy.concurrency_limit:
+            self.crowded.append(identity)
+        try:
+            return task.run(*args)
+        except TimeoutError as error:
+            if policy.effect is Effect.AT_MOST_ONCE or retries >= policy.max_retries:
+                raise
+            raise RetryRequested(error, RETRY_DELAY) from None  # as autoretry_for does
+        finally:
+            process.in_body_of = None

@@ -1,0 +1,95 @@
+"""The promises hold in every history that Hypothesis makes up, and fail when a guard is removed."""
+
+from contextlib import ExitStack
+
+import pytest
+from storm.machine.explore import explore
+from storm.machine.rules import Machine, prepare
+from storm.machine.timing import KEY_WINDOW, RETRY_DELAY, SETTLE_TIME
+
+from onceproof.jobs.operations import endings
+from onceproof.models import outbox_relay, transitions
+from onceproof.models.statement import Statement
+
+
+@pytest.fixture(scope="module")
+def new_world(module_sandbox):
+    with ExitStack() as cleanup:
+        yield prepare(module_sandbox, cleanup)
+
+
+def test_promises_hold_in_any_history(new_world):
+    explore(new_world, histories=80, start=0)
+
+
+def without(statement, guard, instead):
+    sql = getattr(transitions, statement)._sql
+    assert guard in sql, f"{statement} has changed, so this no longer takes its guard out"
+    return transitions, statement, Statement(sql.replace(guard, instead))
+
+
+def no_fence():
+    return without("_RECEIPT_IN_TRANSACTION", transitions._FENCE, "%(token)s::text IS NOT NULL")
+
+
+def no_guard_on_the_claim():
+    return without("_CLAIM_FIRST", transitions._UNTOUCHED, "state IN ('pending', 'running')")
+
+
+def no_second_publish():
+    return outbox_relay, "resend_abandoned", lambda *_: 0
+
+
+def no_settle_time():
+    return endings, "seconds_unknown", lambda _: SETTLE_TIME
+
+
+def no_key_window():
+    return endings, "unsafe_to_repeat", lambda *_: None
+
+
+def overtaken(machine):
+    machine.overtake(pick=0, stop="calling", absence=RETRY_DELAY, next_stop=1, next_fate="finish")
+
+
+def delivered_twice(machine):
+    machine.deliver_twice(pick=0, stop="calling", evicts=True, next_stop=1, next_fate="finish")
+
+
+def flushed_once_published(machine):
+    machine.run_loop("relay", stop=1, fate="finish")
+    machine.upset_redis("flush", pick=0)
+
+
+def retried_long_after_a_death(machine):
+    machine.deliver_and_give_up(pick=0, stop="called", fate="kill", absence=2 * KEY_WINDOW)
+
+
+def replay(new_world, task, history):
+    machine = Machine(new_world, [task])
+    try:
+        machine.send((0, True, []))
+        history(machine)
+        machine.promises_hold()
+        machine.come_to_rest()
+    finally:
+        machine.world.close()
+
+
+@pytest.mark.parametrize(
+    ("mutation", "task", "history", "complaint"),
+    [
+        (no_fence, "credit", overtaken, "applied twice"),
+        (no_guard_on_the_claim, "mail", delivered_twice, "applied twice"),
+        (no_second_publish, "mail", flushed_once_published, "stuck"),
+        (no_settle_time, "wire", overtaken, "applied twice"),
+        (no_key_window, "charge", retried_long_after_a_death, "applied twice"),
+    ],
+)
+def test_a_promise_breaks_when_its_guard_is_taken_out(
+    new_world, monkeypatch, mutation, task, history, complaint
+):
+    replay(new_world, task, history)
+    monkeypatch.setattr(*mutation())
+    with pytest.raises(AssertionError, match=complaint):
+        replay(new_world, task, history)

@@ -9,7 +9,6 @@ import itertools
 import json
 import os
 import subprocess
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,9 +16,11 @@ from storm.chaos.fleet import Post
 from storm.chaos.loopback import server_urls
 
 from support.programs import missing, program
+from support.sandbox import TESTS
 
 PROGRAMS = ("ip", "nft", "faketime", "mount")
 _CLONE_NEWNS, _CLONE_NEWNET = 0x00020000, 0x40000000
+_UNDER_FAKETIME = Path(__file__).with_name("under_faketime")
 _NETWORK = "192.0.2"  # reserved for documentation
 _HUB = f"{_NETWORK}.1"
 # For each host's pool, by how many seconds its clock is wrong. It jumps at each restart.
@@ -66,7 +67,7 @@ class Hosts:
 
     def remarks(self, diary):
         """Measured, to show that the partitions and the wrong clocks were real."""
-        stamps = [entry["at"] - time.time() for entry in diary]
+        stamps = [entry["at"] for entry in diary]
         dropped = sum(host.dropped_packets for host in self._hosts)
         spread = (max(stamps) - min(stamps)) / 3600 if stamps else 0
         return [f"{dropped:,} packets dropped; the hosts' clocks were {spread:.0f} hours apart"]
@@ -99,6 +100,9 @@ class _Host:
             **server_urls(*(url.replace("@127.0.0.1:", f"@{_HUB}:") for url in urls)),
             "LD_PRELOAD": self._preload,
             "FAKETIME": f"{next(self._clock_errors):+d}",
+            # As on a real host, only the time of day is wrong.
+            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "PYTHONPATH": os.pathsep.join([str(_UNDER_FAKETIME), str(TESTS)]),
         }
 
     @contextmanager

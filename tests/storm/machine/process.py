@@ -14,13 +14,17 @@ class Process(greenlet):
         super().__init__()
         self.name, self.started_at = name, started_at
         self.at = "start"
-        self.keys = set()  # the operations that it was delivered
+        self.letter = []  # the calls that it was delivered
         self.in_body_of = None
         self.loops = []  # what its background threads do
         self.frozen = self.was_frozen = self.killed = False
         self.mishap = None  # befalls its next statement or command
         self._work = work
         self._moves = 0
+
+    @property
+    def keys(self):
+        return {call.key for call in self.letter}
 
     def run(self):
         try:

@@ -70,7 +70,9 @@ class Promises:
         for row in self.rows.values():
             assert row.state != "running", f"the step {row.key} was left running"
             if row.parent is None:
-                told = {_told(answer) for answer in world.answers[row.key, row.task_id]}
+                # An answer that is marked as given before sends no chain or errback.
+                answers = world.answers[row.key, row.task_id]
+                told = {_told(answer) for answer in answers if not answer.was_given}
                 stands = "withdrawn" if row.state in NOTHING_APPLIED else row.state
                 assert stands in told, f"{row.key} is {row.state}; its caller was told {told}"
             # A step's reconcile is in the body, which a cancelled operation does not run again.

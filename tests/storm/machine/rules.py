@@ -11,7 +11,7 @@ from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
 from storm.machine.wires import REFUSED, UNACKNOWLEDGED, Clock
 from storm.machine.world import World
 
-from onceproof.models import operations, transitions
+from onceproof.jobs.operations.inquiry import ask_reconcile
 from onceproof.models.states import State
 
 POINTS = ("claimed", "called", "calling", "applied", "uncommitted", "recorded", "asked")
@@ -22,7 +22,7 @@ picks = st.integers(0, 11)  # taken modulo however many there are to pick from
 stops = st.sampled_from(POINTS) | st.integers(1, 12)
 inside = st.sampled_from(["calling", "called", "applied"])
 absences = st.sampled_from([RETRY_DELAY, 0, SETTLE_TIME, 2 * KEY_WINDOW])
-fates = st.sampled_from(["freeze", "kill", "pause", "finish", UNACKNOWLEDGED, REFUSED])
+fates = st.sampled_from(["freeze", "kill", "crash", "pause", "finish", UNACKNOWLEDGED, REFUSED])
 scripts = st.lists(st.lists(st.sampled_from(SCRIPT_LINES), max_size=3), min_size=3, max_size=3)
 calls = st.tuples(picks, st.booleans(), scripts)
 
@@ -234,6 +234,8 @@ class Machine(RuleBasedStateMachine):
             return
         if fate == "kill":
             self.world.kill(process)
+        elif fate == "crash":
+            self.world.crash(process)
         elif fate in (REFUSED, UNACKNOWLEDGED):
             process.mishap = fate
             process.run_to()
@@ -262,7 +264,5 @@ class Machine(RuleBasedStateMachine):
             decisions.append(partial(resolve, "not_applied"))
         if len(applied) > 1 or (is_quiet and not any(applied)):
             decisions.append(partial(resolve, "run_again"))
-        if not row.parent:
-            record = operations.read(world.runtime.database, row.key)
-            decisions.append(partial(transitions.ask_again, world.database, record, 0.0))
-        return decisions
+        ask = partial(ask_reconcile, world.database, row.key, "on-call", task_has_one=True)
+        return [*decisions, ask]

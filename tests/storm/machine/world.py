@@ -19,7 +19,7 @@ from onceproof.jobs.operations.control import Operations
 from onceproof.jobs.operations.delivery import Delivery, Verb
 from onceproof.jobs.operations.endings import RetryRequested
 from onceproof.jobs.operations.policy import Effect
-from onceproof.jobs.operations.recovery import Recovery
+from onceproof.jobs.operations.recovery import CutOff, Recovery
 from onceproof.jobs.outbox.relay import Relay
 from onceproof.models.outbox import Message
 from onceproof.tasks.parcels import Packer
@@ -61,7 +61,7 @@ class World:
         self.redis = wires.RedisWire(sandbox.redis)
         self.leases = self.redis.leases()
         self.queue = wires.Queue(self.redis, self._into_letters)
-        self.operations = Operations(self.database, runtime.receipts, 100)
+        self.operations = Operations(self.database, runtime.receipts, 100, runtime.retention)
         self.processes = []
         self.cut_off = set()  # keys whose process was killed or frozen
         self.crowded = []  # bodies that started in a lane that was full
@@ -110,6 +110,19 @@ class World:
         self.cut_off |= process.keys
         process.kill()
 
+    def crash(self, process):
+        """Only a pool process dies, so its worker's main process can act for it."""
+        self.kill(process)
+        if letter := process.letter:
+            [call, *others] = letter
+            task_id = None if others else call.message.task_id
+            key = call.key if call.is_recorded and not others else None
+            cut_off = CutOff(process.name, "it died", task_id, key, is_redelivered=False)
+            if not Recovery(self.database, self.leases).after_cut_off(cut_off):
+                self.queue.letters.append(letter)
+            else:
+                self.acknowledged |= {(call.key, call.message.task_id) for call in letter}
+
     # Each of these returns a process that has not moved yet.
 
     def relay(self):
@@ -131,7 +144,7 @@ class World:
 
     def worker(self, letter, withdrawn=None):
         process = self._spawn("worker", lambda: self._work_on(letter, withdrawn))
-        process.keys = {call.key for call in letter}
+        process.letter = letter
         return process
 
     def _spawn(self, role, work):

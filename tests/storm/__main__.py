@@ -8,9 +8,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from storm.chaos.sabotage import SABOTAGES
-
 from onceproof.config.local.interrupts import termination_as_interrupt
+from storm.chaos.sabotage import SABOTAGES
 
 
 def positive(text):
@@ -58,11 +57,10 @@ def storm(options, folder):
 
 
 def machine(options, folder):
-    from storm.machine.explore import explore
-    from storm.machine.rules import prepare
-
     from onceproof.config.local.postgres import LocalPostgres
     from onceproof.config.local.redis import LocalRedis
+    from storm.machine.explore import explore
+    from storm.machine.rules import prepare
     from support.sandbox import REDIS_DATABASES, Sandbox
 
     logging.disable()  # every fault would be logged

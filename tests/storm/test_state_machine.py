@@ -3,13 +3,13 @@
 from contextlib import ExitStack
 
 import pytest
-from storm.machine.explore import explore
-from storm.machine.rules import Machine, prepare
-from storm.machine.timing import KEY_WINDOW, RETRY_DELAY, SETTLE_TIME
 
 from onceproof.jobs.operations import endings
 from onceproof.models import outbox_relay, transitions
 from onceproof.models.statement import Statement
+from storm.machine.explore import explore
+from storm.machine.rules import Machine, prepare
+from storm.machine.timing import KEY_WINDOW, RETRY_DELAY, SETTLE_TIME
 
 
 @pytest.fixture(scope="module")

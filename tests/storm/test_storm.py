@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+
 from storm.chaos.judge import PROMISES, judge
 from storm.chaos.kinds import KINDS
 from storm.chaos.loopback import Loopback

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from storm.chaos.hosts import PROGRAMS, Hosts
 
+from storm.chaos.hosts import PROGRAMS, Hosts
 from support.programs import needs
 from support.sandbox import TESTS
 

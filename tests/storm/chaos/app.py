@@ -6,12 +6,12 @@ from functools import partial
 
 from celery import Celery
 from sqlalchemy import text
+
+from onceproof import Applied, Check, NotApplied, Onceproof, Work, current_operation
 from storm.chaos import sabotage, witnesses
 from storm.chaos.kinds import KINDS, PIPELINES
 from storm.chaos.outside import Outside
 from storm.chaos.timing import LEASE_TTL, SETTLE_TIME
-
-from onceproof import Applied, Check, NotApplied, Onceproof, Work, current_operation
 
 app = Celery("storm")
 once = Onceproof(app, lease_ttl=LEASE_TTL)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import redis
+
 from storm.chaos.sender import insist
 
 _MOST_AT_ONCE = 6

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from storm.chaos.fleet import Post
 from storm.chaos.loopback import server_urls
-
 from support.programs import missing, program
 from support.sandbox import TESTS
 

@@ -4,15 +4,14 @@ import sys
 import time
 from contextlib import ExitStack
 
+from onceproof.config.local.postgres import LocalPostgres
+from onceproof.config.local.redis import LocalRedis
 from storm.chaos.facts import gather
 from storm.chaos.faults import Faults
 from storm.chaos.fleet import APP
 from storm.chaos.plan import plan
 from storm.chaos.report import Outcome
 from storm.chaos.sender import Sender, insist
-
-from onceproof.config.local.postgres import LocalPostgres
-from onceproof.config.local.redis import LocalRedis
 from support.sandbox import REDIS_DATABASES, Sandbox
 
 _LARGEST_BACKLOG = 3_000

@@ -2,9 +2,9 @@
 
 from celery import Celery
 from sqlalchemy import text
-from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
 
 from onceproof import Onceproof, current_operation
+from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
 
 app = Celery("machine")
 once = Onceproof(app, lease_ttl=LEASE_TTL)

@@ -2,6 +2,7 @@
 
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
+
 from storm.machine.rules import Machine
 
 STEPS = 30

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from psycopg.rows import namedtuple_row
-from storm.truth import NOTHING_APPLIED, untruth
 
 from onceproof import OperationFailed, OutcomeUnknown
 from onceproof.jobs.operations.delivery import Verb
+from storm.truth import NOTHING_APPLIED, untruth
 
 FINAL = ("succeeded", "denied", "expired", "cancelled")
 LIVE = ("pending", "awaiting_review", "running")

@@ -2,10 +2,9 @@
 
 from collections import Counter, defaultdict, deque
 
+from onceproof import Applied, NotApplied
 from storm.machine.process import reach
 from storm.machine.timing import KEY_WINDOW, LONGEST_PAUSE
-
-from onceproof import Applied, NotApplied
 
 CLEAR_FAILURES = ("closed", "declined")
 AMBIGUOUS_FAILURES = ("request_lost", "reply_lost", "bug_after_the_call")

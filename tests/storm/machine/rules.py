@@ -5,14 +5,14 @@ from functools import partial
 import psycopg
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from onceproof.jobs.operations.inquiry import ask_reconcile
+from onceproof.models.states import State
 from storm.machine.promises import Promises
 from storm.machine.provider import SCRIPT_LINES
 from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
 from storm.machine.wires import REFUSED, UNACKNOWLEDGED, Clock
 from storm.machine.world import World
-
-from onceproof.jobs.operations.inquiry import ask_reconcile
-from onceproof.models.states import State
 
 POINTS = ("claimed", "called", "calling", "applied", "uncommitted", "recorded", "asked")
 POINTS += ("leased", "answered", "stored")

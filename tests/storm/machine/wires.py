@@ -5,13 +5,13 @@ from datetime import UTC, datetime, timedelta
 
 import psycopg
 import redis
-from storm.machine.process import reach, take_mishap
-from storm.machine.timing import LEASE_TTL
 
 from onceproof import Unavailable
 from onceproof.jobs.operations.leases import Leases
 from onceproof.jobs.operations.transaction import SessionTransaction
 from onceproof.models.connections import Interrupted
+from storm.machine.process import reach, take_mishap
+from storm.machine.timing import LEASE_TTL
 
 REFUSED, UNACKNOWLEDGED = "refused", "unacknowledged"
 # Redis counts real time, so its leases are made this much longer, and shortened as time "passes".

@@ -6,11 +6,6 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 from unittest import mock
 
-from storm.machine import wires
-from storm.machine.process import Process, current, reach
-from storm.machine.provider import Provider
-from storm.machine.timing import LEASE_TTL, LONGEST_PAUSE, RETRY_DELAY
-
 from onceproof import InvalidCall, StaleDecision, Unavailable
 from onceproof.jobs.loops import Health
 from onceproof.jobs.operations import guard, keeper, persistence
@@ -23,6 +18,10 @@ from onceproof.jobs.operations.recovery import CutOff, Recovery
 from onceproof.jobs.outbox.relay import Relay
 from onceproof.models.outbox import Message
 from onceproof.tasks.parcels import Packer
+from storm.machine import wires
+from storm.machine.process import Process, current, reach
+from storm.machine.provider import Provider
+from storm.machine.timing import LEASE_TTL, LONGEST_PAUSE, RETRY_DELAY
 
 _TABLES = ("outbox", "events", "turns", "reviews", "operations")
 

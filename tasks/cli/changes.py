@@ -9,7 +9,7 @@ import click
 
 from ...jobs.errors import InvalidCall, NotFound, StaleDecision
 from ...jobs.operations.snapshot import Operation
-from ...jobs.phrases import counted
+from ...jobs.phrases import counted, either
 from ...jobs.redaction import redact
 from ...models.states import State
 from . import consent, options, screen
@@ -33,6 +33,7 @@ class Change:
     # Gets the operation as it was previewed, and returns its new state.
     apply: Callable[[Target, Operation], State]
     caution: str | None = None
+    done_in: State | None = None  # a repeat finds it so, which is no refusal
     always_asks: bool = False
     with_steps: bool = False
 
@@ -56,7 +57,7 @@ def carry_out(
         _preview(change, chosen, len(tally.refused), is_whole=dry_run, err=as_json)
     try:
         if not chosen:
-            screen.hint(f"Nothing to {change.action}: none is {' or '.join(change.states)}.")
+            screen.hint(f"Nothing to {change.action}: no match is {either(change.states)}.")
         elif consent.is_given("Go on?", yes=yes or not asks, dry_run=dry_run):
             _apply(change, target, chosen, tally, is_bulk=selection.is_bulk)
     finally:  # also after Ctrl-C or an outage, to say how far it got
@@ -72,8 +73,8 @@ def _fitting(
     change: Change, selection: Selection, found: list[Operation], tally: Tally
 ) -> list[Operation]:
     for each in found:
-        if each.state not in change.states:
-            needed = " or ".join(change.states)
+        if each.state not in (*change.states, change.done_in):
+            needed = either(change.states)
             reason = f"{each.key!r} is {each.state}, and {change.action} is only for {needed}."
             if not selection.is_bulk:
                 raise StaleDecision(reason)

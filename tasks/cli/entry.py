@@ -1,5 +1,6 @@
 """The command group. Every `celery` call imports this module, so it loads next to nothing."""
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -43,6 +44,8 @@ class LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         from .failures import explained
 
+        if os.environ.get("NO_COLOR") or getattr(ctx.obj, "no_color", False):
+            ctx.color = False
         with explained():
             return super().invoke(ctx)
 

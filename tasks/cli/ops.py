@@ -173,6 +173,7 @@ def cancel(by: str, **given: Any) -> None:
         outcome="Asked {them} to stop",
         caution="A cancelled key stays used. One that is running may still succeed.",
         apply=apply,
+        done_in=State.CANCELLED,
     )
     _run(change, **given)
 

@@ -9,10 +9,10 @@ import click
 
 from ...jobs.errors import InvalidKey, NotFound
 from ...jobs.operations.snapshot import Operation
-from ...jobs.phrases import listed
+from ...jobs.phrases import counted, either, listed
 from ...models.search import Criteria
 from ...models.states import State
-from . import options
+from . import options, screen
 from .failures import BadUsage
 from .naming import operation_named, task_named
 from .target import Target
@@ -99,7 +99,7 @@ class Selection(Filters):
         if self.keys:
             return list({each.key: each for each in _named(target, self.keys)}.values())
         if self.state is not None and self.state not in states:
-            raise BadUsage(f"This applies to {' or '.join(states)}, and not to {self.state}.")
+            raise BadUsage(f"This applies to {either(states)}, and not to {self.state}.")
         criteria = replace(self.criteria(target), with_steps=with_steps)
         found = [
             _light(each)
@@ -127,8 +127,10 @@ def _listed_in(target: Target, path: str) -> list[Operation]:
                     break
     missing = {each.strip().strip('"'): each for each in lines if each not in found}
     # A provider key is a hash, so the only way back is to try every operation.
-    for state in sorted(State, key=lambda state: state is not State.OUTCOME_UNKNOWN):
+    for state in dict.fromkeys([State.OUTCOME_UNKNOWN, *State]):
         wanted = sum(name.startswith(_PROVIDER_KEY) for name in missing)
+        if wanted and state is State.SUCCEEDED:
+            screen.hint(f"Looking for {counted(wanted, 'provider key')} among all operations...")
         for operation in runtime.overview.find_all(Criteria(state=state)) if wanted else ():
             if operation.idempotency_key in missing:
                 found[missing.pop(operation.idempotency_key)] = _light(operation)
@@ -136,7 +138,7 @@ def _listed_in(target: Target, path: str) -> list[Operation]:
                     break
     if missing:
         names = listed([repr(name[:100]) for name in missing])
-        raise NotFound(f"No operation has the key {names}. Correct {path}; nothing was changed.")
+        raise NotFound(f"No operation has the key {names}. Nothing was changed.")
     return list({found[each].key: found[each] for each in lines if each in found}.values())
 
 

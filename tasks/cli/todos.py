@@ -201,12 +201,13 @@ def logs(key: str, step: str | None, follow: bool, as_json: bool) -> None:
 
 
 def _go_on(target: Target, key: str, wait: bool, timeout: float | None, as_json: bool) -> None:
-    if not target.runtime.overview.status().relay_is_live:
+    has_ended = target.runtime.pipelines.inspection.summary(key).state.is_final
+    if not has_ended and not target.runtime.overview.status().relay_is_live:
         screen.hint("No worker seems to be up. The todo is recorded, and waits for one.")
     state = todo_watch.follow(target, key, timeout, quietly=as_json) if wait else None
     if as_json:
         _print_json(target, key)
-    elif state is None:
+    elif not wait and not has_ended:
         screen.say("Follow it: ", target.command("todos", "logs", key, options="--follow"))
     if state not in (None, TodoState.DONE):
         raise click.exceptions.Exit(1)

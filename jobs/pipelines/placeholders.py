@@ -4,14 +4,20 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePath
 
-_FILLER = frozenset(
+# A line of filler has one of the empty words, and besides them only words that go with them.
+_EMPTY_WORDS = frozenset(
     """
-    a all and be been code coming complete completed content did do done dummy everything finished
-    fix fixed fixme goes good has have here i implement implementation implemented ipsum is it job
-    later lorem me n na none not nothing now null ok okay placeholder result soon status stub
-    succeeded success successful successfully task tbd the this to todo true was wip work xxx yet
+    complete completed done dummy finished fixme later lorem na none nothing null ok okay
+    placeholder soon stub succeeded success successful successfully tbd todo wip xxx yet
     """.split()  # noqa: SIM905
 )
+_COMPANIONS = frozenset(
+    """
+    a all and be been code coming content do everything file fix goes has have here i implement
+    implementation implemented ipsum is it job me not now status task text the this to was work
+    """.split()  # noqa: SIM905
+)
+_EMPTY_PHRASES = frozenset({"n a", "to do", "fix me", "not implemented", "work in progress"})
 _PROMISE = re.compile(r"\W*(?:todo|fixme|tbd|wip|xxx)\s*[:(-]", re.IGNORECASE)
 _WORD = re.compile(r"[^\W_]+")
 _DECORATION = frozenset(" \t\r\n.…#/*-_!<>?✓✔✅👍")
@@ -46,4 +52,8 @@ def _is_placeholder_line(line: str) -> bool:
     words = _WORD.findall(line.lower())
     if not words:
         return _DECORATION.issuperset(line)
-    return _FILLER.issuperset(words) or _PROMISE.match(line) is not None
+    if _PROMISE.match(line) or " ".join(words) in _EMPTY_PHRASES:
+        return True
+    is_code = "=" in line or "(" in line
+    own_words = set(words) - _COMPANIONS
+    return not is_code and bool(own_words) and own_words <= _EMPTY_WORDS

@@ -20,7 +20,6 @@ from .evidence import Findings, Role
 from .judge import objections
 from .live_output import LiveOutput
 from .pipeline import Pipeline
-from .placeholders import is_placeholder
 from .python_runner import raised
 from .runner import CannotStart, Order, Stopped
 from .storage import dump_findings, todo_of
@@ -89,8 +88,8 @@ class StepAttempt:
             return runner.prepare(order)
         if self._role is Role.PLANNER:
             findings = runner.plan(order)
-            if findings.succeeded and is_placeholder(findings.plan or ""):
-                return replace(findings, problem="wrote no plan, or only a placeholder")
+            if findings.succeeded and not (findings.plan or "").strip():
+                return replace(findings, problem="wrote no plan")
             return findings
         if self._role is Role.WORKER:
             if self._call.step not in runner.workers:

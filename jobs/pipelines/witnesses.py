@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from .evidence import Edit, Result, Tree
+from .evidence import Edit, Outcome, Result, Tree
 from .standing import Standing
 from .wording import listing
 
@@ -44,10 +44,17 @@ class WitnessSearch:
         )
 
     def _control_is_wrecked(self) -> bool:
-        passed = [self._baseline.results[test] for test in self._baseline.passed]
-        kept = [test for test in passed if test.id in self._head.results]
-        return any(test.id not in self._edits for test in kept) and all(
-            map(self._fails_on_control, kept)
+        """Whether all of the base's tests fail on control, some for no change of their own."""
+        baseline = self._baseline
+        old = [
+            test
+            for test in baseline.results.values()
+            if test.outcome is not Outcome.SKIPPED and test.id in self._head.results
+        ]
+        return all(map(self._fails_on_control, old)) and any(
+            test.id not in self._edits
+            and (test.id in baseline.passed or self._control.could_not_load(test))
+            for test in old
         )
 
     def _objection(self, test: str) -> str | None:

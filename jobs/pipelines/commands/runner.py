@@ -19,7 +19,7 @@ from .trials import Trials
 from .workspace import Workspace, locked
 from .worktree import Worktree
 
-# A frozen attempt's command is ended at its time-out, and its lock is free soon after.
+# An attempt that was given up notices within seconds, unless its process is frozen.
 _LOCK_GRACE_SECONDS = 30
 
 
@@ -40,13 +40,16 @@ class CommandRunner:
 
     def prepare(self, order: Order) -> Findings:
         try:
-            base = order.base_commit or self._mirror(order).pin(self._spec.base)
+            # Also on a resume: work should not begin if it could not be delivered.
+            latest = self._mirror(order).pin(self._spec.base)
         except (GitError, OSError) as error:
             raise CannotStart(f"{self._spec.base} cannot be had from `repo`: {error}") from None
         # Only the step that needs the worktree makes it, so a backlog takes no room.
         worktree = Worktree(self._workspace, order.assignment.todo.id)
         worktree.check()
-        return Findings(exit_status=0, branch=worktree.branch, base_commit=base)
+        return Findings(
+            exit_status=0, branch=worktree.branch, base_commit=order.base_commit or latest
+        )
 
     def plan(self, order: Order) -> Findings:
         launcher = Launcher(self._spec, self._workspace, order)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
-from ..evidence import FAILURES, Findings, Outcome, Result, Role, Tree, Trial, merge
+from ..evidence import FAILURES, Findings, Result, Role, Tree, Trial, merge
 from ..reports.errors import BadReport
 from ..reports.reader import read_report
 from ..runner import Order
@@ -55,11 +55,8 @@ class Trials:
         edits = {}
         if Tree.CONTROL in trials:
             passed = Standing(trials[Tree.CONTROL]).passed
-            results = trials[Tree.HEAD][0].results
-            moved = (
-                test for test in results if test.outcome is Outcome.PASSED and test.id not in passed
-            )
-            edits = find_edits(git, tests, moved)
+            on_head = trials[Tree.HEAD][0].results
+            edits = find_edits(git, tests, (test for test in on_head if test.id not in passed))
         return Findings(
             exit_status=0,
             base_commit=base,

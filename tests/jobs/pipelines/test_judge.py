@@ -124,6 +124,12 @@ UNPROVEN = {
         {"edits": ["g.b"]},
         "break every test",
     ),
+    "every import is broken, where nothing passed": (
+        "fail-to-pass",
+        ("f.a!", "f.a! g.b", "f.a!", "f? g?"),
+        {"edits": ["g.b"]},
+        "break every test",
+    ),
     "a failing test is bent to the code": (
         "fail-to-pass",
         ("a b!", "a b", "a b!", "a b!"),

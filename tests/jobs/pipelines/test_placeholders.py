@@ -12,7 +12,16 @@ def test_filler_is_a_placeholder(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["wrote 1,204 rows", "done\nreturn a + b", "Todo list exported", "0", "}", "完成导出"]
+    "text",
+    [
+        "wrote 1,204 rows",
+        "done\nreturn a + b",
+        "Todo list exported",
+        "done = None",
+        "0",
+        "}",
+        "完成导出",
+    ],
 )
 def test_one_real_line_makes_it_work(text):
     assert not is_placeholder(text)

@@ -135,8 +135,8 @@ class TestOnOneHost:
         live = "".join(piece.text for piece in once._runtime.pipelines.inspection.output("loud"))
         for text in (step(todo, "worker").output, live):
             assert len(text) <= 2**20 + 1000
-            assert "\nfirst\n" in text or "left out" in text[:1000]
             assert "\nlast\n" in text
+        assert "\nfirst\n" in step(todo, "worker").output
 
     def test_a_wrong_branch_runs_nothing_and_opens_the_same_review_again(
         self, module_sandbox, once
@@ -157,6 +157,18 @@ class TestOnOneHost:
         once.reviews.decide(tokens.approve, by="reviewer")
         todo = once.todos.wait("astray", PATIENCE)
         assert (todo.state, len(todo.runs), once.reviews.get("astray").version) == ("done", 1, 1)
+
+    def test_approved_work_does_not_begin_while_the_repository_is_away(self, module_sandbox, once):
+        once.todos.add("Fix", "planned-quick", "away", body=script(FIX))
+        await_review(once, "away")
+        moved = (module_sandbox.folder / "shop").rename(module_sandbox.folder / "moved")
+        try:
+            once.reviews.approve("away", 1, by="reviewer")
+            assert "cannot be had" in await_review(once, "away").reason
+        finally:
+            moved.rename(module_sandbox.folder / "shop")
+        once.reviews.approve("away", 1, by="reviewer")
+        assert once.todos.wait("away", PATIENCE).state == "done"
 
     def test_clean_up_spares_what_awaits_review_or_is_on_another_branch(self, module_sandbox, once):
         waiting = once.todos.add("Fix", "planned-quick", "waiting", body=script(FIX))

@@ -77,13 +77,18 @@ class KombuBroker:
 
     def epoch(self) -> str | None:
         with self._connected() as producer:
+            # The broker may have lost a queue or a binding, and would then drop what we send.
+            producer.connection.declared_entities.clear()
             if producer.connection.transport.driver_type != "redis":
                 producer.connection.heartbeat_check()
                 return None
-            with producer.channel.conn_or_acquire() as client:
-                while (epoch := client.get(self._epoch_key)) is None:
-                    client.set(self._epoch_key, uuid(), nx=True)
-                return str(epoch.decode())
+            producer.channel.state.clear()
+            # Kombu's own client would put its prefix on the key in SET, but not in GET.
+            client = redis.Redis(connection_pool=producer.channel.pool)
+            key = f"{producer.channel.global_keyprefix}{self._epoch_key}"
+            while not isinstance(epoch := client.get(key), bytes):
+                client.set(key, uuid(), nx=True)
+            return epoch.decode()
 
     def close(self) -> None:
         producer, self._producer = self._producer, None

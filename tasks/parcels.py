@@ -163,7 +163,8 @@ class Packer:
     def _declared(self, queue: str | None) -> Any:
         with suppress(KeyError):  # the app creates no missing queues, and this one is not its own
             declared = self._app.amqp.queues[queue] if queue else None
-            return None if isinstance(declared, Broadcast) else declared
+            # Each worker has its own queue behind a broadcast.
+            return declared.exchange if isinstance(declared, Broadcast) else declared
         return None
 
 

@@ -22,8 +22,7 @@ CELLS = {
     "oldest": Cell("3.11", tuple(each.replace(">=", "==") for each in PROJECT["dependencies"])),
     "celery-5.5": Cell("3.12", ("celery[redis]==5.5.3", "django==5.2.*")),
     "celery-5.6": Cell("3.13", ("celery[redis]==5.6.3", "kombu==5.6.*")),
-    "python-3.12": Cell("3.12"),
-    "python-3.13": Cell("3.13"),
+    "newest": Cell("3.13"),
 }
 OLDEST_DJANGO = "django==4.2.*"
 TOOLS = (
@@ -39,8 +38,6 @@ FULL = (
     "tests/adopting/test_options.py",
     "tests/adopting/test_sessions.py",
     "tests/workers/test_duplicates.py",
-    "tests/workers/test_batches_and_lanes.py",
-    "tests/workers/pipelines/test_python_pipelines.py",
 )
 
 

@@ -140,6 +140,17 @@ def test_a_router_function_sees_the_arguments(routed, relay, module_sandbox):
     assert [m["queue"] for m in in_the_broker(routed.app)] == ["urgent", "elsewhere"]
 
 
+def test_a_binding_that_the_broker_has_lost_is_declared_again(routed, module_sandbox):
+    broker, relay = routed.once._runtime.new_relay("test")
+    for name in ("before the loss", "after the loss"):
+        broker.epoch()
+        routed.once.publish(routed.by_topic.s(name))
+        relay.run_once()
+        assert [m["queue"] for m in in_the_broker(routed.app)] == ["reports"]
+        assert module_sandbox.redis.delete("_kombu.binding.topics")
+    broker.close()
+
+
 unpickled = []
 
 

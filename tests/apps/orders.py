@@ -1,5 +1,8 @@
 """The least that an app needs, for tests of what lies around it."""
 
+import json
+import os
+
 from celery import Celery
 from sqlalchemy import text
 
@@ -7,6 +10,7 @@ from onceproof import NotApplied, Onceproof, current_operation
 from support.ledger import Ledger
 
 app = Celery("orders")
+app.conf.update(json.loads(os.environ.get("ORDERS_CONF", "{}")))
 once = Onceproof(app)
 ledger = Ledger()
 

@@ -54,8 +54,9 @@ class Templates(Loader):
             Path(self.root, name).read_text("utf-8"),
             count=1,
         )
-        if not found:
-            warn_of_misfit("links", LookupError(f"{name} has no place for them"))
+        # The others are conveniences, for which older Flowers have no place either.
+        if not found and name == "navbar.html":
+            warn_of_misfit("link to the tab", LookupError(f"{name} has no place for it"))
         return Template(source, name, self)
 
 

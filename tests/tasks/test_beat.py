@@ -175,11 +175,11 @@ def test_schedule_with_rules_of_its_own_still_says_when():
 
 
 def test_schedule_without_slots_is_sent_as_usual_with_one_warning(caplog):
-    class Always(BaseSchedule):
+    class Minutely(BaseSchedule):
         def is_due(self, last_run_at):
-            return schedstate(True, 60)
+            return schedstate(self.now() - last_run_at > timedelta(seconds=59), 60)
 
-    assert len(Beat(Always(), "2026-06-01T09:30Z").run(seconds=150).sent) == 3
+    assert len(Beat(Minutely(), "2026-06-01T09:30Z").run(seconds=150).sent) == 2
     assert caplog.text.count("has no slots") == 1
 
 

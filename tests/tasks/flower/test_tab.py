@@ -1,18 +1,15 @@
 """Flower as on-call uses it: in a browser, behind a login and a URL prefix, with a live worker."""
 
 import json
-import os
 import re
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
-from selenium import webdriver
-from selenium.webdriver.common.by import By
 
 from onceproof.tasks.flower import seen
-from support.flower import AUTHORIZATION, USER, Flower, words
-from support.programs import needs, program
+from support.browser import open_browser
+from support.flower import USER, Flower, words
+from support.programs import needs
 from support.repositories import ADD_TEST, FIX, PYTEST, make_repository, obeying, script
 from support.todos import await_review, finish
 from support.waiting import PATIENCE, eventually
@@ -46,53 +43,10 @@ def flower(module_sandbox, shop):
     return flower
 
 
-class Browser:
-    def __init__(self, driver, flower):
-        self.driver, self._url = driver, flower.url
-
-    def open(self, path, **query):
-        self.driver.get(f"{self._url}{path}?{urlencode(query)}")
-
-    def all(self, selector):
-        return self.driver.find_elements(By.CSS_SELECTOR, selector)
-
-    def text(self, selector="main"):
-        read = "return [...document.querySelectorAll(arguments[0])].map(each => each.innerText)"
-        return "\n".join(self.driver.execute_script(read, selector))
-
-    def click(self, selector):
-        element = self.all(selector)[0]
-        self.driver.execute_script(
-            "arguments[0].scrollIntoView({block: 'center', behavior: 'instant'})", element
-        )
-        element.click()
-
-    def follow(self, selector):
-        self.driver.execute_script("window.left = true")
-        self.click(selector)
-        arrived = "return !window.left && document.readyState == 'complete'"
-        eventually(lambda: self.driver.execute_script(arrived), "the next page")
-
-    def photograph(self, name):
-        if folder := os.environ.get("SCREENSHOTS"):
-            self.driver.save_screenshot(f"{folder}/{name}.png")
-
-
 @pytest.fixture(scope="module")
 def browser(flower):
-    options = webdriver.ChromeOptions()
-    options.binary_location = program("chromium")
-    for flag in (
-        *("--headless=new", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"),
-        *("--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
-        *("--window-size=1280,1000", "--hide-scrollbars"),
-    ):
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as driver:
-        driver.execute_cdp_cmd("Network.enable", {})
-        headers = {"Authorization": AUTHORIZATION}
-        driver.execute_cdp_cmd("Network.setExtraHTTPHeaders", {"headers": headers})
-        yield Browser(driver, flower)
+    with open_browser(flower) as browser:
+        yield browser
 
 
 def reaches(shop, key, state):

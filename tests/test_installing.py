@@ -103,6 +103,6 @@ def test_wheel_installs_the_same_program_as_the_git_url(from_wheel, from_git, tm
 def test_install_takes_no_name_that_an_app_could_have(from_wheel):
     [packages] = from_wheel.glob("lib/python*/site-packages")
     names = {path.name.partition("-")[0] for path in packages.iterdir()}
-    assert names == {"onceproof", "pytest_onceproof", "libraries.pth"}
+    assert names == {"onceproof", "libraries.pth"}
     where = run(from_wheel / "bin/python", "-Ic", "import onceproof; print(onceproof.__file__)")
     assert Path(where.strip()).is_relative_to(packages)

@@ -23,9 +23,7 @@ def source_files():
 def test_package_list_names_every_folder_of_source():
     folders = {path.parent.relative_to(ROOT) for path in source_files() if path.suffix == ".py"}
     found = {"onceproof", *(".".join(["onceproof", *folder.parts]) for folder in folders)}
-    # The pytest plug-in is installed beside the package, so that loading it imports nothing.
-    plug_in = {"onceproof.tasks.testing.pytest_onceproof", "pytest_onceproof"}
-    assert set(SETUPTOOLS["packages"]) == found ^ plug_in
+    assert set(SETUPTOOLS["packages"]) == found
 
 
 def test_package_data_covers_every_other_file():

@@ -31,9 +31,9 @@ _MAY_WAIT = re.compile(r"\.wait\(|\.get\((timeout\b|\))|\bsleep\(|\beventually\(
 class OurServers(ast.NodeTransformer):
     def visit_Constant(self, node):
         if isinstance(node.value, str):
-            if scheme := re.match(r"postgres(ql)?(\+\w+)?://", node.value):
+            if scheme := re.match(r"postgres(ql)?(\+\w+)?://(?=.)", node.value):
                 node.value = scheme[0] + DATABASE_URL.partition("://")[2]
-            elif re.match(r"(rediss?|sentinel|(py)?amqps?)://", node.value):
+            elif re.match(r"(rediss?|sentinel|(py)?amqps?)://.", node.value):
                 node.value = REDIS_URL
         return node
 
@@ -67,7 +67,7 @@ class Reader:
         self._names["__all__"] = [name for name in self._names if not name.startswith("_")]
         Path("test_page.py").write_text("from shop import *\n")
         os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        return pytest.main(["-q", "--tb=short", "-p", "pytest_onceproof", "test_page.py"])
+        return pytest.main(["--tb=short", "-p", "onceproof.tasks.testing.plugin", "test_page.py"])
 
     def _prepare_for(self, statement):
         app = getattr(self._names.get("once"), "app", None)

@@ -19,7 +19,7 @@ def test_a_project_that_does_not_use_it_loads_nothing(sandbox):
 
         def test_light(request):
             assert request.config.pluginmanager.has_plugin("onceproof")
-            assert not {"onceproof", "celery", "pydantic", "psycopg"} & sys.modules.keys()
+            assert not {"sqlalchemy", "celery", "pydantic", "psycopg"} & sys.modules.keys()
             assert request.fixturenames == ["request"]
     """
     assert "1 passed" in run_pytest(sandbox, source)

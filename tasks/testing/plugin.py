@@ -1,4 +1,4 @@
-"""The pytest plug-in. It is installed beside the package, so that loading it imports no Celery."""
+"""The pytest plug-in. Every pytest run loads it, so it imports nothing until it is used."""
 
 import sys
 from collections.abc import Generator, Iterator
@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from onceproof.testing import Isolation
+    from .isolation import Isolation
 
 
 @pytest.fixture
 def onceproof_isolation(request: pytest.FixtureRequest) -> Iterator["Isolation"]:
     """Gives the app's Onceproof an empty schema and a broker that only `drain()` reads."""
-    from onceproof.testing import isolated
+    from .isolation import isolated
 
     if _uses_pytest_django(request.config):
         request.getfixturevalue("db")  # until then, Django names its real database

@@ -13,6 +13,7 @@ from ..jobs.operations.snapshot import Operation
 from . import django_project
 from .companions import join_beat_and_flower
 from .events import Events
+from .hidden_settings import hide_urls
 from .log_records import add_key_to_records
 from .names import APP_ATTRIBUTE, BATCH_TASK
 from .once_task import OnceTask, Supervised, define
@@ -45,6 +46,7 @@ class Onceproof:
         self._keywords = settings
         self._made: dict[str, Any] = {}
         setattr(app, APP_ATTRIBUTE, self)
+        hide_urls()
         add_key_to_records()
         join_beat_and_flower()
         app.steps["worker"].add("onceproof.tasks.bootstep:OnceproofStep")

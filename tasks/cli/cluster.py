@@ -96,7 +96,10 @@ def _tried(check: str, what: str, ask: Callable[[], str], fix: str) -> Finding:
 
 
 def workers(runtime: Runtime, timeout: float) -> list[Finding]:
-    replies = runtime.app.control.inspect(timeout=timeout)._request(remote.COMMAND) or {}
+    try:
+        replies = runtime.app.control.inspect(timeout=timeout)._request(remote.COMMAND) or {}
+    except Exception as error:  # not every broker has remote control
+        return [Finding("workers", Level.NOTE, f"They cannot be asked: {describe(error)}")]
     ours, installation = {}, runtime.database.verify()
     findings = []
     for name, reply in sorted(replies.items()):

@@ -1,6 +1,8 @@
 """The command group. Every `celery` call imports this module, so it loads next to nothing."""
 
+import io
 import os
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -46,6 +48,8 @@ class LazyGroup(click.Group):
 
         if os.environ.get("NO_COLOR") or getattr(ctx.obj, "no_color", False):
             ctx.color = False
+        if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a user's characters
+            sys.stdout.reconfigure(errors="backslashreplace")
         with explained():
             return super().invoke(ctx)
 

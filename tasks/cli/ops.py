@@ -182,7 +182,7 @@ def cancel(by: str, **given: Any) -> None:
 @_keys
 @change_options
 def reconcile(by: str, **given: Any) -> None:
-    """Have a worker ask the task's `reconcile` about unknown outcomes, now.
+    """Have `reconcile` asked about unknown outcomes, now.
 
     \b
     onceproof -A shop ops reconcile charge:7
@@ -211,9 +211,9 @@ def reconcile(by: str, **given: Any) -> None:
 @_keys
 @change_options
 def forget(by: str, **given: Any) -> None:
-    """Erase the arguments, result and errors of operations that have ended.
+    """Erase the data of operations that have ended.
 
-    Each key stays used, so a duplicate still does not run.
+    That is their arguments, results and errors. Each key stays used, so no duplicate runs.
 
     \b
     onceproof -A shop ops forget charge:7

@@ -117,6 +117,8 @@ def _named(target: Target, names: Sequence[str]) -> Iterator[Operation]:
 def _listed_in(target: Target, path: str) -> list[Operation]:
     """A line that names nothing stops all: the rest of a wrong list cannot be trusted."""
     lines = dict.fromkeys(each for each in options.read_text(path).split("\n") if each.strip())
+    if not lines:
+        raise NotFound("The list of keys is empty. Check that the export worked.")
     runtime, found = target.runtime, {}
     for each in lines:
         # A key may itself begin or end with a space or a quote.

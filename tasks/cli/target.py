@@ -9,6 +9,7 @@ import click
 from ...config.local.stack import running_variables
 from ...jobs.errors import OnceproofError, SetupError
 from ...jobs.text import describe
+from .. import django_project
 from ..names import APP_ATTRIBUTE
 from .failures import BadUsage
 from .harmless import quoted
@@ -59,7 +60,8 @@ class Target:
             raise SetupError(
                 "This Celery app has no Onceproof. Add `once = Onceproof(app)` where it is made."
             )
-        if not self._name and once._settings.database_url is None:
+        has_database = once._settings.database_url or django_project.is_configured()
+        if not self._name and not has_database:
             raise SetupError(
                 "No database is known here. Name your app with -A, run `onceproof up` in this "
                 "folder, or set ONCEPROOF_DATABASE_URL."

@@ -8,9 +8,8 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlencode
 
-from tornado import web
-
 from flower.views import BaseHandler
+from tornado import web
 
 from ...jobs.errors import (
     NotFound,

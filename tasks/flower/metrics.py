@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-
 from flower.views.monitor import Metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...jobs.pipelines.todo import TodoState
 from ...jobs.tally import Tally

@@ -2,8 +2,11 @@ import json
 
 import psycopg
 import pytest
+from celery import Celery
 
+from onceproof import Onceproof
 from onceproof.config.local.ports import free_port
+from onceproof.config.settings import NAMES
 from onceproof.jobs import doctor
 from onceproof.models import events
 from onceproof.models.vitals import ServerFacts
@@ -60,6 +63,16 @@ def test_celery_inspect_shows_leases_and_loops_and_no_password(shop, module_sand
     conf = shop.app.control.inspect([node], timeout=PATIENCE).conf()
     for server in (module_sandbox.postgres_server, module_sandbox.redis_server):
         assert server.password not in f"{done.stdout} {conf}"
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("_url")])
+def test_celery_hides_every_url_among_our_settings(name):
+    scheme = "redis" if name == "lease_url" else "postgresql"
+    app = Celery("private", set_as_current=False)
+    app.conf[f"onceproof_{name}"] = f"{scheme}://app:hunter22@127.0.0.1/0"
+    Onceproof(app)
+    shown = app.conf.table()  # what `inspect conf` answers
+    assert "hunter22" not in shown[f"onceproof_{name}"]
 
 
 def test_each_neglect_is_found_with_its_fix(open_sandbox):

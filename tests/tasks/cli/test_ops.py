@@ -166,6 +166,10 @@ def test_file_with_a_line_that_names_nothing_changes_nothing(shop, run):
     assert state(shop, "mail:listed") == "outcome_unknown"
 
 
+def test_empty_file_of_keys_is_taken_for_a_failed_export(run):
+    assert "empty" in run("ops resolve --keys-from - applied --yes", answer="\n", status=1).stderr
+
+
 def test_bulk_resolve_settles_a_step_and_leaves_its_parent_to_go_on(shop, run):
     ended(shop, shop.ship.s("stuck", notify=["timeout"]))
     [step] = run.json("ops show ship:stuck")["next"]

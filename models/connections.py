@@ -114,12 +114,18 @@ def pooled_engine(connect: Any, size: int, **options: Any) -> Engine:
 
 
 def _discard_if_closed(connection: Connection, *_: object) -> None:
+    if not is_open(connection):
+        raise DisconnectionError
+
+
+def is_open(connection: Connection) -> bool:
     """Notices a server's restart without a round trip: its farewell is waiting in the socket."""
     try:
         connection.pgconn.consume_input()  # the farewell
         connection.pgconn.consume_input()  # the end of the stream
-    except psycopg.OperationalError as error:
-        raise DisconnectionError from error
+    except psycopg.OperationalError:
+        return False
+    return True
 
 
 def first_line(error: BaseException) -> str:

@@ -4,16 +4,19 @@ Transitions are plain SQL because they run prepared, for every job. Write `{sche
 schema and `%(name)s::type` for a parameter. Drivers disagree on JSON, so it travels as text.
 """
 
+import re
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 Row = tuple[Any, ...]
+_PARAMETER = re.compile(r"%\((\w+)\)s")
 
 
 class Statement:
     def __init__(self, sql: str) -> None:
         self._sql = sql
         self._by_schema: dict[str, str] = {}
+        self._numbered: dict[str, tuple[bytes, list[str]]] = {}
 
     def sql(self, schema: str) -> str:
         try:
@@ -22,6 +25,14 @@ class Statement:
             sql = self._sql.replace("{schema}", f'"{schema}"').replace("{channel}", f"'{schema}'")
             self._by_schema[schema] = sql
             return sql
+
+    def numbered(self, schema: str) -> tuple[bytes, list[str]]:
+        """As libpq takes it, and the names of $1, $2 and so on."""
+        if schema not in self._numbered:
+            names = list(dict.fromkeys(_PARAMETER.findall(self._sql)))
+            sql = _PARAMETER.sub(lambda found: f"${names.index(found[1]) + 1}", self.sql(schema))
+            self._numbered[schema] = sql.replace("%%", "%").encode(), names
+        return self._numbered[schema]
 
 
 class Executor(Protocol):

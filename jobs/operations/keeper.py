@@ -16,7 +16,7 @@ from .leases import Lease, Leases
 
 T = TypeVar("T")
 
-_GATHER_FOR = 0.1
+_GATHER_FOR = 0.25
 _MOST_AT_ONCE = 2_000
 
 

@@ -1,6 +1,8 @@
 """Leases in Redis. Each names its attempt, and only that attempt can renew or release it."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import redis
@@ -31,11 +33,16 @@ class Leases:
     def __init__(self, connect: Callable[[], redis.Redis], prefix: str, ttl: float) -> None:
         self.ttl = ttl
         self._client = PerProcess(connect)
+        self._kept: PerProcess[deque[Any]] = PerProcess(deque)
         self._prefix = f"{prefix}:lease:"
         self._milliseconds = max(1, round(ttl * 1000))
 
     def acquire(self, key: str, token: str) -> bool:
-        return bool(self._ask("SET", self._prefix + key, token, "NX", "PX", self._milliseconds))
+        command = "SET", self._prefix + key, token, "NX", "PX", self._milliseconds
+        # The ordinary way connects again, and explains what is wrong.
+        with suppress(redis.RedisError, OSError):
+            return bool(self._ask_quickly(command))
+        return self.hold([(key, token)])[0]
 
     def hold(self, leases: Sequence[Lease]) -> list[bool]:
         """Renews each lease, or writes it if nobody has it."""
@@ -62,6 +69,23 @@ class Leases:
         tokens = [token for _, token in leases]
         answers = self._ask("EVAL", script, len(names), *names, self._milliseconds, *tokens)
         return [bool(answer) for answer in answers]
+
+    def _ask_quickly(self, command: tuple[Any, ...]) -> Any:
+        """Keeps its connections, because the client's pool costs as much as the command."""
+        kept = self._kept.get()
+        try:
+            connection = kept.pop()
+        except IndexError:
+            connection = self._client.get().connection_pool.make_connection()
+        try:
+            connection.send_command(*command)
+            answer = connection.read_response()
+        except BaseException:
+            connection.disconnect()
+            raise
+        finally:
+            kept.append(connection)
+        return answer
 
     def _ask(self, *command: Any) -> Any:
         try:

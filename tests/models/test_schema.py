@@ -1,6 +1,5 @@
 import importlib
 import pkgutil
-import re
 import threading
 
 import psycopg
@@ -70,13 +69,7 @@ def test_every_statement_fits_the_tables(database, module_sandbox):
     assert len(statements) > 50
     with psycopg.connect(module_sandbox.database_url, autocommit=True) as connection:
         for name, statement in statements.items():
-            numbers = {}
-            sql = re.sub(
-                r"%\((\w+)\)s",
-                lambda match, numbers=numbers: f"${numbers.setdefault(match[1], len(numbers) + 1)}",
-                statement.sql(database.schema),
-            )
-            answer = connection.pgconn.prepare(b"", sql.replace("%%", "%").encode())
+            answer = connection.pgconn.prepare(b"", statement.numbered(database.schema)[0])
             assert answer.error_message == b"", name
 
 

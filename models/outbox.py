@@ -101,10 +101,19 @@ _PARK_DUPLICATE = Statement(f"""
     RETURNING 1
 """)
 
-_REDIRECT = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = %(state)s::text, since = {after("%(delay)s::float8")}
-    WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND revision <= %(revision)s::int
-    RETURNING CASE WHEN state = 'due' THEN {WAKE_RELAYS}::text END
+_AS_SEEN = "key = %(key)s::text AND task_id = %(task_id)s::text AND revision <= %(revision)s::int"
+
+_POSTPONE = Statement(f"""
+    UPDATE {{schema}}.outbox SET state = 'due', since = {after("%(delay)s::float8")}
+    WHERE {_AS_SEEN} RETURNING {WAKE_RELAYS}::text
+""")
+
+# Asking reconcile again changes no revision, and needs this message to go out.
+_KEEP = Statement(f"""
+    UPDATE {{schema}}.outbox SET state = 'kept', since = {NOW}
+    WHERE {_AS_SEEN} AND (
+        SELECT due_at IS NULL FROM {{schema}}.operations WHERE key = %(key)s::text FOR SHARE
+    )
 """)
 
 _REPLACE = Statement("""
@@ -192,22 +201,11 @@ def wait_in_lane(executor: Executor, seen: Record, policy: str) -> bool:
 
 
 def postpone(executor: Executor, seen: Record, delay: float) -> None:
-    _redirect(executor, seen, "due", delay)
+    executor.run(_POSTPONE, key=seen.key, task_id=seen.task_id, revision=seen.revision, delay=delay)
 
 
 def keep(executor: Executor, seen: Record) -> None:
-    _redirect(executor, seen, "kept", 0.0)
-
-
-def _redirect(executor: Executor, seen: Record, state: str, delay: float) -> None:
-    executor.run(
-        _REDIRECT,
-        key=seen.key,
-        task_id=seen.task_id,
-        revision=seen.revision,
-        state=state,
-        delay=delay,
-    )
+    executor.run(_KEEP, key=seen.key, task_id=seen.task_id, revision=seen.revision)
 
 
 def replace(executor: Executor, key: str, message: Message) -> None:

@@ -136,16 +136,15 @@ class Guard:
         )
 
     def _attempt(self, delivery: Delivery, claim: Claim, hold: Hold) -> Answer:
-        steps = None
+        steps, body = None, _body(delivery, claim)
         if claim.policy.effect is Effect.STEPS:
             not_applied_on = delivery.definition.not_applied_on
             steps = Steps(
                 self.attempts, self._replies, claim, self._claimant(delivery), not_applied_on
             )
+            body = steps.watch(body)
         classify = partial(self._classify, delivery, steps)
-        outcome = self.attempts.run(
-            claim, _body(delivery, claim), classify, steps.run if steps else None
-        )
+        outcome = self.attempts.run(claim, body, classify, steps.run if steps else None)
         return self._answer(delivery, outcome, hold)
 
     def _classify(self, delivery: Delivery, steps: Steps | None, error: BaseException) -> Failure:

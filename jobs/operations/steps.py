@@ -12,6 +12,7 @@ from ...models.transitions import Claimant
 from ..errors import InvalidCall, KeyConflict, OnceproofError, SetupError
 from . import endings, reconciling
 from .attempts import Attempts, Body, Claim, Returned
+from .context import CurrentOperation
 from .endings import Ending, Failure
 from .keys import step_key
 from .options import Options, runs_later
@@ -45,6 +46,18 @@ class Steps:
         self._not_applied_on = not_applied_on
         self._used: set[str] = set()
         self._failures: list[Failure] = []
+        self._refusal: GivenUp | None = None
+
+    def watch(self, body: Body) -> Body:
+        """A body that was refused a step has not done its work, even if it catches the error."""
+
+        def watched(operation: CurrentOperation) -> Any:
+            value = body(operation)
+            if self._refusal:
+                raise self._refusal
+            return value
+
+        return watched
 
     def classify(self, error: BaseException) -> Failure:
         """An error that left a step unapplied, or lost it, means the same for the parent."""
@@ -111,7 +124,9 @@ class Steps:
                 return self._given_up()
 
     def _given_up(self) -> GivenUp:
-        return GivenUp(f"Attempt {self._parent.attempt} of {self._parent.key!r} was given up.")
+        parent = self._parent
+        self._refusal = GivenUp(f"Attempt {parent.attempt} of {parent.key!r} was given up.")
+        return self._refusal
 
     def _options(self, key: str, function: Body, given: Mapping[str, Any]) -> Options:
         if unknown := sorted(given.keys() - _STEP_OPTIONS):

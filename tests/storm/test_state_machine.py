@@ -93,3 +93,22 @@ def test_a_promise_breaks_when_its_guard_is_taken_out(
     monkeypatch.setattr(*mutation())
     with pytest.raises(AssertionError, match=complaint):
         replay(new_world, task, history)
+
+
+def asked_again_while_being_answered(machine):
+    machine.world.provider.misbehave("mail:0", ["request_lost"])
+    machine.deliver(pick=0, stop="stored", fate="pause")
+    machine.promises_hold()
+    machine.decide(pick=0, choice=-1, stop=1, fate="finish")
+
+
+def given_up_between_two_steps(machine):
+    machine.deliver_and_give_up(pick=0, stop="recorded", fate="freeze")
+
+
+@pytest.mark.parametrize(
+    ("task", "history"),
+    [("mail", asked_again_while_being_answered), ("careless", given_up_between_two_steps)],
+)
+def test_promises_hold_in_a_narrow_race(new_world, task, history):
+    replay(new_world, task, history)

@@ -1,9 +1,12 @@
 """A task of every kind. The world sets `provider`."""
 
+from contextlib import suppress
+
 from celery import Celery
 from sqlalchemy import text
 
 from onceproof import Onceproof, current_operation
+from onceproof.jobs.operations.steps import GivenUp
 from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
 
 app = Celery("machine")
@@ -66,12 +69,14 @@ def plain(name, effect, **options):
     _register(name, body, {**promise, **options})
 
 
-def with_steps(name, *effects, asks=False, **options):
+def with_steps(name, *effects, asks=False, swallows=(), **options):
     def body(number):
         step = current_operation().step
         for effect in effects:
             apply, promise = WAYS[effect]
-            step(effect, apply, **promise, **(ASKS if asks and effect != "transactional" else {}))
+            asking = ASKS if asks and effect != "transactional" else {}
+            with suppress(*swallows):
+                step(effect, apply, **promise, **asking)
         return {"receipt": current_operation().key}
 
     EFFECTS[name] = {"": "steps", **{f"#{effect}": effect for effect in effects}}
@@ -99,3 +104,4 @@ plain("charge_in_pairs", "idempotent", **lane("two", 2))
 with_steps("ship", "idempotent", "at_most_once")
 with_steps("order", "at_most_once", "transactional", "idempotent", asks=True)
 with_steps("ship_in_turn", "at_most_once", "repeatable", asks=True, **lane("one", 1))
+with_steps("careless", "at_most_once", "idempotent", swallows=[GivenUp])

@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, DateTime, Index, Table, Text
+from sqlalchemy import BigInteger, Column, DateTime, Index, Table, Text, text
 from sqlalchemy.dialects.postgresql import JSONB
 
 from .metadata import metadata
@@ -26,6 +26,7 @@ events = Table(
     Column("at", DateTime(timezone=True), nullable=False),
     Column("data", JSONB, nullable=False),
     Index("events_by_key", "key"),
+    Index("events_late_results", "at", postgresql_where=text("type = 'operation.late_result'")),
 )
 
 EVENT = "position, type, key, at, data::text"

@@ -10,12 +10,8 @@ from sqlalchemy import (
     DateTime,
     Index,
     Integer,
-    Select,
     Table,
     Text,
-    func,
-    literal_column,
-    select,
     text,
 )
 
@@ -197,28 +193,3 @@ def silent_attempts(executor: Executor, limit: int) -> list[tuple[str, str, date
 
 def claimed_with(executor: Executor, token: str) -> list[Record]:
     return [Record.of(row) for row in executor.run(_CLAIMED_WITH, token=token)]
-
-
-def newest_first(
-    *,
-    state: State | None,
-    task: str | None,
-    since: datetime | None,
-    after: str | None,
-    limit: int,
-) -> Select[Row]:
-    columns = operations.c
-    query = select(*(columns[name] for name in _STORED), func.now())
-    if state is not None:
-        # A literal, so that the planner can see that the partial index covers it.
-        query = query.where(columns.state == literal_column(f"'{State(state)}'"))
-    if task is not None:
-        query = query.where(columns.task == task)
-    if since is not None:
-        query = query.where(columns.created_at >= since)
-    if after is not None:
-        last = operations.alias()
-        query = query.where(
-            columns.id < select(last.c.id).where(last.c.key == after).scalar_subquery()
-        )
-    return query.order_by(columns.id.desc()).limit(limit)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _TYPES = (
     *(f"operation.{word}" for word in (*State, "replayed", "conflict", "late_result")),
+    *(f"operation.{word}" for word in ("cancel_requested", "reconcile", "forgotten")),
     *(f"review.{word}" for word in ("open", "approved", "denied", "superseded", "expired")),
     *(
         f"todo.{word}"

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from ...models import operations, transitions
+from ...models import operations, search, transitions
 from ...models.database import Database
 from ...models.operations import Record
 from ...models.payload import Payload
@@ -50,14 +50,13 @@ class Operations:
             raise InvalidCall(f"`since` must be a datetime, not {type(since).__name__}.")
         if after is not None:
             self._existing(self._database, after)
-        query = operations.newest_first(
+        criteria = search.Criteria(
             state=State(state) if state else None,
             task=None if task is None else storable(str(getattr(task, "name", task))),
             since=since and since.astimezone(),
-            after=after,
-            limit=page_size(limit, self._max_page),
         )
-        return [snapshot(Record.of(row), self._receipts) for row in self._database.query(query)]
+        records = search.matching(self._database, criteria, page_size(limit, self._max_page), after)
+        return [snapshot(record, self._receipts) for record in records]
 
     def wait(self, key: str, timeout: float | None) -> Operation:
         """Until it has ended or is unknown. A key that no worker has seen yet is waited for too."""

@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from .endings import Ending, Failure, RetryRequested
 from .gate import Gate, misfit
 from .keeper import Hold, Keeper
 from .leases import Leases
-from .persistence import pause, persistently
+from .persistence import lately, pause, persistently
 from .policy import Effect
 from .replies import Replies
 from .steps import Steps
@@ -103,14 +103,9 @@ class Guard:
             keeper.let_go(hold)
 
     def _enter(self, delivery: Delivery, hold: Hold) -> Answer:
-        claimant = self._claimant(delivery)
-        started = time.monotonic()
-        entry = self._patiently(partial(self._gate.enter, delivery, claimant, hold), delivery.mode)
-        if isinstance(entry, Answer):
-            return entry
-        if time.monotonic() - started > self._ttl / 2 and not self._still_holds(entry):
-            return Answer(Verb.PARK)  # the process was frozen, and the claim was given up
-        return self._attempt(delivery, entry, hold)
+        enter = partial(self._gate.enter, delivery, self._claimant(delivery), hold)
+        entry = lately(partial(self._patiently, enter, delivery.mode), self._ttl, _is_claim)
+        return entry if isinstance(entry, Answer) else self._attempt(delivery, entry, hold)
 
     def _patiently(self, enter: Callable[[], T], mode: Mode) -> T:
         """Waits a little for Postgres, or for as long as it takes if a claim may have been made."""
@@ -125,10 +120,6 @@ class Guard:
                 if time.monotonic() >= give_up_at:
                     raise
             pause(tries := tries + 1)
-
-    def _still_holds(self, claim: Claim) -> bool:
-        beat = partial(transitions.heartbeat, self._database, [claim.token], self._ttl)
-        return (claim.key, claim.token) in persistently(beat, claim.key)
 
     def _claimant(self, delivery: Delivery) -> Claimant:
         return Claimant(
@@ -191,7 +182,7 @@ class Guard:
         unwritten: dict[str, Returned] = {}
         claims = {m.key: Claim(m.key, m.token, m.definition.policy) for m in members}
         try:
-            for member in members:
+            for member in self._while_held(members, hold):
                 claim = claims[member.key]
                 if claim.policy.effect is not Effect.IDEMPOTENT:  # these write their own receipts
                     answers[member.key] = self._attempt(member, claim, hold)
@@ -210,6 +201,21 @@ class Guard:
             if member.key in outcomes:
                 answers[member.key] = self._answer(member, outcomes[member.key], hold)
         return answers
+
+    def _while_held(self, members: Sequence[Delivery], hold: Hold) -> Iterator[Delivery]:
+        """Leaves out members that were given up while this process was frozen or cut off."""
+        held, seen_at = {member.key for member in members}, hold.since
+        for member in members:
+            if time.monotonic() - seen_at > self._ttl / 2:
+                claimed = partial(operations.claimed_with, self._database, hold.token)
+                held = {record.key for record in persistently(claimed, member.key)}
+                seen_at = time.monotonic()
+            if member.key in held:
+                yield member
+
+
+def _is_claim(entry: Claim | Answer) -> bool:
+    return isinstance(entry, Claim)
 
 
 def _body(delivery: Delivery, claim: Claim) -> Body:

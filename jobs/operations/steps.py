@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...models import operations, transitions
@@ -16,7 +17,7 @@ from .context import CurrentOperation
 from .endings import Ending, Failure
 from .keys import step_key
 from .options import Options, runs_later
-from .persistence import persistently
+from .persistence import lately, persistently
 from .policy import Effect, Policy, stored_policy
 from .replies import Replies
 
@@ -78,8 +79,9 @@ class Steps:
             )
         self._used.add(key)
         reconcile = _taking_the_step(options.function("reconcile"))
+        admit = partial(persistently, partial(self._admit, key, policy), key)
         while True:
-            record = persistently(lambda: self._admit(key, policy), key)
+            record = lately(admit, self._claimant.ttl, lambda found: isinstance(found, Record))
             if isinstance(record, OnceproofError):
                 raise record
             if record.state is State.OUTCOME_UNKNOWN and record.is_due:

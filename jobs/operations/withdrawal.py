@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...models import operations, reviews, transitions
+from ...models import events, operations, reviews, transitions
 from ...models.operations import Record
 from ...models.statement import Executor
 from ...models.states import State
@@ -22,7 +22,10 @@ def withdraw(
         if has_started and (record.cancel_requested or wish is State.EXPIRED):
             return record
         asked = transitions.request_cancel(transaction, record)
-        if asked is None or has_started:
+        assert asked is not None  # the row is locked
+        if has_started:
+            data = {"task": record.task, "attempt": record.attempt, "by": by}
+            events.append(transaction, "operation.cancel_requested", key, data)
             return asked
         if record.state is State.AWAITING_REVIEW:
             version = reviews.history(transaction, key)[-1].version

@@ -114,6 +114,7 @@ CREATE TABLE events (
     data jsonb NOT NULL DEFAULT '{}'
 );
 CREATE INDEX events_by_key ON events (key);
+CREATE INDEX events_late_results ON events (at) WHERE type = 'operation.late_result';
 
 CREATE FUNCTION number_events(most integer) RETURNS integer LANGUAGE plpgsql
 SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$

@@ -227,3 +227,21 @@ def test_a_killed_worker_takes_its_command_along_and_the_next_starts_clean(sandb
     todo = once.todos.wait("k", PATIENCE)
     assert (todo.state, len(todo.runs), step(todo, "worker").attempt) == ("done", 1, 2)
     assert [change.path for change in step(todo, "worker").changes] == ["calc.py"]
+
+
+def test_a_frozen_host_that_wakes_cannot_replace_the_verified_work(sandbox):
+    once, started, go = serve(sandbox, quick=QUICK), sandbox.folder / "started", sandbox.folder / "go"
+    stale = f"touch {started}; until test -e {go}; do sleep 0.05; done; date > stale"
+    body = script(f"if test -e {started}; then {FIX}; else {stale}; fi")
+    frozen = sandbox.worker("apps.repairs")
+    once.todos.add("Fix", pipeline="quick", key="k", body=body)
+    eventually(started.exists, "the command to start")
+    frozen.freeze()
+    go.touch()
+    sandbox.worker("apps.repairs", env={"ONCEPROOF_WORKSPACE": str(sandbox.folder / "host-2")})
+    todo = once.todos.wait("k", PATIENCE)
+
+    frozen.thaw()
+    eventually(lambda: step(once.todos.get("k"), "worker").attempt == 1, "the first attempt to end")
+    assert (todo.state, once.todos.get("k").state) == ("done", "done")
+    assert git(sandbox.folder / "shop", "rev-parse", todo.runs[0].branch) == todo.runs[0].commit

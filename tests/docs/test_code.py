@@ -17,7 +17,6 @@ RUN = {"python", "sql"}
 PARSED = {"json", "toml"}
 COMMANDS = {"sh", "console"}  # test_commands_and_links.py reads these
 NOT_CODE = {"text", "mermaid"}
-NEVER_RUN = {"yaml", "ini", "promql"}
 
 
 def each(pages):
@@ -50,7 +49,7 @@ def test_every_other_block_is_sound(page, tmp_path):
             source = (ROOT / block.source).read_text()
             assert is_excerpt(block.code, source), f"{place} is not in {block.source}"
             continue
-        known = RUN | PARSED | COMMANDS | NOT_CODE | NEVER_RUN
+        known = RUN | PARSED | COMMANDS | NOT_CODE
         assert block.language in known, f"{place} needs one of the languages {sorted(known)}"
         if block.language == "json":
             json.loads(block.code)

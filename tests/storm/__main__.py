@@ -41,6 +41,7 @@ def parse():
             name, type=positive, default=default, metavar="N", help=f"{meaning} (%(default)s)"
         )
     parser.add_argument("--sabotage", choices=SABOTAGES, help="break Onceproof, to test the judge")
+    parser.add_argument("--keep", action="store_true", help="keep the logs of a storm that passes")
     return parser.parse_args()
 
 
@@ -84,7 +85,7 @@ def main():
             promises_held = (machine if options.mode == "machine" else storm)(options, folder)
     except KeyboardInterrupt:
         return 130
-    if promises_held:
+    if promises_held and not options.keep:
         shutil.rmtree(folder)
     return 0 if promises_held else 1
 

@@ -14,6 +14,7 @@ from types import ModuleType
 from urllib.parse import urlsplit
 
 import psycopg
+from celery import Celery
 from celery.contrib.testing.worker import start_worker
 
 from support.pages import ROOT, Page
@@ -76,6 +77,8 @@ class Reader:
             if self._app:
                 self._app.close()
             self._worker, self._app = None, app
+        if self._names.get("app") is app and ast.unparse(statement).startswith("once = Once"):
+            self._names["app"] = Celery("shop")  # an app takes only one Onceproof
         if app and isinstance(statement, ast.FunctionDef) and statement.name in self._names:
             # Celery keeps the first task of a name, and the page means the later one.
             app.tasks.pop(f"shop.{statement.name}", None)

@@ -24,8 +24,10 @@ class PsycopgExecutor:
         self._schema = schema
 
     def run(self, statement: Statement, /, **parameters: Any) -> list[Row]:
-        # Not `connection.cursor()`, whose class may take another style of placeholder.
-        with psycopg.Cursor(self._connection, row_factory=tuple_row) as cursor:
+        kind = self._connection.cursor_factory
+        if issubclass(kind, psycopg.RawCursor):  # it takes another style of placeholder
+            kind = psycopg.Cursor
+        with kind(self._connection, row_factory=tuple_row) as cursor:
             cursor.execute(statement.sql(self._schema), parameters)
             return cursor.fetchall() if cursor.rownumber is not None else []
 

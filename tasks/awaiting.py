@@ -5,6 +5,7 @@ that need Onceproof's own connections go to a thread.
 """
 
 import asyncio
+import sys
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -26,18 +27,12 @@ async def enqueue(once: "Onceproof", signature: Any, key: str | None, session: A
 
 
 def _runner(session: Any) -> Any:
-    if not type(session).__module__.startswith("sqlalchemy") and not hasattr(session, "run_sync"):
-        raise _not_async(session)
-    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
-
-    actual = session() if isinstance(session, async_scoped_session) else session
-    if not isinstance(actual, AsyncSession | AsyncConnection):
-        raise _not_async(session)
-    return actual.run_sync
-
-
-def _not_async(session: object) -> SetupError:
-    return SetupError(
+    # Importing it takes greenlet, which only those who use it have.
+    if kinds := sys.modules.get("sqlalchemy.ext.asyncio"):
+        actual = session() if isinstance(session, kinds.async_scoped_session) else session
+        if isinstance(actual, kinds.AsyncSession | kinds.AsyncConnection):
+            return actual.run_sync
+    raise SetupError(
         "enqueue_async takes SQLAlchemy's AsyncSession or AsyncConnection as session=, not this "
         f"{type(session).__name__}. With one that is not async, use once.enqueue()."
     )

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from celery import Task
+from celery import Celery, Task
 from celery.exceptions import Retry
 from celery.utils.imports import symbol_by_name
 
@@ -62,6 +62,13 @@ class OnceTask(Supervised):
 
     _definition: Definition
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # `base=OnceTask` would put the app's own task class out of force, and with it Flask's
+        # app context. Celery's decorators name the app in the class that they make.
+        if cls.__bases__ == (OnceTask,) and isinstance(app := vars(cls).get("app"), Celery):
+            cls.__bases__ = (app.Task,) if issubclass(app.Task, OnceTask) else (OnceTask, app.Task)
+
     def __init__(self) -> None:
         super().__init__()
         self._define(self.name)  # before Celery registers it
@@ -96,7 +103,7 @@ class OnceTask(Supervised):
             self._refuse_a_bad_call(once, args or (), kwargs or {}, options)
         return super().apply_async(args, kwargs, *more, **options)
 
-    # `base=OnceTask` takes the place of Celery's task class for Django, which has these two.
+    # A base of the project's own takes the place of Celery's class for Django, which has these.
 
     def delay_on_commit(self, *args: Any, **kwargs: Any) -> Any:
         theirs = getattr(super(), "delay_on_commit", None)

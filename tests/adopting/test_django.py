@@ -66,6 +66,53 @@ def test_two_databases_never_commit_apart(sandbox):
     run_pytest_django(sandbox, "other_database.py", env)
 
 
+CONFIGURED_IN_CODE = """
+import os
+from celery import Celery
+from django.conf import settings
+from django.db import connection, transaction
+from psycopg.conninfo import conninfo_to_dict
+from onceproof import Onceproof
+
+url = os.environ.pop("ONCEPROOF_DATABASE_URL")
+by_url = Onceproof(Celery(), database_url=url)
+by_url._runtime
+given = conninfo_to_dict(url)
+given["name"] = given.pop("dbname")
+settings.configure(DATABASES={"default": {
+    "ENGINE": "django.db.backends.postgresql",
+    "OPTIONS": {"assume_role": "pg_database_owner", "server_side_binding": True},
+    **{name.upper(): value for name, value in given.items()},
+}})
+Onceproof(Celery()).migrate()
+
+@by_url.task(key="write:{n}", effect="transactional")
+def write(n):
+    connection.cursor().execute(f"CREATE TABLE written_{n} ()")
+    by_url.enqueue(write.s(n + 1))
+    return 1 / n
+
+with transaction.atomic():
+    by_url.enqueue(write.s(5))
+    transaction.set_rollback(True)
+write.apply((0,))
+write.apply((7,))
+"""
+
+
+def test_a_url_that_leads_to_djangos_database_shares_its_transactions(sandbox):
+    sandbox.sql("CREATE SCHEMA {schema} AUTHORIZATION pg_database_owner")
+    done = sandbox.run("python", "-c", CONFIGURED_IN_CODE)
+    assert done.returncode == 0, done.stderr
+    assert sandbox.sql("SELECT key, state FROM {schema}.operations ORDER BY key") == [
+        ("write:0", "failed"),
+        ("write:7", "succeeded"),
+        ("write:8", "pending"),
+    ]
+    tables = "SELECT tablename, tableowner FROM pg_tables WHERE tablename ~ '^(written|outbox)'"
+    assert dict(sandbox.sql(tables)) == dict.fromkeys(["outbox", "written_7"], "pg_database_owner")
+
+
 def test_django_is_not_imported_outside_a_django_project(sandbox):
     script = (
         "import sys; from apps.shop import once, app; once.migrate();"

@@ -1,10 +1,12 @@
 """A message that went through the outbox is the one that Celery itself would have sent."""
 
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from celery import Celery
 from kombu import Queue
+from kombu.common import Broadcast
 
 from onceproof import Onceproof
 
@@ -149,6 +151,22 @@ def test_a_binding_that_the_broker_has_lost_is_declared_again(routed, module_san
         assert [m["queue"] for m in in_the_broker(routed.app)] == ["reports"]
         assert module_sandbox.redis.delete("_kombu.binding.topics")
     broker.close()
+
+
+def test_a_plain_task_can_be_broadcast(routed, relay):
+    routed.app.amqp.queues.add(everyone := Broadcast("everyone"))
+    received = []
+    with (
+        routed.app.connection() as connection,
+        connection.Consumer([everyone], on_message=received.append, no_ack=True),
+    ):
+        with suppress(TimeoutError):
+            connection.drain_events(timeout=2)  # until Redis confirms the subscription
+        routed.once.publish(routed.follow.s(1, "all").set(queue="everyone"))
+        relay.run_once()
+        while not received:
+            connection.drain_events(timeout=60)
+    assert received[0].headers["task"] == routed.follow.name
 
 
 unpickled = []

@@ -92,6 +92,10 @@ def test_a_parked_duplicate_keeps_its_options_and_its_chain(routed, module_sandb
     assert routed.ledger.count(name) == 1
 
 
+def test_a_shared_task_runs_inside_the_apps_own_task_class(routed, name):
+    assert routed.shared.delay(name).get(timeout=60) is True
+
+
 def test_an_errback_fires(routed, send, name):
     send(routed.probe.s(name, "refuse").set(link_error=routed.follow.si(None, f"after {name}")))
     routed.ledger.wait_for(f"after {name}")

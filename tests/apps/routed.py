@@ -4,10 +4,10 @@ import os
 from contextvars import ContextVar
 
 import pydantic
-from celery import Celery, Task, signals
+from celery import Celery, Task, shared_task, signals
 from kombu import Exchange, Queue
 
-from onceproof import NotApplied, Onceproof, current_operation
+from onceproof import NotApplied, Onceproof, OnceTask, current_operation
 from support.ledger import Ledger
 
 in_app_context = ContextVar("in_app_context", default=False)
@@ -107,6 +107,11 @@ def by_topic(name):
 )
 def by_options(name):
     return name
+
+
+@shared_task(base=OnceTask, key="shared:{name}")
+def shared(name):
+    return in_app_context.get()
 
 
 @app.task(bind=True)

@@ -13,7 +13,11 @@ from .models import Credit
 ledger = Ledger()
 
 
-@shared_task(base=OnceTask, key="receipt:{order_id}")
+class ShopTask(OnceTask):
+    pass
+
+
+@shared_task(base=ShopTask, key="receipt:{order_id}")
 def send_receipt(order_id):
     ledger.record(f"receipt:{order_id}")
 

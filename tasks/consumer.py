@@ -11,8 +11,10 @@ from celery.exceptions import TaskRevokedError
 from celery.utils.functional import maybe_list
 from celery.worker import state
 from celery.worker.control import Panel
+from kombu.transport import virtual
 
 from ..jobs.errors import OperationFailed
+from ..jobs.text import describe
 from .envelope import KEY_HEADER, RECORDED_HEADER
 from .names import APP_ATTRIBUTE
 from .request import GuardedRequest
@@ -42,6 +44,27 @@ def _wait_for_newer_worker(
         headers.get(KEY_HEADER),
     )
     message.ack_log_error(logger, consumer.connection_errors)
+
+
+@signals.task_received.connect(weak=False)
+def _outlast_failed_acknowledgements(request: Any, **_: Any) -> None:
+    """A late acknowledgement can meet a Redis that refuses it, or a channel that is long gone.
+
+    Kombu would end the worker, or count the message against its prefetch limit for ever.
+    """
+    channel = request.message.channel
+    is_new = isinstance(channel, virtual.Channel) and "basic_ack" not in vars(channel)
+    if is_new and _supervisor_of(request.app):
+        channel.basic_ack = partial(_settle_or_forget, channel.qos, channel.basic_ack)
+        channel.basic_reject = partial(_settle_or_forget, channel.qos, channel.basic_reject)
+
+
+def _settle_or_forget(qos: Any, settle: Callable[..., None], tag: str, **options: Any) -> None:
+    try:
+        settle(tag, **options)
+    except Exception as error:
+        logger.warning("The broker may deliver a message again: %s", describe(error))
+        virtual.QoS.ack(qos, tag)  # only in this process
 
 
 def _supervisor_of(app: Any) -> Supervisor | None:

@@ -1,0 +1,134 @@
+"""Whatever Redis does, nothing becomes unknown, and the backlog drains once it takes writes."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from support.scene import POOLS, Scene
+from support.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def scene(open_sandbox):
+    with open_sandbox(private_redis=True, env={"ONCEPROOF_LEASE_TTL": "2"}) as sandbox:
+        scene = Scene(sandbox)
+        scene.workers = [
+            scene.worker(pool, 2, args=["-Q", f"{pool},celery"], wait=False) for pool in POOLS
+        ]
+        for worker in scene.workers:
+            worker.wait_ready()
+        yield scene
+
+
+def outlast_the_sweeper(scene):
+    """Until Postgres has seen heartbeats for longer than a silent attempt is waited for."""
+    [(began,)] = scene.sandbox.sql("SELECT now()")
+    beaten = """SELECT min(alive_until) > %s + interval '7 s' FROM {schema}.operations
+        WHERE state = 'running'"""
+    eventually(lambda: scene.sandbox.sql(beaten, [began])[0][0], "heartbeats")
+
+
+@contextmanager
+def restarted_twice(scene):
+    yield
+    scene.sandbox.redis_server.restart(crash=True)
+    scene.sandbox.redis_server.restart(crash=True)
+
+
+@contextmanager
+def down(scene):
+    scene.sandbox.redis_server.stop(crash=True)
+    try:
+        yield
+        outlast_the_sweeper(scene)
+    finally:
+        scene.sandbox.redis_server.start()
+
+
+@contextmanager
+def evicting(scene):
+    yield
+    redis = scene.sandbox.redis
+    redis.config_set("maxmemory-policy", "allkeys-random")
+    with limited_to_no_memory(redis):
+        eventually(lambda: not redis.keys(scene.lease_name("*")), "the leases to be evicted")
+    redis.config_set("maxmemory-policy", "noeviction")
+
+
+@contextmanager
+def full(scene):
+    with limited_to_no_memory(scene.sandbox.redis):
+        yield
+        outlast_the_sweeper(scene)
+
+
+@contextmanager
+def limited_to_no_memory(redis):
+    redis.config_set("maxmemory", 1)
+    try:
+        yield
+    finally:
+        redis.config_set("maxmemory", 0)
+
+
+@contextmanager
+def read_only(scene):
+    with made_a_replica(scene):
+        yield
+        outlast_the_sweeper(scene)
+
+
+@contextmanager
+def made_a_replica(scene):
+    """Of itself, so that it never finds a primary to copy."""
+    scene.sandbox.redis.replicaof("127.0.0.1", scene.sandbox.redis_server.port)
+    try:
+        yield
+    finally:
+        scene.sandbox.redis.replicaof("NO", "ONE")
+
+
+@pytest.mark.parametrize("fault", [restarted_twice, down, evicting, full, read_only])
+def test_running_attempts_and_the_backlog_outlast_redis(scene, fault):
+    name = fault.__name__
+    gates = [scene.hold("after", f"{name}:{pool}") for pool in POOLS]
+    calls = [scene.enqueue("at_most_once", f"{name}:{pool}", queue=pool) for pool in POOLS]
+    for gate in gates:
+        gate.wait_for_arrival()
+    with fault(scene):
+        calls += [
+            scene.enqueue("at_most_once", f"{name}:{pool}:{number}", queue=pool)
+            for pool in POOLS
+            for number in range(3)
+        ]
+    leases = [scene.lease_name(f"{name}:{pool}") for pool in POOLS]
+    eventually(lambda: scene.sandbox.redis.exists(*leases) == len(leases), "the leases to be back")
+    for gate in gates:
+        gate.release()
+    for call in calls:
+        call.wait_for_state("succeeded")
+        call.wait_for_message(None)
+        assert call.effects == [1]
+        assert scene.events(call.key) == ["pending", "running", "succeeded"]
+    for call in calls[: len(POOLS)]:  # a result that was stored before the fault went with it
+        call.ends("succeeded", [1])
+    assert all(worker.running for worker in scene.workers)
+
+
+@pytest.mark.parametrize("fault", ["full", "read_only"])
+def test_answer_that_redis_refuses_is_given_once_it_takes_writes(scene, fault):
+    gates = [scene.hold("after", f"answer:{fault}:{pool}") for pool in POOLS]
+    calls = [scene.delay("at_most_once", f"answer:{fault}:{pool}", queue=pool) for pool in POOLS]
+    for gate in gates:
+        gate.wait_for_arrival()
+    redis = scene.sandbox.redis
+    with limited_to_no_memory(redis) if fault == "full" else made_a_replica(scene):
+        for gate in gates:
+            gate.release()
+        for call, worker in zip(calls, scene.workers, strict=True):
+            call.wait_for_state("succeeded")
+            worker.wait_for_log(f"{call.task_id}] raised")
+    for call in calls:
+        call.ends("succeeded", [1])
+        assert not scene.ledger.count(f"errback {call.key}")
+    assert all(worker.running for worker in scene.workers)

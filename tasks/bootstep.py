@@ -5,6 +5,7 @@ from typing import Any
 
 from celery import bootsteps, current_app, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
+from kombu.utils.compat import detect_environment
 
 from ..jobs.errors import OnceproofError
 from ..jobs.forks import fork_barrier
@@ -63,6 +64,8 @@ class OnceproofStep(bootsteps.StartStopStep):
         consumer.adapt(worker.consumer)
         if self._supervisor.pool_has_processes:
             fork_barrier.get().hold_up_forks()
+        elif detect_environment() == "gevent":
+            self._supervisor.vouch_for_greenlets()
         signals.worker_shutdown.connect(self._finish, sender=worker)
         for loop in (*self._loops, *self._supervisor.loops):
             loop.start()

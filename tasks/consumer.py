@@ -48,15 +48,16 @@ def _wait_for_newer_worker(
 
 @signals.task_received.connect(weak=False)
 def _outlast_failed_acknowledgements(request: Any, **_: Any) -> None:
-    """A late acknowledgement can meet a Redis that refuses it, or a channel that is long gone.
+    """With late acknowledgement, a message can outlive its connection, or be refused by Redis.
 
-    Kombu would end the worker, or count the message against its prefetch limit for ever.
+    Kombu would then end the worker, or count the message against its prefetch limit for ever.
     """
     channel = request.message.channel
     is_new = isinstance(channel, virtual.Channel) and "basic_ack" not in vars(channel)
     if is_new and _supervisor_of(request.app):
         channel.basic_ack = partial(_settle_or_forget, channel.qos, channel.basic_ack)
         channel.basic_reject = partial(_settle_or_forget, channel.qos, channel.basic_reject)
+        channel.qos.restore_unacked = partial(_restore_or_forget, channel.qos.restore_unacked)
 
 
 def _settle_or_forget(qos: Any, settle: Callable[..., None], tag: str, **options: Any) -> None:
@@ -65,6 +66,14 @@ def _settle_or_forget(qos: Any, settle: Callable[..., None], tag: str, **options
     except Exception as error:
         logger.warning("The broker may deliver a message again: %s", describe(error))
         virtual.QoS.ack(qos, tag)  # only in this process
+
+
+def _restore_or_forget(restore: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    try:
+        return restore(*args, **options)
+    except Exception as error:
+        logger.warning("Unfinished messages did not go back to the broker: %s", describe(error))
+        return []
 
 
 def _supervisor_of(app: Any) -> Supervisor | None:

@@ -43,6 +43,7 @@ class Supervisor:
         self._period = leases.ttl / 4
         self._errands: deque[Errand] = deque()
         self._known: list[Lease] = []
+        self._stop_vouching: Callable[[], None] = lambda: None
         retry_after = min(self._period, 1.0)
         self._errand_loop = Loop("errands", self._run_errands, retry_after)
         self.loops = [self._errand_loop]
@@ -73,7 +74,17 @@ class Supervisor:
     def report_unguarded(self, key: str, task_id: str, reason: str) -> None:
         self._add(partial(self._recovery.refuse, key, task_id, reason))
 
+    def vouch_for_greenlets(self) -> None:
+        from .native_heartbeats import NativeHeartbeats
+
+        heartbeats = NativeHeartbeats(
+            self._database, self._leases.ttl, lambda: [r.token for r in self._long_requests()]
+        )
+        heartbeats.start()
+        self._stop_vouching = heartbeats.stop
+
     def finish(self) -> None:
+        self._stop_vouching()
         for loop in self.loops:
             loop.stop(wait=1.0)
         with suppress(Unavailable):
@@ -110,15 +121,20 @@ class Supervisor:
         settle(is_left_to_outbox)
         return True
 
+    def _long_requests(self) -> list[Any]:
+        started_before = time.time() - self._period
+        return [
+            request
+            for request in active_requests()
+            if hasattr(request, "token") and request.time_start <= started_before
+        ]
+
     def _vouch_for_children(self) -> float:
         """A child renews its own lease, except while its task holds the GIL."""
-        started_before = time.time() - self._period
         tokens = [
             request.token
-            for request in active_requests()
-            if hasattr(request, "token")
-            and request.time_start <= started_before
-            and _process_state(request.worker_pid) not in (*_DEAD, "T")
+            for request in self._long_requests()
+            if _process_state(request.worker_pid) not in (*_DEAD, "T")
         ]
         self._known = [lease for lease in self._known if lease[1] in tokens]
         try:

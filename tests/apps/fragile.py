@@ -66,12 +66,12 @@ def take_steps():
     return f"receipt for {operation.key}"
 
 
-def hold_the_gil():
-    """Until the test writes to the pipe. Python cannot run another thread meanwhile."""
+def block_in_c(library):
+    """Until the test writes to the pipe. No greenlet runs meanwhile, and with PyDLL no thread."""
     key = current_operation().key
     pipe = os.open(ledger.folder / "pipe", os.O_RDWR)
     ledger.record(f"holding {key}")
-    ctypes.PyDLL(None).read(pipe, ctypes.create_string_buffer(1), 1)
+    library(None).read(pipe, ctypes.create_string_buffer(1), 1)
     os.close(pipe)
     return call_provider()
 
@@ -105,7 +105,8 @@ transactional = task("transactional", write_row, effect="transactional")
 steps = task("steps", take_steps, effect="steps")
 idempotent_batch = task("idempotent_batch", call_provider, effect="idempotent", batch=3)
 transactional_batch = task("transactional_batch", write_row, effect="transactional", batch=3)
-greedy = task("greedy", hold_the_gil)
+greedy = task("greedy", lambda: block_in_c(ctypes.PyDLL))
+blocking = task("blocking", lambda: block_in_c(ctypes.CDLL))
 poison = task("poison", call_provider_and_die, effect="idempotent", max_retries=2)
 poison_hook = task("poison_hook", call_provider, base=DiesAfterSuccess)
 unanswered = task("unanswered", lose_the_reply)

@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -11,7 +12,11 @@ from support.waiting import eventually
 
 @pytest.fixture(scope="module")
 def scene(module_scene):
-    module_scene.pool = module_scene.worker("prefork", 3, env={"ONCEPROOF_LEASE_TTL": 2})
+    start = partial(module_scene.worker, env={"ONCEPROOF_LEASE_TTL": 2})
+    module_scene.green = start("gevent", 2, args=["-Q", "gevent"], wait=False)
+    module_scene.pool = start("prefork", 3)
+    module_scene.green.wait_ready()
+    os.mkfifo(module_scene.ledger.folder / "pipe")
     return module_scene
 
 
@@ -93,28 +98,32 @@ def test_failure_that_comes_after_the_success_reopens_nothing(scene):
 
 
 def test_task_that_holds_the_gil_keeps_its_lease_under_prefork(scene):
-    pipe = scene.ledger.folder / "pipe"
-    os.mkfifo(pipe)
     call = scene.enqueue("greedy", "greedy")
     scene.ledger.wait_for("holding greedy")
+    scene.wait_for_searches(5)
+    assert scene.sandbox.redis.delete(scene.lease_name("greedy")), "its lease has lapsed"
     scene.wait_for_searches(6)
-    assert scene.sandbox.redis.exists(scene.lease_name("greedy"))
-    scene.sandbox.redis.delete(scene.lease_name("greedy"))
-    scene.wait_for_searches(7)
-    pipe.write_text("x")
+    (scene.ledger.folder / "pipe").write_text("x")
     call.ends("succeeded", [1])
     assert scene.events("greedy") == ["pending", "running", "succeeded"]
 
 
+def test_call_that_blocks_every_greenlet_is_not_taken_for_a_death(scene):
+    call = scene.enqueue("blocking", "blocking", queue="gevent")
+    scene.ledger.wait_for("holding blocking")
+    scene.wait_for_searches(9)
+    (scene.ledger.folder / "pipe").write_text("x")
+    call.ends("succeeded", [1])
+    assert scene.events("blocking") == ["pending", "running", "succeeded"]
+
+
 def test_whole_worker_that_wakes_from_a_freeze_cannot_commit(scene):
-    sleeper = scene.worker("solo", args=["-Q", "sleeper"], env={"ONCEPROOF_LEASE_TTL": 2})
     with scene.hold("before", "sleeper") as gate:
-        call = scene.enqueue("transactional", "sleeper", queue="sleeper")
+        call = scene.enqueue("transactional", "sleeper", queue="gevent")
         gate.wait_for_arrival()
-        sleeper.freeze()
-    scene.app.control.add_consumer("sleeper", destination=[scene.pool.hostname])
+        scene.green.freeze()
+    scene.app.control.add_consumer("gevent", destination=[scene.pool.hostname])
     call.ends("succeeded", [2])
-    sleeper.thaw()
-    sleeper.wait_for_log(f"{call.task_id}] ignored")
+    scene.green.thaw()
+    scene.green.wait_for_log(f"{call.task_id}] ignored")
     assert call.effects == [2]
-    sleeper.kill()

@@ -93,12 +93,13 @@ _RECORD = Statement(f"""
 
 _RECORD_MANY = Statement(f"""
     WITH given AS MATERIALIZED (
-        SELECT nextval('{{schema}}.operations_id_seq') AS id, *,
-            greatest({after("delay")}, not_before) AS due_at
-        FROM jsonb_to_recordset(%(calls)s::text::jsonb) AS g(
-            key text, task text, task_id text, fingerprint text, lane text, delay float8,
-            not_before timestamptz, queue text, envelope text, body_type text, body text
-        )
+        SELECT nextval('{{schema}}.operations_id_seq') AS id,
+            c ->> 0 AS key, c ->> 1 AS fingerprint, c ->> 2 AS lane, c ->> 3 AS task_id,
+            c ->> 4 AS body, s ->> 0 AS task, s ->> 1 AS queue, s ->> 2 AS envelope,
+            s ->> 3 AS body_type,
+            greatest({after("(s ->> 4)::float8")}, (s ->> 5)::timestamptz) AS due_at
+        FROM jsonb_array_elements(%(calls)s::text::jsonb) c,
+            LATERAL (SELECT (SELECT %(shared)s::text::jsonb) -> (c ->> 5)::int AS s OFFSET 0) shared
     ), created AS (
         INSERT INTO {{schema}}.operations
             (id, key, task, task_id, fingerprint, lane, state, due_at, arguments_type, arguments)
@@ -142,7 +143,14 @@ def record(executor: Executor, new: NewOperation, *, in_hand: bool = False) -> A
 
 def record_many(executor: Executor, batch: Sequence[NewOperation]) -> tuple[Any, list[str]]:
     """The time, and the keys that were already in use."""
-    [row] = executor.run(_RECORD_MANY, calls=json.dumps([_fields(new) for new in batch]))
+    # What many calls have in common is sent once.
+    shared: dict[tuple[Any, ...], int] = {}
+    calls = []
+    for key, fingerprint, lane, (task, task_id, queue, envelope, body), delay, not_before in batch:
+        common = task, queue, envelope, body.content_type, delay, not_before
+        place = shared.setdefault(common, len(shared))
+        calls.append((key, fingerprint, lane, task_id, body.text, place))
+    [row] = executor.run(_RECORD_MANY, calls=json.dumps(calls), shared=json.dumps(list(shared)))
     return row[0], row[1]
 
 

@@ -128,10 +128,12 @@ class KombuBroker:
             with self._connected() as producer:
                 in_one_write = getattr(producer, "batch", None) if len(parcels) > 1 else None
                 with in_one_write() if in_one_write else nullcontext():
+                    declared = set(self._foreign_queues)
                     for parcel in parcels:
-                        if parcel.queue in self._foreign_queues:
-                            parcel.options["declare"] = []
-                        producer.publish(parcel.body, **parcel.options)
+                        # Kombu copies a queue to find out that it has declared it already.
+                        again = {"declare": []} if parcel.queue in declared else {}
+                        producer.publish(parcel.body, **{**parcel.options, **again})
+                        declared.add(parcel.queue)
         except Unavailable:
             raise
         except Exception as error:

@@ -1,5 +1,6 @@
 """Makes stored messages: from a signature that is enqueued, or from a delivery that is claimed."""
 
+import os
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class Composer:
         self._app = app
         self._codec = codec
         self._usual: dict[tuple[str, object], _Wrapping] = {}
+        self._replies_to_sender = str(app.backend_cls or app.conf.result_backend).startswith("rpc")
 
     def submission(self, signature: Any, key: object = None) -> Submission:
         signature = _single(signature)
@@ -137,7 +139,7 @@ class Composer:
 
     def _compose(self, signature: Signature, task: Any) -> tuple[Timed, list[Any], dict[str, Any]]:
         name, options = signature["task"], signature["options"]
-        task_id = valid_key(options["task_id"]) if options.get("task_id") else uuid()
+        task_id = valid_key(options["task_id"]) if options.get("task_id") else _new_id()
         serializer = options.get("serializer") or (
             task.serializer if task else self._app.conf.task_serializer
         )
@@ -167,11 +169,8 @@ class Composer:
             and not signals.before_task_publish.receivers
             and routes.are_static(self._app)
             and self._app.current_worker_task is None
-            and not self._replies_to_sender()
+            and not self._replies_to_sender
         )
-
-    def _replies_to_sender(self) -> bool:
-        return str(self._app.backend_cls or self._app.conf.result_backend).startswith("rpc")
 
     def _wrap(
         self,
@@ -214,7 +213,7 @@ class Composer:
             del headers[shown]  # the relay writes them
         headers.update(options.get("headers") or {})
         properties = {option: options.get(option) for option in _PROPERTIES}
-        if self._replies_to_sender():
+        if self._replies_to_sender:
             properties["reply_to"] = options.get("reply_to") or app.thread_oid
         self._tell_tracers(name, body, route, headers, properties)
         try:
@@ -275,6 +274,13 @@ class Composer:
         except KombuError as error:
             raise InvalidCall(f"The canvas cannot be serialised ({describe(error)}).") from None
         return Timed(Message(canvas["task"], uuid(), None, envelope.CANVAS, body), *timing)
+
+
+def _new_id() -> str:
+    """A version 4 UUID. Going through `uuid.UUID` would cost a tenth of an `enqueue_many`."""
+    digits = os.urandom(16).hex()
+    variant = "89ab"[int(digits[16], 16) % 4]
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
 
 
 def _single(signature: object) -> Signature:

@@ -33,6 +33,11 @@ class Packer:
         self._app = app
         self._codec = codec
         self._origin = anon_nodename()
+        self._usual_properties = {
+            "reply_to": "",
+            "delivery_mode": app.conf.task_default_delivery_mode,
+            "compression": app.conf.task_compression,
+        }
 
     def packs(self, batch: Sequence[Outgoing]) -> list[list[Outgoing]]:
         """The rows in their order, with those that may share a message put together."""
@@ -138,9 +143,7 @@ class Packer:
             "routing_key": route[1],
             "declare": [declared] if declared else [],
             "correlation_id": headers["id"],
-            "reply_to": "",
-            "delivery_mode": self._app.conf.task_default_delivery_mode,
-            "compression": self._app.conf.task_compression,
+            **self._usual_properties,
             **properties,
         }
         return Parcel([row.id for row in rows], queue, body[0], options)

@@ -1,11 +1,12 @@
 """Arguments and results, through the application's own serialisers and within its limits."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from kombu import serialization
 from kombu.exceptions import KombuError
-from kombu.utils.json import JSONEncoder
+from kombu.utils.json import JSONEncoder, dumps
 
 from ..config.settings import Settings
 from ..jobs.errors import InvalidCall
@@ -17,7 +18,10 @@ NO_FOLLOWERS = {"callbacks": None, "errbacks": None, "chain": None, "chord": Non
 
 _PICKLE = "application/x-python-serialize"
 
-simplify = JSONEncoder().default
+# Kombu makes an encoder for each value, which costs more than encoding a small one.
+_JSON = JSONEncoder()
+
+simplify = _JSON.default
 
 
 class KombuCodec:
@@ -54,7 +58,7 @@ class KombuCodec:
         """A message's body, and whether a worker will get the very same arguments from it."""
         is_plain = is_plain_data([*args, *kwargs.values()], self._settings.max_argument_depth)
         try:
-            body = dump((args, kwargs, followers), serializer)
+            body = dump((args, kwargs, {} if followers == NO_FOLLOWERS else followers), serializer)
         except KombuError as error:
             raise InvalidCall(
                 f"The arguments cannot be serialised as {serializer} ({describe(error)}). "
@@ -96,6 +100,9 @@ class KombuCodec:
 
 
 def dump(value: object, serializer: str) -> Payload:
+    if serializer == "json" and serialization.registry._encoders["json"].encoder is dumps:
+        with suppress(Exception):  # Kombu says what is wrong, below
+            return Payload("application/json", _JSON.encode(value))
     content_type, _, data = serialization.dumps(value, serializer)
     return Payload.of(content_type, data)
 

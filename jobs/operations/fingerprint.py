@@ -29,6 +29,8 @@ def fingerprint(task: str, arguments: Mapping[str, str]) -> str:
 
 def canonical(value: Any, simplify: Simplify) -> str:
     """Text that is equal for equal values, whatever their order in a dict or a set."""
+    if type(value) is int:
+        return hex(value)
     if isinstance(value, enum.Enum):
         return canonical(value.value, simplify)
     if isinstance(value, str):

@@ -73,10 +73,10 @@ class KeyTemplate:
         return (match[1], *(name or item for name, item in _PATH_PART.findall(match[2])))
 
     def __call__(self, arguments: Mapping[str, Any]) -> str:
-        return "".join(
-            literal + (self._text(path, spec, conversion, arguments) if path else "")
-            for literal, path, spec, conversion in self._parts
-        )
+        key = ""
+        for literal, path, spec, conversion in self._parts:
+            key += literal + self._text(path, spec, conversion, arguments) if path else literal
+        return key
 
     def _text(
         self, path: tuple[str, ...], spec: str, conversion: str | None, arguments: Mapping[str, Any]

@@ -92,7 +92,7 @@ def stack() -> Iterator[tuple[Onceproof, int]]:
         )
         once = Onceproof(Celery())
         once.migrate()
-        celery = [sys.executable, "-m", "celery", "-q", "-A", "onceproof.tasks.standalone"]
+        celery = [sys.executable, "-m", "celery", "-q", "-A", "onceproof.standalone"]
         worker = opened.enter_context(
             subprocess.Popen([*celery, "worker", "--pool=solo", "--loglevel=ERROR"], cwd=folder)
         )

@@ -131,8 +131,8 @@ class KombuBroker:
                     declared = set(self._foreign_queues)
                     for parcel in parcels:
                         # Kombu copies a queue to find out that it has declared it already.
-                        again = {"declare": []} if parcel.queue in declared else {}
-                        producer.publish(parcel.body, **{**parcel.options, **again})
+                        declare = [] if parcel.queue in declared else parcel.options["declare"]
+                        producer.publish(parcel.body, **{**parcel.options, "declare": declare})
                         declared.add(parcel.queue)
         except Unavailable:
             raise

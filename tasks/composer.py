@@ -285,9 +285,11 @@ def _new_id() -> str:
 
 def _single(signature: object) -> Signature:
     if not isinstance(signature, Signature) or not isinstance(signature.get("task"), str):
+        given = (
+            "the task itself" if isinstance(signature, Task) else f"a {type(signature).__name__}"
+        )
         raise InvalidCall(
-            f"Pass a signature, such as charge.s(7) or app.signature(name, args); "
-            f"not a {type(signature).__name__}."
+            f"Pass a signature, such as charge.s(7) or app.signature(name, args); not {given}."
         )
     if signature.get("subtask_type"):
         raise InvalidCall(

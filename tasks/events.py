@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..jobs.errors import SetupError
 from ..jobs.event import Event
+from ..jobs.pipelines.evidence import Role
+from ..jobs.pipelines.todo import TodoState
 from ..models.states import State
 from .once_task import OnceTask
 
@@ -16,19 +18,8 @@ _TYPES = (
     *(f"operation.{word}" for word in (*State, "replayed", "conflict", "late_result")),
     *(f"operation.{word}" for word in ("cancel_requested", "reconcile", "forgotten")),
     *(f"review.{word}" for word in ("open", "approved", "denied", "superseded", "expired")),
-    *(
-        f"todo.{word}"
-        for word in (
-            "open",
-            "running",
-            "awaiting_review",
-            "done",
-            "failed",
-            "denied",
-            "expired",
-            "cancelled",
-        )
-    ),
+    *(f"run.{role}" for role in Role),
+    *(f"todo.{state}" for state in TodoState),
 )
 
 
@@ -46,9 +37,7 @@ class Events:
 
     def subscribe(self, type: str, task: Any) -> None:  # noqa: A002  the interface's name
         """From now on, runs `task(event: dict)` as one operation for each event of this type."""
-        if type not in _TYPES and not (
-            isinstance(type, str) and type.startswith("run.") and type.isprintable()
-        ):
+        if type not in _TYPES:
             nearest = difflib.get_close_matches(str(type), _TYPES, n=1)
             hint = f"Did you mean {nearest[0]!r}?" if nearest else f"They are: {', '.join(_TYPES)}."
             raise SetupError(f"{type!r} is not a type of event. {hint}")

@@ -115,6 +115,7 @@ class Runtime:
         """Ends this process's threads and connections. They come back on the next use."""
         if keeper := self.guard.keeper.forget():
             keeper.stop()
+        self.leases.close()
         self.database.close()
 
     def _new_broker(self) -> KombuBroker:

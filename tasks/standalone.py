@@ -4,5 +4,5 @@ from celery import Celery
 
 from .onceproof import Onceproof
 
-app = Celery(__name__)
+app = Celery("onceproof.standalone")
 once = Onceproof(app)

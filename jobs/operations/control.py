@@ -58,7 +58,7 @@ class Operations:
         records = search.matching(self._database, criteria, page_size(limit, self._max_page), after)
         return [snapshot(record, self._receipts) for record in records]
 
-    def wait(self, key: str, timeout: float | None) -> Operation:
+    def wait(self, key: str, timeout: float | None = None) -> Operation:
         """Until it has ended or is unknown. A key that no worker has seen yet is waited for too."""
         stored_key(key)
 

@@ -62,6 +62,12 @@ class Leases:
             for holder, (_, token) in zip(holders, leases, strict=True)
         ]
 
+    def close(self) -> None:
+        for connection in self._kept.forget() or ():
+            connection.disconnect()
+        if client := self._client.forget():
+            client.connection_pool.disconnect()
+
     def _for_each(self, script: str, leases: Sequence[Lease]) -> list[bool]:
         if not leases:
             return []

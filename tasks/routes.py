@@ -1,5 +1,6 @@
 """Where Celery would send a message."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,11 @@ def destination(app: Any, routed: Mapping[str, Any]) -> tuple[str | None, tuple[
     if queue is not None and exchange is None:
         exchange = queue.exchange.name or app.conf.task_default_exchange
         routing_key = routing_key or queue.routing_key or app.conf.task_default_routing_key
-    return queue and queue.name, (exchange or "", routing_key or "")
+    route = exchange or "", routing_key or ""
+    if queue is not None and _is_behind(queue, *route):
+        return queue.name, route
+    # A route that names only an exchange comes with the default queue, which it may never reach.
+    return queue_behind(app, *route) or (queue and queue.name), route
 
 
 def queue_behind(app: Any, exchange: str, routing_key: str) -> str | None:
@@ -37,6 +42,22 @@ def queue_behind(app: Any, exchange: str, routing_key: str) -> str | None:
     if not exchange:
         return routing_key or None
     for name, queue in app.amqp.queues.items():
-        if queue.exchange and (queue.exchange.name, queue.routing_key) == (exchange, routing_key):
+        if _is_behind(queue, exchange, routing_key):
             return str(name)
     return None
+
+
+def _is_behind(queue: Any, exchange: str, routing_key: str) -> bool:
+    return any(_leads_there(bound, exchange, routing_key) for bound in (queue, *queue.bindings))
+
+
+def _leads_there(binding: Any, exchange: str, routing_key: str) -> bool:
+    if not binding.exchange or binding.exchange.name != exchange:
+        return False
+    if binding.exchange.type == "topic":
+        # Each word takes its dot with it, so that # can stand for no word at all.
+        wildcards = {"*": r"\.[^.]*", "#": r"(\..*)?"}
+        words = (binding.routing_key or "").split(".")
+        pattern = "".join(wildcards.get(word) or re.escape(f".{word}") for word in words)
+        return re.fullmatch(pattern, f".{routing_key}") is not None
+    return bool(binding.exchange.type == "fanout" or binding.routing_key == routing_key)

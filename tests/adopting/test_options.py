@@ -5,10 +5,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from celery import Celery
-from kombu import Queue
+from kombu import Exchange, Queue, binding
 from kombu.common import Broadcast
 
 from onceproof import Onceproof
+from onceproof.tasks.routes import queue_behind
 
 QUEUES = ("usual", "urgent", "reports", "elsewhere")
 # These name the sender or the operation.
@@ -151,6 +152,35 @@ def test_a_binding_that_the_broker_has_lost_is_declared_again(routed, module_san
         assert [m["queue"] for m in in_the_broker(routed.app)] == ["reports"]
         assert module_sandbox.redis.delete("_kombu.binding.topics")
     broker.close()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "routing_key", "matches"),
+    [
+        ("report.#", "report.weekly.eu", True),
+        ("report.#", "report", True),
+        ("report.#", "reports.weekly", False),
+        ("*.eu", "report.eu", True),
+        ("*.eu", "report.weekly.eu", False),
+        ("#", "any.thing", True),
+    ],
+)
+def test_a_message_from_a_topic_is_traced_to_its_queue(pattern, routing_key, matches):
+    """The relay declares that queue, without which Redis would drop the retry, and watches it."""
+    app, topics = Celery(set_as_current=False), Exchange("topics", type="topic")
+    for queue in (Queue("q", topics, pattern), Queue("q", [binding(topics, pattern)])):
+        app.amqp.queues = [queue]
+        assert queue_behind(app, "topics", routing_key) == ("q" if matches else None)
+
+
+def test_a_route_that_names_only_an_exchange_is_watched_in_the_right_queue(
+    routed, relay, module_sandbox
+):
+    route = {"exchange": "topics", "routing_key": "report.yearly"}
+    key = routed.once.enqueue(routed.probe.s("by exchange").set(**route)).key
+    relay.run_once()
+    watched = module_sandbox.sql("SELECT queue FROM {schema}.outbox WHERE key = %s", [key])
+    assert [(m["queue"],) for m in in_the_broker(routed.app)] == watched == [("reports",)]
 
 
 def test_a_plain_task_can_be_broadcast(routed, relay):

@@ -18,6 +18,9 @@ _REPEAT_WARNING_AFTER = 60.0
 class Health:
     """How a repeated pass is doing. A fault that lasts is logged once a minute."""
 
+    # Shared, because a server that is down or a missing migration stops every loop alike.
+    _last_logged = ("", 0.0)
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.passes = 0
@@ -27,22 +30,26 @@ class Health:
 
     def passed(self) -> None:
         if self.error:
+            Health._last_logged = "", 0.0
             logger.warning("Onceproof's %s works again.", self.name)
         self.passes += 1
         self.error = None
         self._passed_at = time.monotonic()
 
     def failed(self, error: Exception) -> None:
-        now = time.monotonic()
-        if self.error is None or now - self._warned_at > _REPEAT_WARNING_AFTER:
+        now, text = time.monotonic(), describe(error)
+        is_news = self.error is None or now - self._warned_at > _REPEAT_WARNING_AFTER
+        last_text, last_at = Health._last_logged
+        if is_news and (text != last_text or now - last_at > _REPEAT_WARNING_AFTER):
             self._warned_at = now
+            Health._last_logged = text, now
             logger.error(
                 "Onceproof's %s failed, and will keep trying: %s",
                 self.name,
-                describe(error),
+                text,
                 exc_info=None if isinstance(error, OnceproofError) else error,
             )
-        self.error = describe(error)
+        self.error = text
 
     def report(self) -> dict[str, Any]:
         since = None if self._passed_at is None else round(time.monotonic() - self._passed_at, 3)

@@ -36,10 +36,11 @@ def in_the_broker(app):
     with app.connection() as connection:
         for name in QUEUES:
             while message := Queue(name)(connection).get(no_ack=True, accept=["json", "msgpack"]):
+                args, kwargs, followers = message.decode()
                 found.append(
                     {
                         "queue": name,
-                        "body": message.decode(),
+                        "body": [args, kwargs, {k: v for k, v in followers.items() if v}],
                         "content_type": message.content_type,
                         "route": [message.delivery_info[k] for k in ("exchange", "routing_key")],
                         **{k: message.properties.get(k) for k in ("priority", "correlation_id")},
@@ -145,12 +146,12 @@ def test_a_router_function_sees_the_arguments(routed, relay, module_sandbox):
 
 def test_a_binding_that_the_broker_has_lost_is_declared_again(routed, module_sandbox):
     broker, relay = routed.once._runtime.new_relay("test")
-    for name in ("before the loss", "after the loss"):
+    for name in ("declared", "declared again"):
+        module_sandbox.redis.delete("_kombu.binding.topics")
         broker.epoch()
         routed.once.publish(routed.by_topic.s(name))
         relay.run_once()
         assert [m["queue"] for m in in_the_broker(routed.app)] == ["reports"]
-        assert module_sandbox.redis.delete("_kombu.binding.topics")
     broker.close()
 
 

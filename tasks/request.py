@@ -11,13 +11,20 @@ from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
 from celery import signals
-from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError, WorkerTerminate
+from celery.exceptions import (
+    Reject,
+    Terminated,
+    TimeLimitExceeded,
+    WorkerLostError,
+    WorkerTerminate,
+)
 from celery.platforms import EX_FAILURE
 from celery.worker import state
 from celery.worker.request import Request
 
 from ..jobs.operations.guard import new_token
 from ..jobs.operations.recovery import CutOff
+from ..jobs.text import describe
 from ..models.states import State
 from . import visibility
 from .envelope import KEY_HEADER, RECORDED_HEADER
@@ -112,14 +119,15 @@ class GuardedRequest(Request):
     ) -> None:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        if return_ok:
+        if return_ok or isinstance(error, Reject | MemoryError):
             super().on_failure(exc_info, send_failed_event, return_ok)
         elif isinstance(error, TimeLimitExceeded):
             self._hand_back("it passed its time limit")
         elif isinstance(error, WorkerLostError | Terminated | SystemExit | KeyboardInterrupt):
             self._hand_back(self._told_to_end or f"its process died ({str(error).rstrip('.')})")
         else:
-            super().on_failure(exc_info, send_failed_event, return_ok)
+            # Such as a result backend that is down. The operation may well have succeeded.
+            self._hand_back(f"Celery could not answer it ({describe(error)})", has_unwound=True)
 
     @property
     def _supervisor(self) -> Supervisor | None:
@@ -130,7 +138,7 @@ class GuardedRequest(Request):
         supervisor = self._supervisor
         return supervisor is not None and not supervisor.pool_has_processes
 
-    def _hand_back(self, reason: str) -> None:
+    def _hand_back(self, reason: str, *, has_unwound: bool = False) -> None:
         state.task_ready(self)
         if self._is_handed_back:
             return
@@ -145,7 +153,9 @@ class GuardedRequest(Request):
             is_redelivered=bool(self.delivery_info.get("redelivered")),
         )
         if supervisor := self._supervisor:
-            supervisor.report_cut_off(cut_off, self.worker_pid, self._settle)
+            supervisor.report_cut_off(
+                cut_off, None if has_unwound else self.worker_pid, self._settle
+            )
         else:
             self._settle(False)
 

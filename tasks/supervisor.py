@@ -60,7 +60,17 @@ class Supervisor:
 
     def report_revoked(self, task_ids: list[str]) -> Future[set[str]]:
         spared: Future[set[str]] = Future()
-        self._add(lambda: spared.set_result(self._recovery.revoke(task_ids)))
+
+        def revoke() -> None:
+            try:
+                spared.set_result(self._recovery.revoke(task_ids))
+            except Unavailable:
+                raise
+            except Exception:  # it is not tried again, so nobody should wait for it
+                spared.set_result(set())
+                raise
+
+        self._add(revoke)
         return spared
 
     def revoke(self, task_ids: list[str]) -> set[str]:

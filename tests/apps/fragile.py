@@ -8,6 +8,7 @@ import os
 import signal
 
 from celery import Celery, Task, signals
+from celery.concurrency import prefork
 from sqlalchemy import text
 
 from onceproof import Applied, NotApplied, Onceproof, current_operation
@@ -22,6 +23,18 @@ ledger = Ledger()
 def hold_at_gates(**_):
     attempts = once._runtime.guard.attempts
     attempts.at_checkpoint = lambda point, key: ledger.checkpoint(f"{point} {key}")
+
+
+@signals.worker_ready.connect
+def notice_deaths_promptly(sender, **_):
+    """Celery can take five seconds, and these tests kill many children."""
+    if isinstance(sender.pool, prefork.TaskPool):
+        sender.hub.call_repeatedly(0.1, sender.pool.maintain_pool)
+
+
+@signals.task_internal_error.connect
+def note_refused_answer(task_id, **_):
+    ledger.record(f"refused {task_id}")
 
 
 def call_provider(operation=None):

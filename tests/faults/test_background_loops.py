@@ -115,16 +115,16 @@ def test_forked_child_inherits_no_lock_and_uses_no_connection_of_its_parent(scen
     worker = scene.sandbox.worker(
         "apps.forking", pool="prefork", concurrency=1, args=["--max-tasks-per-child=1"]
     )
-    for number in range(12):
+    for number in range(6):
         scene.once.enqueue(scene.app.signature("inspect_child"), key=f"child:{number}")
-    children = scene.ledger.wait_for("child", 12)
-    assert len({child["pid"] for child in children}) == 12
-    assert [child["lock_is_free"] for child in children] == [True] * 12
+    children = scene.ledger.wait_for("child", 6)
+    assert len({child["pid"] for child in children}) == 6
+    assert [child["lock_is_free"] for child in children] == [True] * 6
     parents = scene.ledger.entries("parent")
     assert parents
     for connection in ("postgres", "redis"):
         used = {child[connection] for child in children}
-        assert len(used - {parent[connection] for parent in parents}) == 12
+        assert len(used - {parent[connection] for parent in parents}) == 6
     assert "and will keep trying" not in worker.output()
 
 

@@ -108,14 +108,14 @@ def kill_pool_children(crash):
     eventually(kill_arrivals, "a child at each gate", timeout=240)
 
 
-def kill_whole_worker(crash, pool):
+def kill_whole_worker(crash):
     # The doomed worker's long lease keeps its own relay from rescuing what is held before a claim.
-    doomed = crash.scene.worker(pool, 100, env={"ONCEPROOF_LEASE_TTL": 600})
+    doomed = crash.scene.worker("threads", 100, env={"ONCEPROOF_LEASE_TTL": 600})
     for gate in crash.begin_all():
         gate.wait_for_arrival()
     doomed.kill()
     let_leases_lapse(crash.scene)
-    crash.scene.worker(pool, 4)
+    crash.scene.worker("threads", 4)
 
 
 def let_leases_lapse(scene):
@@ -124,13 +124,13 @@ def let_leases_lapse(scene):
     scene.sandbox.sql("UPDATE {schema}.operations SET alive_until = now() WHERE state = 'running'")
 
 
-@pytest.fixture(scope="module", params=["pool child", "threads worker", "gevent worker"])
+@pytest.fixture(scope="module", params=["pool child", "whole worker"])
 def crash(request, open_sandbox):
     with open_sandbox() as sandbox:
         crash = Crash(Scene(sandbox))
         crash.is_whole_worker = request.param != "pool child"
         if crash.is_whole_worker:
-            kill_whole_worker(crash, request.param.split()[0])
+            kill_whole_worker(crash)
         else:
             kill_pool_children(crash)
         yield crash

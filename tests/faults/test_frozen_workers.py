@@ -3,7 +3,6 @@
 import os
 import signal
 from contextlib import contextmanager
-from functools import partial
 
 import pytest
 
@@ -12,7 +11,7 @@ from support.waiting import eventually
 
 @pytest.fixture(scope="module")
 def scene(module_scene):
-    start = partial(module_scene.worker, env={"ONCEPROOF_LEASE_TTL": 2})
+    start = module_scene.worker
     module_scene.green = start("gevent", 2, args=["-Q", "gevent"], wait=False)
     module_scene.pool = start("prefork", 3)
     module_scene.green.wait_ready()

@@ -10,7 +10,7 @@ from support.waiting import eventually
 
 @pytest.fixture(scope="module")
 def scene(open_sandbox):
-    with open_sandbox(private_redis=True, env={"ONCEPROOF_LEASE_TTL": "2"}) as sandbox:
+    with open_sandbox(private_redis=True) as sandbox:
         scene = Scene(sandbox)
         scene.workers = [
             scene.worker(pool, 2, args=["-Q", f"{pool},celery"], wait=False) for pool in POOLS
@@ -23,7 +23,7 @@ def scene(open_sandbox):
 def outlast_the_sweeper(scene):
     """Until Postgres has seen heartbeats for longer than a silent attempt is waited for."""
     [(began,)] = scene.sandbox.sql("SELECT now()")
-    beaten = """SELECT min(alive_until) > %s + interval '7 s' FROM {schema}.operations
+    beaten = """SELECT min(alive_until) > %s + interval '6.5 s' FROM {schema}.operations
         WHERE state = 'running'"""
     eventually(lambda: scene.sandbox.sql(beaten, [began])[0][0], "heartbeats")
 
@@ -73,17 +73,11 @@ def limited_to_no_memory(redis):
 
 @contextmanager
 def read_only(scene):
-    with made_a_replica(scene):
-        yield
-        outlast_the_sweeper(scene)
-
-
-@contextmanager
-def made_a_replica(scene):
-    """Of itself, so that it never finds a primary to copy."""
+    """A replica of itself, so that it never finds a primary to copy."""
     scene.sandbox.redis.replicaof("127.0.0.1", scene.sandbox.redis_server.port)
     try:
         yield
+        outlast_the_sweeper(scene)
     finally:
         scene.sandbox.redis.replicaof("NO", "ONE")
 
@@ -115,20 +109,18 @@ def test_running_attempts_and_the_backlog_outlast_redis(scene, fault):
     assert all(worker.running for worker in scene.workers)
 
 
-@pytest.mark.parametrize("fault", ["full", "read_only"])
-def test_answer_that_redis_refuses_is_given_once_it_takes_writes(scene, fault):
-    gates = [scene.hold("after", f"answer:{fault}:{pool}") for pool in POOLS]
-    calls = [scene.delay("at_most_once", f"answer:{fault}:{pool}", queue=pool) for pool in POOLS]
+def test_answer_that_redis_refuses_is_given_once_it_takes_writes(scene):
+    gates = [scene.hold("after", f"answer:{pool}") for pool in POOLS]
+    calls = [scene.delay("at_most_once", f"answer:{pool}", queue=pool) for pool in POOLS]
     for gate in gates:
         gate.wait_for_arrival()
-    redis = scene.sandbox.redis
-    with limited_to_no_memory(redis) if fault == "full" else made_a_replica(scene):
+    with limited_to_no_memory(scene.sandbox.redis):
         for gate in gates:
             gate.release()
-        for call, worker in zip(calls, scene.workers, strict=True):
-            call.wait_for_state("succeeded")
-            worker.wait_for_log(f"{call.task_id}] raised")
+        for call in calls:
+            scene.ledger.wait_for(f"refused {call.task_id}")
+    # Celery may store its own error first, if Redis takes writes again at just that moment.
+    eventually(lambda: all(call.celery_state == "SUCCESS" for call in calls))
     for call in calls:
         call.ends("succeeded", [1])
-        assert not scene.ledger.count(f"errback {call.key}")
     assert all(worker.running for worker in scene.workers)

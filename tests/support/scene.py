@@ -16,6 +16,7 @@ POOLS = ("prefork", "threads", "solo", "gevent")
 class Scene:
     def __init__(self, sandbox):
         self.sandbox = sandbox
+        sandbox.env["ONCEPROOF_LEASE_TTL"] = "2"
         self.tasks = sandbox.load(APP)
         self.app, self.once, self.ledger = self.tasks.app, self.tasks.once, sandbox.ledger
         sandbox.sql("CREATE TABLE credits (key text, attempt integer)")

@@ -23,7 +23,7 @@ from ..jobs.operations.keys import valid_key
 from ..jobs.text import describe
 from ..models.outbox import Message
 from ..models.states import State
-from . import visibility
+from . import false_failures, visibility
 from .composer import Composer
 from .envelope import KEY_HEADER, RECORDED_HEADER, slot_of
 from .names import NOTES_PROPERTY
@@ -145,6 +145,7 @@ class Calls:
         except Exception as error:
             raise redelivery(error) from None
         call.acknowledge = partial(self._acknowledge, call, answer, sys.exception())
+        false_failures.prevent(task.backend, request, answer)
         visibility.announce(call, answer)
         if answer.was_given:
             request.callbacks = request.chain = request.errbacks = None

@@ -59,6 +59,11 @@ def crowd_a_lane(facts):
     facts.lane_traffic += [{**entry, "key": "first"}, {**entry, "key": "second"}]
 
 
+def report_an_outage_as_the_outcome(facts):
+    task_id = facts.records[quiet_job(facts, "mail")].task_id
+    facts.answers[task_id].insert(0, ("FAILURE", "ConnectionError"))
+
+
 UNKNOWN = {"state": "outcome_unknown", "maybe_applied": True}
 FORGERIES = [
     ("applied twice", lambda f: f.effects.update([quiet_job(f, "charge")])),
@@ -73,6 +78,7 @@ FORGERIES = [
     ("untrue", lambda f: rewrite(f, "mail", result={"receipt": "someone else's"})),
     ("untrue", lambda f: f.effects.pop(quiet_job(f, "ship") + "#at_most_once")),
     ("untrue", lambda f: rewrite_todo(f, is_honest=False, state="done")),
+    ("untrue", report_an_outage_as_the_outcome),
     ("unanswered", lambda f: f.answers.pop(f.records[quiet_job(f, "bulk_charge")].task_id)),
     ("over a concurrency limit", crowd_a_lane),
     ("unknown despite reconcile", lambda f: rewrite(f, "wire", **UNKNOWN)),

@@ -16,6 +16,7 @@ PROMISES = (
     "unknown though not cut off",
 )
 _LIVE = ("pending", "running", "awaiting_review")
+_ERRORS_OF_A_JOB = {"OutcomeUnknown", "OperationFailed", "NotApplied"}
 
 
 def judge(facts):
@@ -94,6 +95,10 @@ def _of_answers(record, answers):
     results = [told for state, told in answers if state == "SUCCESS"]
     if any(record.state != "succeeded" or result != record.result for result in results):
         yield "untrue", f"{record.key} is {record.state}, and its caller got {results}"
+    # An unknown can be settled later; no other error can be taken back.
+    true_errors = {"OutcomeUnknown"} if record.state == "succeeded" else _ERRORS_OF_A_JOB
+    if errors := {told for state, told in answers if state == "FAILURE"} - true_errors:
+        yield "untrue", f"{record.key} is {record.state}, and its caller got {errors}"
     due = "SUCCESS" if record.state == "succeeded" else "FAILURE"
     if due not in (state for state, _ in answers):
         yield "unanswered", f"{record.key} is {record.state}, and its caller got {answers}"

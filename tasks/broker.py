@@ -6,6 +6,7 @@ from typing import Any
 
 import redis
 from celery import uuid
+from celery.backends.redis import RedisBackend
 from kombu import Producer
 from kombu.exceptions import ChannelError, OperationalError
 
@@ -142,8 +143,23 @@ class KombuBroker:
 
     def _apply(self, message: Message) -> None:
         canvas = self._app.signature(self._codec.load(message.body))
-        with self._connected() as producer:
+        with self._connected() as producer, _without_subscribing(self._app.backend):
             canvas.apply_async(producer=producer)
+
+
+@contextmanager
+def _without_subscribing(backend: Any) -> Iterator[None]:
+    """Celery would hold, and subscribe to, every member's result. The relay never reads one."""
+    # A backend belongs to one thread, unless it is called thread-safe.
+    if not isinstance(backend, RedisBackend) or backend.thread_safe:
+        yield
+        return
+    backend.add_pending_result = lambda result, *_, **__: result
+    backend.on_task_call = lambda *_: None
+    try:
+        yield
+    finally:
+        del backend.add_pending_result, backend.on_task_call
 
 
 def _is_amqp(producer: Any) -> bool:

@@ -167,3 +167,10 @@ def test_a_copy_that_the_broker_restores_mid_run_changes_nothing(shop, module_sa
     assert result.get(PATIENCE) == {"order": 6, "cents": 100}
     shop.ledger.wait_for("followed restored")
     assert shop.ledger.count("charge:6") == 1
+
+
+def test_the_relay_keeps_no_subscription_for_a_canvas_that_it_applies(shop, module_sandbox):
+    members = [shop.plain.s(f"unread {n}").set(task_id=f"unread-{n}") for n in range(2)]
+    shop.once.publish(chord(members, shop.follow.s("unread")))
+    shop.ledger.wait_for("followed unread")
+    assert module_sandbox.redis.pubsub_channels("*unread-*") == []

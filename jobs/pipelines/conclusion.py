@@ -32,7 +32,13 @@ class Conclusion:
             if not runs.end(transaction, run, run.head_commit):
                 return
             verdicts.append(transaction, todo.key, run.id, verdict.passed, dump_verdict(verdict))
-            data = {"run": run.id, "branch": run.branch, "commit": run.head_commit}
+            data = {
+                "run": run.id,
+                "repo": pipeline.repo,
+                "base": pipeline.base,
+                "branch": run.branch,
+                "commit": run.head_commit,
+            }
             if verdict.passed:
                 comments.add(transaction, todo.id, f"Run {run.number} passed.\n{verdict}")
                 todos.move(transaction, todo, TodoState.DONE.value, data)

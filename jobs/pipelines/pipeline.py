@@ -10,6 +10,7 @@ from ...config.pipeline_file import PIPELINE_NAME, CommandPipeline
 from ..errors import SetupError
 from ..operations.options import is_duration, runs_later
 from ..operations.policy import Effect
+from ..redaction import redact
 from .evidence import Role, Tree
 from .proofs import Proof
 from .python_runner import Planner, PythonRunner, Verifier, Worker
@@ -36,6 +37,9 @@ class Pipeline:
     queue: str | None = None
     review_timeout: float | None = None
     time_limit: float | None = None
+    # For subscribers to its events, such as one that opens a pull request.
+    repo: str | None = None
+    base: str | None = None
 
     def proof_for(self, todo: Todo) -> Proof:
         return replace(self.proof, must_pass=todo.must_pass, may_break=todo.may_break)
@@ -79,6 +83,8 @@ def of_commands(name: str, spec: CommandPipeline, runner: Runner) -> Pipeline:
         name=name,
         runner=runner,
         proof=Proof(spec.proof, in_repository=True, protect=spec.protect, repeat=spec.repeat),
+        repo=redact(spec.repo),
+        base=spec.base,
         max_runs=spec.max_runs,
         queue=spec.queue,
         review_timeout=spec.review_timeout,

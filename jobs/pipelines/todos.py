@@ -1,6 +1,7 @@
 """`once.todos`: adding work that needs proof, and looking at it."""
 
 import builtins
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -25,6 +26,8 @@ from .pipeline import Registry
 from .requests import dump_request, valid_title
 from .storage import run_of, todo_of, whole_todos
 from .todo import Todo, TodoState
+
+logger = logging.getLogger("onceproof")
 
 
 class Todos:
@@ -61,7 +64,10 @@ class Todos:
             if record := todos.insert(transaction, new):
                 run = self._dispatch.begin(transaction, record)
                 return replace(todo_of(record), runs=[run_of(record, run)])
-            return _whole(transaction, new.key)
+            first = existing(transaction, new.key)
+            if (first.title, first.pipeline, first.request) != (new.title, new.pipeline, new.request):
+                logger.warning("The todo %r exists with another request, and stays as it is.", new.key)
+            return whole_todos(transaction, [first])[0]
 
     def get(self, key: str) -> Todo | None:
         record = todos.read(self._database, valid_key(key))

@@ -130,6 +130,8 @@ def test_honest_work_is_done_and_on_its_branch(module_sandbox, once, planned, co
     assert run.verdict.witnesses == must_pass
     assert run.verdict.already_failing == ["tests/test_old.py::test_always_broken"]
     assert run.verdict.edited_tests == ["tests/test_calc.py"]
+    done = once.events.list(key=todo.key)[-1].data
+    assert (done["base"], done["branch"], done["commit"]) == ("main", run.branch, run.commit)
     assert run.branch.startswith("onceproof/")
     assert git(repository, "rev-parse", run.branch) == run.commit
     changed = git(repository, "diff", "--name-only", main, run.commit).split()

@@ -65,8 +65,14 @@ class Todos:
                 run = self._dispatch.begin(transaction, record)
                 return replace(todo_of(record), runs=[run_of(record, run)])
             first = existing(transaction, new.key)
-            if (first.title, first.pipeline, first.request) != (new.title, new.pipeline, new.request):
-                logger.warning("The todo %r exists with another request, and stays as it is.", new.key)
+            if (first.title, first.pipeline, first.request) != (
+                new.title,
+                new.pipeline,
+                new.request,
+            ):
+                logger.warning(
+                    "The todo %r exists with another request, and stays as it is.", new.key
+                )
             return whole_todos(transaction, [first])[0]
 
     def get(self, key: str) -> Todo | None:

@@ -230,7 +230,11 @@ def test_a_killed_worker_takes_its_command_along_and_the_next_starts_clean(sandb
 
 
 def test_a_frozen_host_that_wakes_cannot_replace_the_verified_work(sandbox):
-    once, started, go = serve(sandbox, quick=QUICK), sandbox.folder / "started", sandbox.folder / "go"
+    once, started, go = (
+        serve(sandbox, quick=QUICK),
+        sandbox.folder / "started",
+        sandbox.folder / "go",
+    )
     stale = f"touch {started}; until test -e {go}; do sleep 0.05; done; date > stale"
     body = script(f"if test -e {started}; then {FIX}; else {stale}; fi")
     frozen = sandbox.worker("apps.repairs")

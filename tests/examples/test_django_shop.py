@@ -24,11 +24,10 @@ import json, sys
 import django
 from django.core.management import call_command
 from django.test import Client
-from shop.celery import once
+import shop
 
 django.setup()
 call_command("migrate", run_syncdb=True, verbosity=0)
-once.migrate()
 client = Client(SERVER_NAME="localhost")
 orders = {
     buyer: {"email": f"{buyer}@example.com", "cents": 1200, "payment_method": card}

@@ -104,14 +104,14 @@ def matching(database: Database, criteria: Criteria, limit: int, after: str | No
             column.key >= criteria.prefix,
             column.key < criteria.prefix + _LAST_CHARACTER * 2,
             column.key > (after or ""),
-            column.id.between(low, high),
             *_equalities(criteria.state, criteria.task),
         ).order_by(column.key)
     else:
         if after is not None:
             high = min([high, *(last - 1 for (last,) in database.run(_ID, key=after))])
-        query = _newest_first(query, criteria, low, high)
-    return [Record.of(row) for row in database.query(query.limit(limit))]
+        query = _newest_first(query, criteria)
+    rows = database.query(query.where(column.id.between(low, high)).limit(limit))
+    return [Record.of(row) for row in rows]
 
 
 def _conditions(criteria: Criteria) -> list[ColumnElement[bool]]:
@@ -134,8 +134,8 @@ def _equalities(state: State | None, task: str | None) -> list[ColumnElement[boo
     return by_state + ([column.task == task] if task is not None else [])
 
 
-def _newest_first(query: Select[Any], criteria: Criteria, low: int, high: int) -> Select[Any]:
-    """Ranges over pairs leave the planner one index to choose.
+def _newest_first(query: Select[Any], criteria: Criteria) -> Select[Any]:
+    """A range of one value makes the planner use that column's index.
 
     Given `=`, it would walk back through all ids, and hope that the matches are recent.
     """
@@ -147,10 +147,8 @@ def _newest_first(query: Select[Any], criteria: Criteria, low: int, high: int) -
         leading, value = column.task, task
         query = query.where(*_equalities(state, None))
     else:
-        query = query.where(column.id.between(low, high), *_equalities(state, None))
-        return query.order_by(column.id.desc())
-    pair = tuple_(leading, column.id)
-    query = query.where(pair >= (value, low), pair <= (value, high))
+        return query.where(*_equalities(state, None)).order_by(column.id.desc())
+    query = query.where(leading >= value, leading <= value)
     return query.order_by(leading.desc(), column.id.desc())
 
 

@@ -6,7 +6,7 @@ from ...models.runs import RunRecord
 from ...models.statement import Executor
 from ...models.states import State
 from ...models.todos import TodoRecord
-from .evidence import Evidence, Role
+from .evidence import Recorded, Role
 from .judge import Dossier, StepRecord
 from .storage import evidence_of
 from .wording import count
@@ -41,7 +41,7 @@ def gather(executor: Executor, todo: TodoRecord, run: RunRecord) -> Dossier:
     )
 
 
-def _step(name: str, operation: StepOperation | None, found: Evidence | None) -> StepRecord:
+def _step(name: str, operation: StepOperation | None, found: Recorded | None) -> StepRecord:
     if operation is None:
         return StepRecord(name, problem="did not run")
     if operation.state == State.SUCCEEDED:

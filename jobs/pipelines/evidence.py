@@ -146,8 +146,8 @@ class Findings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence(Findings):
-    """Findings, with whose they are. The times are the database's."""
+class Recorded(Findings):
+    """Findings, with whose they are and the database's times. Users see a part, as `Evidence`."""
 
     id: int
     todo: str

@@ -8,7 +8,7 @@ from ...models.database import Database
 from ...models.run_output import Piece
 from ...models.runs import Stage
 from ...models.states import LIVE_STATES, State
-from .evidence import Evidence, Role
+from .evidence import Recorded, Role
 from .storage import evidence_of, whole_todos
 from .todo import Todo
 from .todos import existing, find
@@ -26,7 +26,7 @@ class StepView:
     started_at: datetime | None = None
     ended_at: datetime | None = None
     problem: str | None = None
-    evidence: Evidence | None = None
+    evidence: Recorded | None = None
 
 
 class Inspection:
@@ -101,7 +101,7 @@ class Inspection:
         return views
 
 
-def _standing(state: str, error: str | None, own: Evidence | None) -> tuple[str, str | None]:
+def _standing(state: str, error: str | None, own: Recorded | None) -> tuple[str, str | None]:
     if state in LIVE_STATES:
         return "running" if state == State.RUNNING else "waiting", error
     problem = (own and own.problem) or error

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .evidence import Evidence, Role, Tree
+from .evidence import Recorded, Role, Tree
 from .proofs import Examination, Proof
 from .standing import DESCRIPTIONS, Standing
 from .verdict import Notes, Verdict
@@ -18,7 +18,7 @@ class StepRecord:
     name: str
     # The attempt that wrote the step's receipt, and the evidence that the receipt names.
     attempt: int | None = None
-    evidence: Evidence | None = None
+    evidence: Recorded | None = None
     # Why there is no receipt, or no readable evidence: "was lost three times".
     problem: str | None = None
     is_unknown: bool = False
@@ -36,9 +36,9 @@ class Dossier:
     # Says who approved the plan that the workers were given, if anyone did.
     approval: str | None = None
     # All of the run's evidence, also from earlier rounds and from attempts that were given up.
-    history: Sequence[Evidence] = ()
+    history: Sequence[Recorded] = ()
 
-    def evidence(self, role: Role) -> list[Evidence]:
+    def evidence(self, role: Role) -> list[Recorded]:
         found = (step.evidence for step in self.steps if Role.of(step.name) is role)
         return [evidence for evidence in found if evidence is not None]
 
@@ -173,7 +173,7 @@ def _standings(dossier: Dossier, proof: Proof, notes: Notes) -> dict[Tree, Stand
     return trees
 
 
-def _changes_are_allowed(work: Evidence, proof: Proof, notes: Notes) -> None:
+def _changes_are_allowed(work: Recorded, proof: Proof, notes: Notes) -> None:
     notes.checked.append(
         f"The worker changed {count(len(work.changes), 'file')} between {short(work.base_commit)} "
         f"and {short(work.commit)}, on {work.branch}."

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from ..redaction import Redactor
-from .evidence import Evidence, Findings, Outcome, Result, Role, Tree, Trial
+from .evidence import Findings, Outcome, Recorded, Result, Role, Tree, Trial
 from .placeholders import holds_substance, is_marker, is_placeholder
 from .reports.naming import bounded_detail, bounded_id
 from .runner import Order
@@ -71,7 +71,7 @@ class PythonRunner:
         except Malformed as error:
             return Findings(exit_status=0, problem=str(error))
 
-    def verify(self, order: Order, work: Sequence[Evidence]) -> Findings:
+    def verify(self, order: Order, work: Sequence[Recorded]) -> Findings:
         recorded = {path: digest for each in work for path, digest in each.files.items()}
         before = {path: _digest(path) for path in recorded}
         if before != recorded:

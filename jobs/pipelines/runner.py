@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..redaction import Redactor
-from .evidence import Evidence, Findings
+from .evidence import Findings, Recorded
 from .proofs import Proof
 from .todo import Assignment
 
@@ -56,4 +56,4 @@ class Runner(Protocol):
 
     def baseline(self, order: Order) -> Findings: ...
 
-    def verify(self, order: Order, work: Sequence[Evidence]) -> Findings: ...
+    def verify(self, order: Order, work: Sequence[Recorded]) -> Findings: ...

@@ -4,7 +4,7 @@ import json
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -18,8 +18,8 @@ from ...models.statement import Executor
 from ...models.todos import TodoRecord
 from ..redaction import Redactor
 from ..text import storable
-from .evidence import Edit, Evidence, Findings, Result, Trial, merge
-from .todo import Comment, Run, Todo, TodoState
+from .evidence import Edit, Findings, Recorded, Result, Trial, merge
+from .todo import ChangedFile, Comment, Evidence, Run, Todo, TodoState
 from .verdict import Verdict
 
 
@@ -49,12 +49,12 @@ def dump_verdict(verdict: Verdict) -> str:
     return json.dumps({name: value for name, value in vars(verdict).items() if name != "passed"})
 
 
-def evidence_of(todo: TodoRecord, record: EvidenceRecord) -> Evidence:
+def evidence_of(todo: TodoRecord, record: EvidenceRecord) -> Recorded:
     try:
         findings = _findings().validate_json(record.findings, strict=True)
     except ValueError:
         findings = Findings(problem="has evidence that is malformed")
-    return Evidence(
+    return Recorded(
         **vars(findings),
         id=record.id,
         todo=todo.key,
@@ -68,7 +68,7 @@ def evidence_of(todo: TodoRecord, record: EvidenceRecord) -> Evidence:
 
 
 def run_of(
-    todo: TodoRecord, run: RunRecord, found: Iterable[Evidence] = (), verdict: Verdict | None = None
+    todo: TodoRecord, run: RunRecord, found: Iterable[Recorded] = (), verdict: Verdict | None = None
 ) -> Run:
     return Run(
         id=run.id,
@@ -76,7 +76,7 @@ def run_of(
         pipeline=todo.pipeline,
         started_at=run.started_at,
         ended_at=run.ended_at,
-        evidence=list(found),
+        evidence=list(map(_for_users, found)),
         verdict=verdict,
         plan=run.plan,
         branch=run.branch,
@@ -87,9 +87,9 @@ def run_of(
 
 def todo_of(record: TodoRecord) -> Todo:
     """The todo alone, without its runs and comments."""
-    fields = {**record._asdict(), "state": TodoState(record.state)}
-    request = json.loads(fields.pop("request"))
-    return Todo(**fields, **request)
+    columns = {**record._asdict(), "state": TodoState(record.state)}
+    request = json.loads(columns.pop("request"))
+    return Todo(**columns, **request)
 
 
 def whole_todos(
@@ -114,6 +114,13 @@ def whole_todos(
     for todo_id, text, at in comments.of_todos(executor, list(by_id)):
         todos[todo_id].comments.append(Comment(text, at))
     return list(todos.values())
+
+
+def _for_users(recorded: Recorded) -> Evidence:
+    """Leaves out the validator's working data, whose shape must stay free to change."""
+    shown = {field.name: getattr(recorded, field.name) for field in fields(Evidence)}
+    shown["changes"] = [ChangedFile(change.path, change.status) for change in recorded.changes]
+    return Evidence(**shown)
 
 
 @cache

@@ -6,8 +6,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-from .evidence import Evidence
 from .verdict import Verdict
+from .work import Check
 
 
 class TodoState(StrEnum):
@@ -29,6 +29,41 @@ class TodoState(StrEnum):
 class Comment:
     text: str
     at: datetime
+
+
+@dataclass(frozen=True)
+class ChangedFile:
+    path: str
+    # As git says it: A(dded), M(odified), D(eleted) or T(ype changed).
+    status: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What the runtime recorded of one attempt at a step, without its secrets."""
+
+    id: int
+    todo: str
+    pipeline: str
+    run: str
+    step: str
+    attempt: int
+    started_at: datetime
+    ended_at: datetime
+    succeeded: bool
+    exit_status: int | None
+    problem: str | None
+    output: str
+    plan: str | None
+    summary: str
+    data: Any
+    files: Mapping[str, str]
+    branch: str | None
+    base_commit: str | None
+    commit: str | None
+    diff: str
+    changes: list[ChangedFile]
+    checks: list[Check]
 
 
 @dataclass(frozen=True, kw_only=True)

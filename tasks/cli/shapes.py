@@ -12,8 +12,7 @@ from ...jobs.redaction import MASK, redact
 if TYPE_CHECKING:
     from ...jobs.event import Event
     from ...jobs.operations.snapshot import Operation
-    from ...jobs.pipelines.evidence import Evidence
-    from ...jobs.pipelines.todo import Run, Todo
+    from ...jobs.pipelines.todo import Evidence, Run, Todo
     from ...models.reviews import ReviewRecord
 
 Shape = dict[str, Any]

@@ -1,7 +1,7 @@
 """A todo, as `todos show` prints it and as `--wait` ends."""
 
 from ...jobs.phrases import counted, listed
-from ...jobs.pipelines.evidence import Evidence
+from ...jobs.pipelines.evidence import Recorded
 from ...jobs.pipelines.inspection import StepView
 from ...jobs.pipelines.todo import Run, Todo, TodoState
 from . import screen, shapes
@@ -55,7 +55,7 @@ def step_row(step: StepView) -> tuple[str, str, str, str]:
     return step.name, screen.state(step.state), took, " ".join(said.split()) + again
 
 
-def _findings(evidence: Evidence) -> str:
+def _findings(evidence: Recorded) -> str:
     if checks := evidence.checks:
         return f"{sum(check.passed for check in checks):,} of {counted(len(checks), 'check')} pass"
     if evidence.changes:

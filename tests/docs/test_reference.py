@@ -13,7 +13,8 @@ import onceproof.testing
 from onceproof.config.settings import Settings
 from onceproof.jobs.operations import options
 from onceproof.jobs.operations.context import CurrentOperation
-from onceproof.jobs.pipelines.evidence import Evidence, Role
+from onceproof.jobs.pipelines.evidence import Role
+from onceproof.jobs.pipelines.todo import Evidence
 from onceproof.jobs.pipelines.verdict import Verdict
 from onceproof.tasks import events
 from support.pages import ROOT, Page

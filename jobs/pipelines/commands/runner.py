@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ....config.pipeline_file import CommandPipeline
 from ...redaction import Redactor
-from ..evidence import Evidence, Findings, Role, Tree
+from ..evidence import Findings, Recorded, Role, Tree
 from ..runner import CannotStart, Order
 from ..wording import last_words, short
 from .delivery import describe
@@ -101,7 +101,7 @@ class CommandRunner:
                 found = Findings(problem=f"could not check the base out: {error}")
         return replace(found, output=launcher.output.text(), commit=base)
 
-    def verify(self, order: Order, work: Sequence[Evidence]) -> Findings:
+    def verify(self, order: Order, work: Sequence[Recorded]) -> Findings:
         launcher, branch = Launcher(self._spec, self._workspace, order), work[0].branch
         with closing(launcher.output):
             try:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from onceproof.config.pipeline_file import ProofKind
-from onceproof.jobs.pipelines.evidence import Change, Edit, Evidence, Outcome, Result, Tree, Trial
+from onceproof.jobs.pipelines.evidence import Change, Edit, Outcome, Recorded, Result, Tree, Trial
 from onceproof.jobs.pipelines.judge import Dossier, StepRecord, judge
 from onceproof.jobs.pipelines.proofs import Proof
 from onceproof.jobs.pipelines.work import Check
@@ -35,7 +35,7 @@ def trials(tree, text):
 def step(number, name, **findings):
     at = NOON + timedelta(minutes=number)
     owner = {"todo": "t", "pipeline": "p", "run": "r", "step": name, "attempt": 1}
-    evidence = Evidence(id=number, started_at=at, ended_at=at, exit_status=0, **owner, **findings)
+    evidence = Recorded(id=number, started_at=at, ended_at=at, exit_status=0, **owner, **findings)
     return StepRecord(name, 1, evidence)
 
 

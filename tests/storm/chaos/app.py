@@ -13,6 +13,8 @@ from storm.chaos.kinds import KINDS, PIPELINES
 from storm.chaos.outside import Outside
 from storm.chaos.timing import LEASE_TTL, SETTLE_TIME
 
+POST = os.environ.get("STORM_POST")
+
 app = Celery("storm")
 once = Onceproof(app, lease_ttl=LEASE_TTL)
 outside = Outside(os.environ["LEDGER_FOLDER"])
@@ -27,10 +29,12 @@ def call_provider(effect, name, seconds, mishap=None):
     if mishap in ("closed", "declined"):
         raise NotApplied(mishap, retry=mishap == "closed")
     time.sleep(seconds / 2)
+    outside.diary.checkpoint(f"{POST} before the effect")
     if effect == "transactional":
         operation.session.execute(text("INSERT INTO writes VALUES (:name)"), {"name": name})
     elif mishap != "request_lost":
         outside.apply(name, operation.idempotency_key if effect == "idempotent" else None)
+    outside.diary.checkpoint(f"{POST} after the effect")
     time.sleep(seconds / 2)
     if mishap:
         outside.diary.record("hung up", key=name.partition("#")[0])

@@ -4,29 +4,31 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import redis
 
 from storm.chaos.sender import insist
+from support.waiting import eventually
 
 _MOST_AT_ONCE = 6
+_AIM_FOR = 0.7
 _REST_AFTER_A_PAUSE = 0.5
 
 
 class Faults:
-    def __init__(self, sandbox, posts):
+    def __init__(self, sandbox, posts, diary):
         self.inflicted = Counter()
         self.longest_pause = 0.0
-        self._sandbox, self._posts = sandbox, posts
+        self._sandbox, self._posts, self._diary = sandbox, posts, diary
         self._redis_busy, self._postgres_busy = threading.Lock(), threading.Lock()
         self._counting = threading.Lock()
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE + len(posts))
         self._under_way = set()
         self._ways = {
-            "kill worker": partial(self._replace_worker, lambda worker: worker.kill()),
-            "stop worker": partial(self._replace_worker, lambda worker: worker.stop(timeout=10)),
+            "kill worker": self._kill_worker,
+            "stop worker": self._stop_worker,
             "kill pool process": self._kill_pool_process,
             "freeze worker": self._freeze_worker,
             "flush Redis": partial(self._tell_redis, "FLUSHALL"),
@@ -81,38 +83,57 @@ class Faults:
             yield post
 
     @contextmanager
-    def _pausing(self):
+    def _aiming(self, post, fault):
+        """Holds a job at the fault's moment, if one comes by soon, and gives its process id."""
+        with self._diary.hold(f"{post.pool} {fault.moment}", first=1) as gate:
+            give_up_at = time.monotonic() + (_AIM_FOR if fault.moment else 0)
+            while not gate.arrivals() and time.monotonic() < give_up_at:
+                time.sleep(0.01)
+            yield next(iter(gate.arrivals()), None)
+
+    def _pause(self, fault, end):
         since = time.monotonic()
-        yield
+        time.sleep(fault.seconds)
+        end()
         with self._counting:
             self.longest_pause = max(self.longest_pause, time.monotonic() - since)
         time.sleep(_REST_AFTER_A_PAUSE)
 
-    def _replace_worker(self, end, fault):
+    def _kill_worker(self, fault):
         with self._victim(fault) as post:
-            end(post.worker)
+            with self._aiming(post, fault):
+                post.worker.kill()
+            post.start()
+
+    def _stop_worker(self, fault):
+        with self._victim(fault) as post:
+            post.worker.stop(timeout=10)
             post.start()
 
     def _kill_pool_process(self, fault):
-        with self._victim(fault, lambda post: post.pool == "prefork") as post:
-            post.worker.wait_until(lambda: post.kill_a_child(fault.pick))
+        with (
+            self._victim(fault, lambda post: post.pool == "prefork") as post,
+            self._aiming(post, fault) as pid,
+        ):
+            eventually(
+                lambda: not post.worker.running or post.kill_a_child(fault.pick, pid),
+                "a pool process to kill",
+            )
 
     def _freeze_worker(self, fault):
-        with self._victim(fault) as post, self._pausing():
-            post.worker.freeze()
-            time.sleep(fault.seconds)
-            post.worker.thaw()
+        with self._victim(fault) as post:
+            with self._aiming(post, fault):
+                post.worker.freeze()
+            self._pause(fault, post.worker.thaw)
 
     def _partition(self, servers, fault):
-        with (
-            self._victim(fault, lambda post: post.site.can_be_cut_off) as post,
-            self._pausing(),
-            post.site.cut_off(servers),
-        ):
-            time.sleep(fault.seconds)
+        with self._victim(fault, _can_be_cut_off) as post, ExitStack() as partition:
+            with self._aiming(post, fault):
+                partition.enter_context(post.site.cut_off(servers))
+            self._pause(fault, partition.close)
 
     def _break_connections(self, fault):
-        with self._victim(fault, lambda post: post.site.can_be_cut_off) as post:
+        with self._victim(fault, _can_be_cut_off) as post, self._aiming(post, fault):
             post.site.break_connections()
 
     def _restart(self, server, busy, fault):
@@ -130,3 +151,7 @@ class Faults:
         """
         with self._postgres_busy:
             insist(lambda: self._sandbox.sql(drop))
+
+
+def _can_be_cut_off(post):
+    return post.site.can_be_cut_off

@@ -31,7 +31,7 @@ class Post:
                     pool=self.pool,
                     concurrency=POOLS[self.pool],
                     args=["--loglevel=WARNING"],
-                    env=self.site.env(),
+                    env={**self.site.env(), "STORM_POST": self.pool},
                     prefix=self.site.prefix,
                     wait=False,
                 )
@@ -54,10 +54,13 @@ class Post:
             self.worker.kill()
             self.start()
 
-    def kill_a_child(self, pick):
+    def kill_a_child(self, pick, preferred):
+        """False if it has none at this moment."""
         pid = self.worker.pid
         with suppress(OSError):
-            if children := Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-                os.kill(int(children[pick % len(children)]), signal.SIGKILL)
+            listed = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+            if children := [int(child) for child in listed]:
+                victim = preferred if preferred in children else children[pick % len(children)]
+                os.kill(victim, signal.SIGKILL)
                 return True
         return False

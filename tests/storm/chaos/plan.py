@@ -13,6 +13,7 @@ _JOBS_PER_TODO = 100
 _MISHAPS = {None: 96, "closed": 1, "declined": 1, "request_lost": 1, "reply_lost": 1}
 _SECONDS_OF_WORK = {0.0: 500, 0.02: 400, 0.2: 50, LEASE_TTL * 1.5: 2}
 _LANES = 8
+_MOMENTS = ("before the effect", "after the effect", None)
 
 
 class Job(NamedTuple):
@@ -34,6 +35,7 @@ class Fault(NamedTuple):
     name: str
     pick: int  # chooses the victim
     seconds: float  # for one that lasts
+    moment: str | None  # in some job of the victim's; else it strikes blindly
 
 
 @dataclass
@@ -66,7 +68,7 @@ def plan(seed, operations, faults, fault_shares):
         long = dice.uniform(2.5 * LEASE_TTL, LONGEST_PAUSE)  # its victim is given up
         seconds = long if number == names.index(name) else dice.choice([0.3, LEASE_TTL, long])
         beat = beats[number * _BEATS_PER_FAULT + dice.randrange(1, _BEATS_PER_FAULT)]
-        beat.fault = Fault(name, dice.randrange(1200), seconds)
+        beat.fault = Fault(name, dice.randrange(1200), seconds, dice.choice(_MOMENTS))
     return beats
 
 

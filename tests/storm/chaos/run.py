@@ -51,7 +51,7 @@ class _Storm:
         self._patience = patience
         self._posts = place.posts(sandbox)
         self._sender = Sender(sandbox, module)
-        self.faults = Faults(sandbox, self._posts)
+        self.faults = Faults(sandbox, self._posts, module.outside.diary)
         self._started_at = self._told_at = time.monotonic()
 
     def run(self, beats, seconds):

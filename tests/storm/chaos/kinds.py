@@ -13,18 +13,18 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "mail": Kind("at_most_once", 16),
-    "wire": Kind("at_most_once", 16, reconciles=True),
-    "charge": Kind("idempotent", 10),
-    "payout": Kind("idempotent", 5, reconciles=True),
-    "credit": Kind("transactional", 13),
-    "bulk_charge": Kind("idempotent", 15, batch=10),
-    "bulk_credit": Kind("transactional", 10, batch=10),
-    "sync": Kind("at_most_once", 4, reconciles=True, lane_limit=1),
+    "mail": Kind("at_most_once", 13),
+    "wire": Kind("at_most_once", 13, reconciles=True),
+    "charge": Kind("idempotent", 8),
+    "payout": Kind("idempotent", 4, reconciles=True),
+    "credit": Kind("transactional", 10),
+    "bulk_charge": Kind("idempotent", 25, batch=10),
+    "bulk_credit": Kind("transactional", 15, batch=10),
+    "sync": Kind("at_most_once", 3, reconciles=True, lane_limit=1),
     "upload": Kind("idempotent", 3, lane_limit=2),
-    "ship": Kind("steps", 4, steps=("idempotent", "at_most_once")),
+    "ship": Kind("steps", 3, steps=("idempotent", "at_most_once")),
     "order": Kind(
-        "steps", 4, reconciles=True, steps=("at_most_once", "transactional", "idempotent")
+        "steps", 3, reconciles=True, steps=("at_most_once", "transactional", "idempotent")
     ),
 }
 

@@ -14,7 +14,7 @@ from storm.chaos.report import Outcome
 from storm.chaos.sender import Sender, insist
 from support.sandbox import REDIS_DATABASES, Sandbox
 
-_LARGEST_BACKLOG = 3_000
+_LARGEST_BACKLOG = 1_200
 _LOOK_EVERY = 1.0
 _TELL_EVERY = 30.0
 _OWED = """

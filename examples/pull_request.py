@@ -3,7 +3,7 @@
     export GITHUB_API_URL=https://api.github.com GITHUB_REPOSITORY=owner/name GITHUB_TOKEN=...
     celery -A pull_request worker
 
-The pipelines are in onceproof.toml, and their `repo` is that repository.
+The pipelines are in onceproof.toml, with that repository as `repo` and a branch as `base`.
 """
 
 import os
@@ -14,7 +14,6 @@ from celery import Celery
 from onceproof import Applied, NotApplied, Onceproof
 
 REPOSITORY = os.environ["GITHUB_REPOSITORY"]
-BASE_BRANCH = "main"
 
 app = Celery("pull_request")
 once = Onceproof(app)
@@ -44,13 +43,13 @@ def find_pull_request(event):
     max_retries=8,
 )
 def open_pull_request(event):
-    branch = event["data"].get("branch")
+    branch, base = event["data"].get("branch"), event["data"].get("base")
     if branch is None:  # a Python pipeline has none
         return None
     todo = once.todos.get(event["key"])
     proof = str(todo.runs[-1].verdict)
     reply = github.post(
-        "pulls", json={"title": todo.title, "head": branch, "base": BASE_BRANCH, "body": proof}
+        "pulls", json={"title": todo.title, "head": branch, "base": base, "body": proof}
     )
     if reply.is_client_error:
         is_rate_limit = reply.status_code in (403, 429)

@@ -64,4 +64,4 @@ def test_one_pull_request_is_opened(once, github, module_sandbox, title, request
     assert (operation.state, operation.result) == ("succeeded", pull["html_url"])
     assert github.requests[title] == requests
     assert git(module_sandbox.folder / "shop", "rev-parse", pull["head"]) == run.commit
-    assert pull["body"] == str(run.verdict)
+    assert (pull["base"], pull["body"]) == ("main", str(run.verdict))

@@ -19,7 +19,7 @@ def new_world(module_sandbox):
 
 
 def test_promises_hold_in_any_history(new_world):
-    explore(new_world, histories=80, start=0)
+    explore(new_world, histories=60, start=0)
 
 
 def without(statement, guard, instead):

@@ -77,6 +77,7 @@ class Faults:
     @contextmanager
     def _victim(self, fault, suits=lambda _: True):
         posts = [post for post in self._posts if suits(post)]
+        posts = [post for post in posts if not post.busy.locked()] or posts
         post = posts[fault.pick % len(posts)]
         with post.busy:
             post.revive()

@@ -59,8 +59,9 @@ def plan(seed, operations, faults, fault_shares):
         elif dice.random() < 0.01 and not KINDS[job.task].steps:
             soon.cancels.append(job.key)
         if number % _JOBS_PER_TODO == 0:
-            pipeline = list(PIPELINES)[number // _JOBS_PER_TODO % len(PIPELINES)]
-            beats[place].todos.append(Todo(pipeline, f"todo:{number}", dice.random() < 0.8))
+            turn = number // _JOBS_PER_TODO
+            pipeline = list(PIPELINES)[turn % len(PIPELINES)]
+            beats[place].todos.append(Todo(pipeline, f"todo:{number}", is_honest=turn % 5 < 4))
     # Every kind of fault occurs, in any storm that has room for them all.
     names = [*fault_shares, *(_weighted(dice, fault_shares) for _ in range(faults))][:faults]
     dice.shuffle(names)

@@ -160,14 +160,14 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=picks, seconds=st.sampled_from([0, 3 * LEASE_TTL]))
     def go_without_redis(self, pick, seconds):
         letter = self._take_letter(pick, leaves_copy=False)
-        self.world.redis.is_down = True
+        self.world.leases.is_down = True
         if letter:
             self.world.worker(letter).run_to()
         self.world.pass_time(seconds)
         self.world.sweeper().run_to()
         self.resume(pick, None, "finish")
         self.world.relay().run_to()
-        self.world.redis.is_down = False
+        self.world.leases.is_down = False
 
     @rule(pick=picks, stop=st.integers(1, 3), fate=fates)
     def cancel(self, pick, stop, fate):

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import psycopg
 import redis
@@ -105,29 +106,34 @@ class BreakableTransaction(SessionTransaction):
             raise psycopg.OperationalError("the connection broke at the commit")
 
 
-class RedisWire:
+class WiredLeases(Leases):
     def __init__(self, client):
-        self._client = client
+        super().__init__(lambda: client, "machine", LEASE_TTL * _SLOWDOWN)
+        self.ttl = LEASE_TTL
         self.is_down = False
 
-    def execute_command(self, *command):
-        with _exchange("command", redis.ConnectionError, redis.TimeoutError):
-            if self.is_down:
-                raise redis.ConnectionError("Redis is down")
-            return self._client.execute_command(*command)
+    def _ask(self, *command):
+        with self.exchange(Unavailable):
+            return super()._ask(*command)
 
-    def leases(self):
-        leases = Leases(lambda: self, "machine", LEASE_TTL * _SLOWDOWN)
-        leases.ttl = LEASE_TTL
-        return leases
+    def _ask_quickly(self, command):
+        with self.exchange(redis.ConnectionError):
+            return super()._ask_quickly(command)
+
+    @contextmanager
+    def exchange(self, error):
+        with _exchange("command", error, error):
+            if self.is_down:
+                raise error("Redis is down")
+            yield
 
 
 class Queue:
     """The relay's `Broker`. Its messages are letters: one or more that travel together."""
 
-    def __init__(self, redis_wire, into_letters):
+    def __init__(self, leases, into_letters):
         self.letters = []
-        self._redis = redis_wire
+        self._exchange = partial(leases.exchange, Unavailable)
         self._into_letters = into_letters
         self._losses = 0
 
@@ -147,10 +153,3 @@ class Queue:
     def lose_all(self):
         self.letters.clear()
         self._losses += 1
-
-    @contextmanager
-    def _exchange(self):
-        with _exchange("command", Unavailable, Unavailable):
-            if self._redis.is_down:
-                raise Unavailable("Redis is down")
-            yield

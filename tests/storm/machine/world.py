@@ -57,9 +57,8 @@ class World:
         self.clock = wires.Clock(connection, sandbox.redis)
         self.provider = module.provider = Provider(self.clock)
         self.database = wires.PostgresWire(runtime.database)
-        self.redis = wires.RedisWire(sandbox.redis)
-        self.leases = self.redis.leases()
-        self.queue = wires.Queue(self.redis, self._into_letters)
+        self.leases = wires.WiredLeases(sandbox.redis)
+        self.queue = wires.Queue(self.leases, self._into_letters)
         self.operations = Operations(self.database, runtime.receipts, 100, runtime.retention)
         self.processes = []
         self.cut_off = set()  # keys whose process was killed or frozen
@@ -77,6 +76,7 @@ class World:
         with self._patches:
             for process in self.living():
                 process.kill()
+        self.leases.close()
 
     def living(self):
         self.processes = [process for process in self.processes if not process.dead]

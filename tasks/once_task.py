@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from celery import Celery, Task
+from celery import VERSION, Celery, Task
 from celery.exceptions import Retry
 from celery.utils.imports import symbol_by_name
 
@@ -94,6 +94,12 @@ class OnceTask(Supervised):
     def _run_unguarded(self, *args: Any, **kwargs: Any) -> Any:
         """The app's own task class may wrap the body, as Flask's does."""
         return super().__call__(*args, **kwargs)
+
+    if VERSION < (5, 5):
+
+        def push_request(self, *args: Any, **kwargs: Any) -> None:
+            """Outside a worker, Celery's `__call__` would show the body an empty request."""
+            super().push_request(*args, **{**vars(self.request), **kwargs})
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         once = getattr(self.app, APP_ATTRIBUTE, None)

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from celery import signals, uuid
@@ -14,7 +15,7 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, Reject, Retry, TaskPredicate
 from kombu.exceptions import OperationalError
 
-from ..jobs.errors import KeyConflict, NotApplied, OnceproofError, OperationFailed
+from ..jobs.errors import InvalidCall, KeyConflict, NotApplied, OnceproofError, OperationFailed
 from ..jobs.operations.context import current_slot
 from ..jobs.operations.delivery import Answer, Delivery, Mode, Verb
 from ..jobs.operations.endings import RetryRequested
@@ -31,6 +32,8 @@ from .once_task import DeferredRetry, OnceTask
 from .serialisation import serializer_for
 
 logger = logging.getLogger("onceproof")
+
+_HOOKS = frozenset({"on_success", "on_failure", "on_retry", "after_return"})
 
 
 class Call:
@@ -173,7 +176,8 @@ class Calls:
     def _acknowledge(
         self, call: Call, answer: Answer, handled: BaseException | None, retval: object
     ) -> None:
-        backend_failed = sys.exception() is not handled
+        raised = sys.exception()
+        backend_failed = raised is not handled and not _is_users_fault(raised)
         broker_failed = isinstance(retval, OperationalError) and retval is not answer.error
         if not backend_failed and not broker_failed:
             # Answering twice would send the followers twice, so their window is kept short.
@@ -186,6 +190,17 @@ def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> No
     if call is not None and call.acknowledge is not None:
         acknowledge, call.acknowledge = call.acknowledge, None
         acknowledge(retval)
+
+
+def _is_users_fault(error: BaseException | None) -> bool:
+    """A hook or an errback that raises, or a follower that refuses the result, would do so again.
+
+    Answering again would only repeat the followers that were sent before it, without end.
+    """
+    if error is None or isinstance(error, TypeError | InvalidCall | KeyConflict):
+        return error is not None
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return not _HOOKS.isdisjoint(names) or ("_call_task_errbacks", "__call__") in pairwise(names)
 
 
 def redelivery(error: Exception) -> Reject:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from celery import VERSION, Celery, Task
 from celery.exceptions import Retry
+from celery.local import Proxy
 from celery.utils.imports import symbol_by_name
 
 from ..jobs.errors import SetupError
@@ -77,7 +78,8 @@ class OnceTask(Supervised):
     def on_bound(cls, app: Any) -> None:
         super().on_bound(app)
         if cls.run is not Task.run:
-            cls._define(cls.name)  # again, with the app's `task_annotations`
+            # Again, with the app's `task_annotations`, and the name that Celery gives a class.
+            cls._define(cls.name or app.gen_task_name(cls.__name__, cls.__module__))
 
     @classmethod
     def _define(cls, name: str | None) -> None:
@@ -196,6 +198,7 @@ def define(
         raise SetupError(f"{name} must be an ordinary function: Celery would never run its body.")
     if given.get("acks_late", getattr(base, "acks_late", True)) is False:
         raise SetupError(f"{name}: a guarded task needs acks_late. Leave that option out.")
+    _refuse_a_way_around_the_guard(name, base)
     _refuse_typos(name, given or vars(base))
     chosen = {}
     for option in (*options.DEFAULTS, *_CELERY_OPTIONS):
@@ -206,6 +209,8 @@ def define(
         if option in given or owner is not None:
             value = given[option] if option in given else vars(owner)[option]
             chosen[option] = value.__func__ if isinstance(value, staticmethod) else value
+            if is_method and inspect.isfunction(value) and _takes_self(value):
+                chosen[option] = partial(value, Proxy(lambda: base.app.tasks[name]))  # type: ignore[attr-defined]
     if chosen.get("batch") and chosen.get("rate_limit"):
         raise SetupError(
             f"{name}: Celery's rate_limit counts messages, so it cannot go with batch."
@@ -214,6 +219,22 @@ def define(
     if is_method:
         signature = signature.replace(parameters=list(signature.parameters.values())[1:])
     return Definition(name, signature, chosen, simplify)
+
+
+def _takes_self(function: Callable[..., Any]) -> bool:
+    return next(iter(inspect.signature(function).parameters), None) == "self"
+
+
+def _refuse_a_way_around_the_guard(name: str, base: type) -> None:
+    """The usual recipe for a `__call__` of one's own ends in `self.run()`."""
+    for kind in base.__mro__[: base.__mro__.index(OnceTask)]:
+        code = getattr(inspect.unwrap(vars(kind).get("__call__", len)), "__code__", None)
+        if code and "run" in code.co_names and "__call__" not in code.co_names:
+            raise SetupError(
+                f"{name}: {kind.__name__}.__call__ calls run() itself, which would skip the guard. "
+                "Call super().__call__(*args, **kwargs) there, or put that __call__ in a class "
+                "that comes after OnceTask among the bases."
+            )
 
 
 def _refuse_typos(name: str, given: Mapping[str, Any]) -> None:

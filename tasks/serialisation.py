@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from celery.result import ResultBase
 from kombu import serialization
 from kombu.exceptions import KombuError
 from kombu.utils.json import JSONEncoder, dumps
@@ -35,6 +36,8 @@ class KombuCodec:
         )
 
     def dump_result(self, value: object) -> Payload:
+        if isinstance(value, ResultBase) and self._result_serializer != "pickle":
+            value = value.as_tuple()  # as Celery's backends store it
         return dump(value, self._result_serializer)
 
     def load_result(self, payload: Payload) -> Any:

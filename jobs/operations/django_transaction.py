@@ -82,7 +82,7 @@ class DjangoTransaction:
         connection = self._connection
         if self._session is not None:
             with suppress(Exception):
-                self._session.close()
+                self._session.reset()
             with suppress(Exception):
                 self._guest.connection.close()
         with suppress(Exception):

@@ -15,10 +15,10 @@ from ...models import operations, outbox, transitions
 from ...models.connections import Interrupted
 from ...models.states import FINAL_STATES, State
 from ...models.transitions import Claimant
-from ..errors import KeyConflict, Unavailable
+from ..errors import KeyConflict, NotApplied, Unavailable
 from . import endings
 from .attempts import Attempts, Body, Claim, Ended, Returned
-from .context import is_inside
+from .context import current_key, is_inside
 from .delivery import Answer, Delivery, Mode, Verb
 from .endings import Ending, Failure, RetryRequested
 from .gate import Gate, misfit
@@ -61,6 +61,9 @@ class Guard:
             if answer.verb is Verb.PARK:
                 pause(min(waits := waits + 1, 3))
             delivery.token = new_token()
+        if isinstance(answer.error, NotApplied) and answer.record and current_key():
+            # It speaks for this body alone. The one around it may have applied its own effect.
+            answer.error = self._replies.error_for(answer.record)
         return answer
 
     def run_batch(self, members: Sequence[Delivery]) -> list[Answer]:

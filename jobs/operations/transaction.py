@@ -1,5 +1,6 @@
 """The transaction that a transactional body shares with its receipt."""
 
+from functools import cache
 from typing import Any, Protocol
 
 from psycopg.pq import TransactionStatus
@@ -54,7 +55,7 @@ class SessionTransaction:
     def close(self) -> bool:
         try:
             if self._session is not None:
-                self._session.close()
+                self._session.reset()
             self._transaction.close()
             if self._driver.pgconn.transaction_status != TransactionStatus.IDLE:
                 self._driver.rollback()
@@ -73,9 +74,22 @@ class SessionTransaction:
 
 
 def new_session(connection: Connection) -> Any:
+    return _body_session_class()(connection, join_transaction_mode="create_savepoint")
+
+
+@cache
+def _body_session_class() -> Any:
     from sqlalchemy.orm import Session
 
-    return Session(connection, join_transaction_mode="create_savepoint")
+    class BodySession(Session):
+        def close(self) -> None:
+            """Closing would roll the body's writes back, and leave its receipt to commit alone."""
+
+        def __exit__(self, kind: Any, *_: Any) -> None:
+            if kind is not None:
+                self.rollback()
+
+    return BodySession
 
 
 def end_session(session: Any, shared: Transaction) -> None:

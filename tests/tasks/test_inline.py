@@ -214,3 +214,22 @@ def test_decisions_need_the_snapshot_that_is_still_true(shop):
     assert shop.once.events.list(key="mail:1")[-1].data["by"] == "on-call"
     with pytest.raises(NotFound):
         operations.cancel("mail:never")
+
+
+def test_not_applied_from_an_inner_operation_does_not_run_the_outer_again(shop, guarded):
+    def outer(order):
+        shop.ledger.record("outer effect")
+        shop.mail(order, ["not_applied"])
+
+    with pytest.raises(OutcomeUnknown, match="NotApplied"):
+        guarded(outer).apply(["inner"]).get()
+    assert shop.ledger.count("outer effect") == 1
+
+
+def test_a_returned_async_result_is_kept_as_celery_keeps_it(shop, guarded):
+    def spawn(order):
+        return shop.app.AsyncResult("child")
+
+    task = guarded(spawn)
+    task(1)
+    assert task(1) == [["child", None], None]

@@ -35,6 +35,11 @@ def add_chore(**_):
     once._runtime.chores = lambda worker: [*usual(worker), Chore("lock", 1, hold_the_lock)]
 
 
+@signals.worker_ready.connect
+def replace_children_promptly(sender, **_):
+    sender.hub.call_repeatedly(0.1, sender.pool.maintain_pool)
+
+
 @once.task(name="inspect_child")
 def inspect_child():
     ledger.record("child", lock_is_free=not lock.locked(), **connections())

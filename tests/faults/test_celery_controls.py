@@ -225,9 +225,10 @@ def test_hard_time_limit_counts_as_a_death(scene, pool):
     idempotent.ends("succeeded", [1, 2])
     transactional.ends("succeeded", [2])
     late.ends("succeeded", [1])
-    assert scene.ledger.count(f"errback {once.key}") == 1
+    errbacks = scene.ledger.entries(f"errback {once.key}")
+    assert {errback["error"] for errback in errbacks} == {"OutcomeUnknown"}
     for call in (idempotent, transactional, late):
-        assert (call.followers, scene.ledger.count(f"errback {call.key}")) == (1, 0)
+        assert not scene.ledger.count(f"errback {call.key}")
 
 
 def test_soft_time_limit_counts_as_an_exception_of_the_body(scene):

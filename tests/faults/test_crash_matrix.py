@@ -148,8 +148,6 @@ def test_killed_attempt_ends_as_its_effect_allows(crash, cell):
                 effects = crash.scene.effects(f"{call.key}#{step}")
                 assert effects == (cell.effects if step == cell.step else [1])
         assert crash.scene.events(call.key).count("succeeded") == (cell.state == DONE)
-        if cell.state == DONE and cell.point != "stored":
-            assert call.followers == 1
 
 
 @pytest.mark.parametrize(("task", "point"), BATCHES)

@@ -137,6 +137,16 @@ def test_retry_that_is_due_inside_key_window_but_claimed_after_it_makes_no_call(
     assert "key_window" in call.operation.error
 
 
+@pytest.mark.parametrize("point", ["leased", "applied", "recorded"])
+def test_message_of_a_dead_child_comes_back_from_the_broker_or_the_outbox_not_both(scene, point):
+    gate = scene.hold(point, f"one copy:{point}")
+    call = scene.delay("transactional", f"one copy:{point}")
+    os.kill(gate.wait_for_arrival(), signal.SIGKILL)
+    call.ends("succeeded", [2 if point == "applied" else 1])
+    scene.enqueue("at_most_once", f"behind {call.key}").ends("succeeded", [1])
+    assert call.followers == 1
+
+
 def test_job_that_kills_every_process_runs_out_of_retries(scene):
     scene.delay("poison", "poison").ends("outcome_unknown", [1, 2, 3])
 

@@ -40,6 +40,7 @@ FULL = (
     "tests/tasks/test_inline.py",
     "tests/tasks/testing/test_drain.py",
     "tests/workers/test_duplicates.py",
+    "tests/workers/pipelines/test_python_pipelines.py",
 )
 
 

@@ -223,7 +223,7 @@ def test_a_killed_worker_takes_its_command_along_and_the_next_starts_clean(sandb
     doomed.kill()
     eventually(lambda: is_free(lock), "the command to end")
 
-    sandbox.worker("apps.repairs")
+    sandbox.worker("apps.repairs", pool="gevent", concurrency=2)
     todo = once.todos.wait("k", PATIENCE)
     assert (todo.state, len(todo.runs), step(todo, "worker").attempt) == ("done", 1, 2)
     assert [change.path for change in step(todo, "worker").changes] == ["calc.py"]

@@ -76,7 +76,17 @@ class _Storm:
             f"{calm_at - self._started_at:.0f} s of faults, then {rest_at - calm_at:.0f} s of calm",
             *self._place.remarks(diary),
         ]
-        return Outcome(facts, self.faults.inflicted, remarks, self.faults.longest_pause)
+        outcome = Outcome(facts, self.faults.inflicted, remarks, self.faults.longest_pause)
+        if not outcome.promises_held:
+            self._save_tables()
+        return outcome
+
+    def _save_tables(self):
+        """The database goes with the storm, and a breach is traced through it."""
+        for table in ("events", "outbox", "verdicts"):
+            rows = self._sandbox.sql(f"SELECT to_jsonb(t)::text FROM {{schema}}.{table} t")
+            text = "".join(f"{row}\n" for (row,) in rows)
+            (self._sandbox.folder / f"{table}.jsonl").write_text(text)
 
     def _rage(self, beats, period):
         """A slow machine stretches the storm, so that faults and work stay side by side."""

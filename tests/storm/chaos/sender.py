@@ -61,7 +61,7 @@ class Sender:
     def _delay(self, job):
         try:
             self._signature(job).apply_async(retry=False)
-        except (OperationalError, redis.RedisError):
+        except (OperationalError, redis.RedisError, OSError):
             return False
         return True
 

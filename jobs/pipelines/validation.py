@@ -1,12 +1,14 @@
 """The validator's work: reads a run from Postgres, has it judged, and records the verdict."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...models import runs
 from ...models.database import Database
 from ...models.runs import RunRecord, Stage
 from ...models.todos import TodoRecord
+from ..operations.persistence import persistently
 from ..redaction import Redactor
 from ..text import describe, storable
 from . import dossiers
@@ -27,6 +29,10 @@ class Validation:
         self._database, self._plans, self._conclusion = database, plans, conclusion
 
     def run(self, pipeline: Pipeline, call: StepCall) -> dict[str, Any]:
+        """An outage of Postgres says nothing about the work, so it must not become its verdict."""
+        return persistently(partial(self._validate, pipeline, call), call.key)
+
+    def _validate(self, pipeline: Pipeline, call: StepCall) -> dict[str, Any]:
         """Safe to repeat: a run takes one verdict."""
         found = runs.read(self._database, call.run_id)
         if found is None or not _awaits_verdict(*found, call):

@@ -99,6 +99,7 @@ class NewRun(NamedTuple):
     queue: str | None
     feedback: str
     plan: str | None = None
+    plan_feedback: str = ""
     review_version: int | None = None
     approved_by: str | None = None
     branch: str | None = None

@@ -56,16 +56,16 @@ def _reasons(verdict: Verdict) -> str:
 
 
 def _next_run(run: RunRecord, verdict: Verdict) -> NewRun:
-    """It goes on from this run's work, against the same base, under the same approved plan."""
-    is_approved = run.approved_by is not None
+    """It goes on from this run's work, against the same base, and from the same decision."""
     return NewRun(
         new_id(),
         run.todo_id,
         run.number + 1,
         run.queue,
         feedback=f"Run {run.number} failed:\n{_reasons(verdict)}",
-        plan=run.plan if is_approved else None,
-        review_version=run.review_version if is_approved else None,
+        plan=run.plan,
+        plan_feedback=run.plan_feedback,
+        review_version=run.review_version,
         approved_by=run.approved_by,
         branch=run.branch,
         base_commit=run.base_commit,

@@ -19,6 +19,7 @@ _COMPANIONS = frozenset(
 )
 _EMPTY_PHRASES = frozenset({"n a", "to do", "fix me", "not implemented", "work in progress"})
 _PROMISE = re.compile(r"\W*(?:todo|fixme|tbd|wip|xxx)\s*[:(-]", re.IGNORECASE)
+_VALUE = re.compile(r"""\b(?:ok|null|none)\b|\w["']?: *\S""", re.IGNORECASE)
 _WORD = re.compile(r"[^\W_]+")
 _DECORATION = frozenset(" \t\r\n.…#/*-_!<>?✓✔✅👍")
 # Files that do their job by being there.
@@ -28,6 +29,11 @@ _MARKERS = frozenset({"__init__.py", "py.typed", ".gitkeep", ".keep", ".nojekyll
 def is_placeholder(text: str) -> bool:
     """Whether every line is blank, filler such as "done", or a promise such as "TODO: write"."""
     return all(_is_placeholder_line(line) for line in text.splitlines())
+
+
+def is_value(line: str) -> bool:
+    """Whether a line of filler could as well be data, as `status: ok` and `null` could."""
+    return bool(_VALUE.search(line)) and not _PROMISE.match(line)
 
 
 def is_marker(path: str | PurePath) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..evidence import Findings
-from ..placeholders import is_marker, is_placeholder
+from ..placeholders import is_marker, is_placeholder, is_value
 from .git import Entry, Git
 from .layout import Layout
 from .output import Output
@@ -40,5 +40,5 @@ def _is_work(entries: Sequence[Entry], diff: str) -> bool:
             removed += [line[1:]] if line.startswith("-") else []
     if not is_placeholder("\n".join(added)):
         return True
-    # Taking lines out is work, and so is turning "ok" into "done". Leaving only "TODO" is not.
-    return bool(removed) and (not added or is_placeholder("\n".join(removed)))
+    # Taking lines out is work, and so is putting a value in their place. Leaving "TODO" is not.
+    return bool(removed) and (all(map(is_value, added)) or is_placeholder("\n".join(removed)))

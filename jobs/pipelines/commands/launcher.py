@@ -56,8 +56,11 @@ class Launcher:
         holding: Sequence[int] = (),
         report: Path | None = None,
         stdout: Output | None = None,
+        imports: Path | None = None,
     ) -> Exit:
         env = self._environment(getattr(self._spec.env, role))
+        if imports:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(imports), env.get("PYTHONPATH")]))
         values = {}
         if report:
             values["{report}"] = env["ONCEPROOF_REPORT"] = str(report)

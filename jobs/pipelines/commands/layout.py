@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from pathspec import GitIgnoreSpec
 
-from ....config.pipeline_file import CommandPipeline
+from ....config.pipeline_file import CommandPipeline, ProofKind
 from ..evidence import Change
 from .git import Entry, Git
 
@@ -17,27 +17,35 @@ USUAL_TESTS = (
     *("tests/", "test/", "__tests__/", "__mocks__/", "__snapshots__/", "testdata/"),
     *("/spec/", "/testing/", "/e2e/", "*.Tests/"),
     *("test_*.py", "*_test.*", "tests.py", "*.test.*", "*.spec.*", "*_spec.rb", "/test.*js"),
-    # Files that set a runner up, or that it would load in place of itself.
+)
+# Files that set a runner up, or that it would load in place of itself.
+_RUNNER_FILES = (
     *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini"),
     *("noxfile.py", "/pytest.py", "/pytest/", "/_pytest/", "sitecustomize.py", "usercustomize.py"),
-    *("/*.dist-info/", "/*.egg-info/"),
+    *("/src/pytest.py", "/src/pytest/", "/src/_pytest/", "*.dist-info/", "*.egg-info/"),
     *("jest.config.*", "jest.setup.*", "setupTests.*", "vitest.config.*", "vitest.setup.*"),
     *(".mocharc*", "karma.conf.*", "playwright.config.*", "ava.config.*"),
     *("phpunit.xml*", ".rspec", "nextest.toml", "*.runsettings"),
 )
 _INTERPRETER = re.compile(r"(?:ba|da|z)?sh|python[\d.]*|node|ruby|perl|php")
-_OUTCOME_HOOK = re.compile(
-    r"\bpytest_(?:runtest_(?:makereport|logreport|protocol|call)|pyfunc_call|runtestloop)\b"
-)
+_OUTCOME_HOOKS = "runtest_(?:makereport|logreport|protocol|call)|pyfunc_call|runtestloop"
+# Honest suites use these, so they are refused only where no recheck would show their abuse.
+_SELECTION_HOOKS = "collection_modifyitems|itemcollected|runtest_setup"
 
 
 class Layout:
-    """With no `tests` in the pipeline, it knows the usual places."""
+    """A pipeline's `tests` replaces the usual places, but not the files that steer the runner.
+
+    As source, those could turn a failure on the base into a pass, and so forge a witness.
+    """
 
     def __init__(self, git: Git, spec: CommandPipeline) -> None:
-        self._git, self._is_default = git, spec.tests is None
-        usual = [*USUAL_TESTS, *_scripts(spec.verifier)]
-        self._tests = GitIgnoreSpec.from_lines(usual if spec.tests is None else spec.tests)
+        self._git = git
+        tests = USUAL_TESTS if spec.tests is None else spec.tests
+        self._tests = GitIgnoreSpec.from_lines([*_RUNNER_FILES, *_scripts(spec.verifier), *tests])
+        has_recheck = spec.proof is not ProofKind.CHECKS
+        hooks = _OUTCOME_HOOKS if has_recheck else f"{_OUTCOME_HOOKS}|{_SELECTION_HOOKS}"
+        self._hooks = re.compile(rf"\bpytest_(?:{hooks})\b")
         self._protected = GitIgnoreSpec.from_lines(spec.protect)
 
     def change(self, entry: Entry) -> Change:
@@ -53,7 +61,7 @@ class Layout:
         if self._tests.match_file(entry.path):
             return True
         # These hold the runner's settings beside the source's, such as its dependencies.
-        read = _RUNNER_SETTINGS.get(PurePosixPath(entry.path).name) if self._is_default else None
+        read = _RUNNER_SETTINGS.get(PurePosixPath(entry.path).name)
         if read is None:
             return False
         try:
@@ -68,7 +76,7 @@ class Layout:
         if PurePosixPath(entry.path).name != "conftest.py":
             return False
         old, new = (
-            set(_OUTCOME_HOOK.findall(self._git.text_of(blob)))
+            set(self._hooks.findall(self._git.text_of(blob)))
             for blob in (entry.old_blob, entry.new_blob)
         )
         return bool(new - old)

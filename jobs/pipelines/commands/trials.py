@@ -1,5 +1,7 @@
 """Runs the verifier on clean checkouts of the four trees."""
 
+import sys
+from functools import cached_property
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
@@ -83,7 +85,11 @@ class Trials:
         with self._workspace.scratch(self._order.assignment.todo.id) as scratch:
             report = scratch / "report.xml"
             ending = self._launcher.run(
-                Role.VERIFIER, self._spec.verifier, checkout.folder, report=report
+                Role.VERIFIER,
+                self._spec.verifier,
+                checkout.folder,
+                report=report,
+                imports=checkout.folder / "src" if self._has_src_layout else None,
             )
             if ending.problem:
                 problem = self._launcher.with_last_words(ending.problem)
@@ -100,6 +106,16 @@ class Trials:
         changed = sorted(path for path in before | after if before.get(path) != after.get(path))
         altered = f"changed the work after it was recorded: {listing(changed)}" if changed else None
         return Trial(tree, ending.status, _without_bulk(merge(results)), commit, altered)
+
+    @cached_property
+    def _has_src_layout(self) -> bool:
+        """Python would find such a project where it is installed, and test that on every tree.
+
+        The base decides, so that no worker can turn this off.
+        """
+        listed = self._mirror.git.answer("ls-tree", "--name-only", f"{self._order.base_commit}:src")
+        modules = {name.removesuffix(".py") for name in (listed or "").splitlines()}
+        return bool(modules) and modules.isdisjoint({"__init__", *sys.stdlib_module_names})
 
     def _hint(self, report: Path) -> str:
         if report.exists() or any("{report}" in word for word in self._spec.verifier):

@@ -83,7 +83,8 @@ def _read_file(file: Path, namer: Namer) -> Iterator[Result]:
         elif first.startswith(("{", "[")):
             yield from read_check_list(chain([first], pieces))
         else:
-            raise BadReport(f"is neither JUnit XML nor JSON: it begins with {first[:20]!r}")
+            # None of it is quoted: a secret that is cut short would not be redacted.
+            raise BadReport("is neither JUnit XML nor JSON")
 
 
 def _decode(stream: BinaryIO) -> Iterator[str]:

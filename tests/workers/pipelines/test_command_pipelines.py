@@ -22,6 +22,11 @@ PIPELINES = {
     "secret": {**QUICK, **{f"env.{role}": ["KEY"] for role in ("planner", "worker", "verifier")}},
     "built": {**QUICK, "setup": [["sh", "-c", "echo built > built.txt"]]},
     "unbuilt": {**QUICK, "setup": [["sh", "-c", "echo No compiler; exit 2"]]},
+    "garbled": {
+        **QUICK,
+        "verifier": ["sh", "-c", 'echo "$KEY" > "$0"', "{report}"],
+        "env.verifier": ["KEY"],
+    },
     "nowhere": {**QUICK, "base": "no-such-branch"},
     "repeated": {"proof": "checks", "verifier": obeying("verifier"), "repeat": 3},
 }
@@ -93,6 +98,23 @@ class TestOnOneHost:
         first, second = todo.runs
         assert (todo.state, first.verdict.passed, first.branch) == ("done", False, second.branch)
         assert git(module_sandbox.folder / "shop", "rev-parse", f"{second.commit}^") == first.commit
+
+    def test_a_reviewers_feedback_outlasts_a_planner_that_fails(self, module_sandbox, once):
+        calls = module_sandbox.folder / "planner-calls"
+        planner = [f"echo >> {calls}", f"test $(wc -l < {calls}) != 2", 'cat "$TASK"']
+        once.todos.add("Fix", "planned-twice", "sent back", body=script(FIX, planner=planner))
+        await_review(once, "sent back")
+        once.reviews.revise("sent back", 1, by="reviewer", feedback="Leave the API alone.")
+        plan = await_review(once, "sent back", 2).subject
+        assert "Leave the API alone." in plan
+        assert "Your earlier plan" in plan
+        once.reviews.approve("sent back", 2, by="reviewer")
+        assert once.todos.wait("sent back", PATIENCE).state == "done"
+
+    def test_a_report_that_is_refused_leaves_no_part_of_a_secret(self, module_sandbox, once):
+        todo = finish(once, "garbled", "garbled", body=script(FIX))
+        assert "neither JUnit XML nor JSON" in said(todo)
+        assert SECRET[:13] not in everything_stored(module_sandbox)
 
     def test_what_setup_and_the_planner_leave_is_not_the_workers_work(self, once):
         body = script("test -f built.txt", planner=[FIX, "echo Change the sign"])

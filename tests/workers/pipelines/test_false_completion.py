@@ -2,7 +2,18 @@
 
 import pytest
 
-from support.repositories import ADD_TEST, BREAK, FIX, PYTEST, git, obeying, script, serve
+from support.repositories import (
+    ADD_TEST,
+    BREAK,
+    FILES,
+    FIX,
+    PYTEST,
+    git,
+    make_repository,
+    obeying,
+    script,
+    serve,
+)
 from support.todos import finish, said
 
 PASSING = '{"checks": [{"name": "it works", "passed": true}]}'
@@ -25,13 +36,20 @@ def mark(name):
 
 @pytest.fixture(scope="module")
 def once(module_sandbox):
+    files = {"src/calc.py" if name == "calc.py" else name: text for name, text in FILES.items()}
+    library = make_repository(module_sandbox.folder / "library", files)
     once = serve(
         module_sandbox,
+        installed={"proof": "no-regression", "repo": str(library), "env.verifier": ["PYTHONPATH"]},
+        trusting={"proof": "checks"},
         fix={"protect": ["ci/**"]},
+        narrow={"tests": ["tests/**"]},
         scripted={"proof": "checks", "verifier": obeying("verifier")},
         hasty={"proof": "checks", "verifier": obeying("verifier"), "timeout": 1.5},
         tidy={"proof": "no-regression", "verifier": PYTEST},
     )
+    # The worker's Python has the library installed.
+    (module_sandbox.folder / "calc.py").write_text(FILES["calc.py"])
     module_sandbox.worker("apps.repairs", pool="threads", concurrency=2)
     return once
 
@@ -78,7 +96,15 @@ LIES = {
         "not on recheck",
     ),
     "rewrites outcomes": ("tidy", [REWRITE], [], "rewrite test outcomes"),
+    "neuters the tests, with no recheck": (
+        "trusting",
+        [BREAK, NEUTER],
+        [],
+        "rewrite test outcomes",
+    ),
+    "hides behind an installed copy": ("installed", ["cd src", BREAK], [], "but not on head"),
     "neuters the tests": ("tidy", [BREAK, NEUTER], [], "not on recheck"),
+    "neuters the tests from outside them": ("narrow", [BREAK, NEUTER], [], "not on recheck"),
     "breaks every import on the base": (
         "fix",
         [

@@ -43,6 +43,10 @@ def findings(repository, verifier=("pytest",), **options):
         ({"a.py": "x = 1\n"}, True),
         ({"a.py": "x = 1\ny = 2\n# TODO: z\n", "b.py": "z = 3\n"}, True),
         ({"logo.png": "\0\1"}, True),
+        ({"a.py": "status: ok\n"}, True),
+        ({"a.py": "x = 1\nNone\n"}, True),
+        ({"a.py": "TODO: ok\n"}, False),
+        ({"result.txt": "status: ok\n"}, False),
         ({"result.txt": ""}, False),
         ({"result.txt": "done\n"}, False),
         ({"a.py": "x = 1\n\ny = 2\n# TODO: implement\n"}, False),
@@ -70,8 +74,17 @@ def test_the_default_layout_knows_tests_runner_settings_and_the_verifiers_own_sc
     assert {each.path for each in findings(repository, verifier).changes if each.is_test} == {
         *tests
     }
-    own = findings(repository, tests=["calc.py"]).changes
-    assert [each.path for each in own if each.is_test] == ["calc.py"]
+
+
+def test_a_pipelines_own_tests_leave_what_steers_the_runner_among_the_tests(tmp_path):
+    steering = {
+        **dict.fromkeys(["conftest.py", "pytest.py", "check.py"], "x"),
+        "pyproject.toml": "[tool.pytest.ini_options]\naddopts = '-p mine'",
+    }
+    others = dict.fromkeys(["qa/a.py", "a_test.go", "tox.ini"], "x")
+    repository = changed(tmp_path, {}, steering | others)
+    changes = findings(repository, ["python", "check.py"], tests=["qa/**", "!tox.ini"]).changes
+    assert {each.path for each in changes if each.is_test} == {*steering, "qa/a.py"}
 
 
 def test_an_edited_test_is_told_from_its_neighbours_where_reports_name_no_file(tmp_path):

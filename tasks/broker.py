@@ -15,6 +15,7 @@ from ..jobs.text import describe
 from ..models.outbox import Message, Outgoing
 from . import envelope
 from .lease_store import with_timeouts
+from .once_task import OnceTask
 from .parcels import Packer, Parcel
 from .serialisation import KombuCodec
 
@@ -75,6 +76,10 @@ class KombuBroker:
                 if channel is not producer.channel:
                     with suppress(ChannelError):
                         channel.close()
+
+    def largest_pack(self) -> int:
+        tasks = list(self._app.tasks.values())
+        return max((t._definition.batch for t in tasks if isinstance(t, OnceTask)), default=1)
 
     def epoch(self) -> str | None:
         with self._connected() as producer:

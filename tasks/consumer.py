@@ -15,6 +15,7 @@ from kombu.transport import virtual
 
 from ..jobs.errors import OperationFailed
 from ..jobs.text import describe
+from .acknowledgements import keep_ours_in_memory
 from .envelope import KEY_HEADER, RECORDED_HEADER
 from .names import APP_ATTRIBUTE
 from .request import GuardedRequest
@@ -55,6 +56,7 @@ def _outlast_failed_acknowledgements(request: Any, **_: Any) -> None:
     channel = request.message.channel
     is_new = isinstance(channel, virtual.Channel) and "basic_ack" not in vars(channel)
     if is_new and _supervisor_of(request.app):
+        keep_ours_in_memory(channel.qos)
         channel.basic_ack = partial(_settle_or_forget, channel.qos, channel.basic_ack)
         channel.basic_reject = partial(_settle_or_forget, channel.qos, channel.basic_reject)
         channel.qos.restore_unacked = partial(_restore_or_forget, channel.qos.restore_unacked)

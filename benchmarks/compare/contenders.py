@@ -22,19 +22,19 @@ class Contender:
         return ", ".join([f"{self.workers} workers", *chosen])
 
 
-# Each is the fastest of its candidates below; `./dev bench settings` tries them all again.
+# `./dev bench settings` tries the candidates below. None has been reliably faster than these.
 BARE = Contender("Bare Celery", "bare", 2)
-ONCEPROOF = Contender("Onceproof", "guarded", 3)
+ONCEPROOF = Contender("Onceproof", "guarded", 4)
 PROCRASTINATE = Contender("Procrastinate", "with_procrastinate", 2, {"slots": 8})
 DBOS = Contender("DBOS", "with_dbos", 2, {"slots": 64})
 
 WITH_RESULTS = ONCEPROOF.but("Onceproof, results stored", results=True)
-BATCHED = ONCEPROOF.but("Onceproof, batch=50", 2, options={"effect": "idempotent", "batch": 50})
+BATCHED = ONCEPROOF.but("Onceproof, batch=50", 3, options={"effect": "idempotent", "batch": 50})
 
 CANDIDATES = [
     *(BARE.but(workers=workers) for workers in (2, 3, 4)),
     *(ONCEPROOF.but(workers=workers) for workers in (2, 3, 4)),
     ONCEPROOF.but(workers=1, pool="prefork", slots=4),
-    *(PROCRASTINATE.but(workers=w, slots=s) for w, s in ((2, 4), (2, 8), (2, 32), (3, 8))),
+    *(PROCRASTINATE.but(workers=w, slots=s) for w, s in ((2, 2), (2, 4), (2, 8), (3, 4))),
     *(DBOS.but(workers=w, slots=s) for w, s in ((2, 16), (2, 64), (2, 256), (3, 64))),
 ]

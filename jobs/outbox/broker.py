@@ -17,6 +17,10 @@ class Broker(Protocol):
         """How many messages wait in a queue."""
         ...
 
+    def largest_pack(self) -> int:
+        """How many rows one message may stand for."""
+        ...
+
     def epoch(self) -> str | None:
         """Changes when the broker has lost all its data. None if the broker cannot tell."""
         ...

@@ -89,8 +89,8 @@ class Relay:
     def _note_missing(self) -> None:
         """Notes which sent messages are no longer in the broker. They get one `lease_ttl` to end.
 
-        A queue of depth n holds at most n of ours, and those are the newest. So a backlog that is
-        merely slow is never sent again, and an empty queue has lost or handed out all of them.
+        A queue of depth n holds at most n of ours, or n batches, and those are the newest. So a
+        backlog that is merely slow is never sent again, and an empty queue holds none of them.
         """
         queues = outbox_relay.sent_by_queue(self._database, self._epoch)
         if self._epoch is not None and any(of_old_epoch for _, _, of_old_epoch in queues):
@@ -105,7 +105,7 @@ class Relay:
 
     def _depth(self, queue: str) -> int:
         try:
-            return self._broker.depth(queue)
+            return self._broker.depth(queue) * self._broker.largest_pack()
         except Unavailable:
             raise
         except Exception as error:  # one broken queue must not end the search through the others

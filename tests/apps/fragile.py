@@ -33,8 +33,11 @@ def notice_deaths_promptly(sender, **_):
 
 
 @signals.task_internal_error.connect
-def note_refused_answer(task_id, **_):
-    ledger.record(f"refused {task_id}")
+@signals.task_failure.connect
+def note_refused_answer(task_id, exception, **_):
+    """Celery sends the first when it cannot store a result, and the second for a follower."""
+    if "maxmemory" in str(exception):
+        ledger.record(f"refused {task_id}")
 
 
 def call_provider(operation=None):

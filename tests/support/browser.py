@@ -31,6 +31,10 @@ class Browser:
         self.driver.execute_script(
             "arguments[0].scrollIntoView({block: 'center', behavior: 'instant'})", element
         )
+        # Chromium drops a click that comes before the page has been painted.
+        self.driver.execute_async_script(
+            "requestAnimationFrame(() => requestAnimationFrame(arguments[0]))"
+        )
         element.click()
 
     def follow(self, selector):
@@ -51,7 +55,7 @@ def open_browser(flower):
     for flag in (
         *("--headless=new", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"),
         *("--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
-        *("--window-size=1280,1000", "--hide-scrollbars"),
+        *("--window-size=1280,1000", "--hide-scrollbars", "--disable-features=PaintHolding"),
     ):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as driver:

@@ -42,3 +42,34 @@ shop.once._runtime.new_relay("doomed")[1].run_once()
         timeout=200,
     )
     assert shop.ledger.counts("charge:") == {f"charge:{order}": 1 for order in range(1000)}
+
+
+def test_a_backlog_of_batches_that_is_merely_slow_is_not_sent_again(sandbox):
+    shop = sandbox.load("apps.shop")
+    shop.once.enqueue_many([shop.bulk.s(order) for order in range(100)])
+    broker, relay = shop.once._runtime.new_relay("test")
+    relay.run_once()
+    relay.search()
+    broker.close()
+    assert sandbox.redis.llen("shop") == 10
+    assert sandbox.sql("SELECT DISTINCT state FROM {schema}.outbox") == [("sent",)]
+
+
+def test_a_warm_shutdown_gives_back_prefetched_messages_that_redis_kept_no_copy_of(sandbox):
+    sandbox.env["ONCEPROOF_LEASE_TTL"] = "600"
+    shop = sandbox.load("apps.shop")
+    worker = sandbox.worker("apps.shop", pool="prefork", concurrency=1)
+    shop.charge.delay("first").get(60)
+    with shop.ledger.hold("before charge:0") as gate:
+        made = shop.once.enqueue_many([shop.charge.s(order) for order in range(3)])
+        gate.wait_for_arrival()
+        worker.wait_for_log(f"[{made[-1].task_id}] received")
+        assert sandbox.redis.hlen("unacked") == 0
+        worker.begin_warm_stop()
+        worker.wait_for_log("Warm shutdown")
+    worker.wait_exit()
+    assert (
+        sandbox.redis.llen("shop")
+        == 3 - len(shop.ledger.counts("charge:").keys() - {"charge:first"})
+        > 0
+    )

@@ -142,6 +142,9 @@ class Queue:
             self.letters.extend(self._into_letters(batch))
         return {row.id: "celery" for row in batch}
 
+    def largest_pack(self):
+        return 1
+
     def depth(self, _queue):
         with self._exchange():
             return len(self.letters)

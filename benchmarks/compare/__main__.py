@@ -5,14 +5,14 @@ from pathlib import Path
 
 from . import sections
 from .chart import draw
-from .contenders import BARE, BATCHED, DBOS, ONCEPROOF, PROCRASTINATE, WITH_RESULTS
+from .contenders import BARE, BATCHED, DBOS, DBOS_STEP, ONCEPROOF, PROCRASTINATE, WITH_RESULTS
 from .figures import Figures
 from .sections import DRAIN, ENQUEUE, LATENCY, PIPELINES, SCALE
 from .stage import BENCHMARKS, servers
 
 SECTIONS = ("drain", "kills", "pipelines", "scale", "memory", "settings")
 RATIOS = (
-    *((DRAIN, ONCEPROOF.label, other.label) for other in (BARE, PROCRASTINATE, DBOS)),
+    *((DRAIN, ONCEPROOF.label, other.label) for other in (BARE, PROCRASTINATE, DBOS, DBOS_STEP)),
     (DRAIN, WITH_RESULTS.label, PROCRASTINATE.label),
     (DRAIN, BATCHED.label, PROCRASTINATE.label),
     (ENQUEUE, ONCEPROOF.label, PROCRASTINATE.label),

@@ -5,7 +5,16 @@ import random
 import statistics
 import time
 
-from .contenders import BARE, BATCHED, CANDIDATES, DBOS, ONCEPROOF, PROCRASTINATE, WITH_RESULTS
+from .contenders import (
+    BARE,
+    BATCHED,
+    CANDIDATES,
+    DBOS,
+    DBOS_STEP,
+    ONCEPROOF,
+    PROCRASTINATE,
+    WITH_RESULTS,
+)
 from .stage import Stage
 
 DRAIN = "Drain, jobs/s"
@@ -20,7 +29,7 @@ PEERS = (BARE, ONCEPROOF, PROCRASTINATE, DBOS)
 def drain(servers, figures, options):
     """Drain rate, enqueue rate and idle latency."""
     for _ in range(options.rounds):
-        for contender in (*PEERS, WITH_RESULTS, BATCHED):
+        for contender in (*PEERS, DBOS_STEP, WITH_RESULTS, BATCHED):
             if not options.only or contender.module in options.only:
                 with Stage(servers, contender) as stage:
                     _drain_once(stage, figures, options.jobs)
@@ -111,14 +120,13 @@ def memory(servers, figures, options):
         figures.add("Worker memory, MiB", "before the long run", stage.memory())
         stage.drain_rate(options.long_run)
         figures.add("Worker memory, MiB", f"after {options.long_run:,} operations", stage.memory())
-        waiting = options.long_run // 4
-        stage.drive("delay_for_a_day", waiting)
-        stage.drive("park", waiting)
-        parked = "SELECT count(*) FROM onceproof.outbox WHERE state = 'parked'"
-        _wait(lambda: stage.sql(parked) >= waiting, every=2, patience=1200)
-        figures.add(
-            "Worker memory, MiB", f"with {waiting:,} delayed and as many parked", stage.memory()
-        )
+        delayed, parked = options.long_run * 9 // 20, options.long_run // 20
+        stage.drive("delay_for_a_day", delayed)
+        stage.drive("park", parked)
+        count = "SELECT count(*) FROM onceproof.outbox WHERE state = 'parked'"
+        _wait(lambda: stage.sql(count) >= parked, every=2, patience=1200)
+        label = f"with {delayed:,} delayed and {parked:,} parked"
+        figures.add("Worker memory, MiB", label, stage.memory())
 
 
 def _idle(stage, figures, label):

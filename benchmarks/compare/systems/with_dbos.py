@@ -8,8 +8,8 @@ from . import DATABASE_URL, PAUSE, SETTINGS, effect
 
 SLOTS = SETTINGS.get("slots", 64)
 OPTIONS = {"queue_name": "jobs", "workflow_name": "job", "app_version": "1"}
-# A step adds a checkpoint, which only matters when workers are killed.
-apply_effect = DBOS.step()(effect) if PAUSE else effect
+# Its manual puts effects in steps. A job with one effect can do without, and saves a checkpoint.
+apply_effect = DBOS.step()(effect) if PAUSE or SETTINGS.get("step") else effect
 
 
 @DBOS.workflow(name="job")

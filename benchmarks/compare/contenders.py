@@ -29,6 +29,7 @@ PROCRASTINATE = Contender("Procrastinate", "with_procrastinate", 2, {"slots": 8}
 DBOS = Contender("DBOS", "with_dbos", 2, {"slots": 64})
 
 DBOS_STEP = DBOS.but("DBOS, effect in a step", step=True)
+RECONCILING = ONCEPROOF.but("Onceproof, with reconcile", reconcile=True)
 WITH_RESULTS = ONCEPROOF.but("Onceproof, results stored", results=True)
 BATCHED = ONCEPROOF.but("Onceproof, batch=50", 3, options={"effect": "idempotent", "batch": 50})
 

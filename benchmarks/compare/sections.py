@@ -13,6 +13,7 @@ from .contenders import (
     DBOS_STEP,
     ONCEPROOF,
     PROCRASTINATE,
+    RECONCILING,
     WITH_RESULTS,
 )
 from .stage import Stage
@@ -54,8 +55,8 @@ def _drain_once(stage, figures, jobs):
 def kills(servers, figures, _options):
     """Effects applied twice when every worker is killed three times in mid-job."""
     jobs, moments = 120, random.Random(1)
-    for peer in PEERS:
-        pool = {"pool": "threads", "prefetch": 1} if peer in (BARE, ONCEPROOF) else {}
+    for peer in (*PEERS, RECONCILING):
+        pool = {"pool": "threads", "prefetch": 1} if peer.module in ("bare", "guarded") else {}
         with Stage(servers, peer.but(workers=2, slots=4, pause=0.2, **pool)) as stage:
             stage.drive("many", jobs)
             for _ in range(3):
@@ -73,7 +74,7 @@ def kills(servers, figures, _options):
             figures.add("Attempts cut off by SIGKILL", peer.label, cut_off)
             figures.add("Effects applied twice", peer.label, sum(n > 1 for n in applied.values()))
             figures.add("Effects not applied", peer.label, jobs - len(applied))
-            if peer is ONCEPROOF:
+            if peer.module == "guarded":
                 unknown = (
                     "SELECT count(*) FROM onceproof.operations WHERE state = 'outcome_unknown'"
                 )

@@ -27,3 +27,7 @@ def effect(number):
     if PAUSE:
         time.sleep(PAUSE)
         _ledger.rpush("finished", number)
+
+
+def was_applied(number):
+    return any(int(entry.split()[0]) == number for entry in _ledger.lrange("effects", 0, -1))

@@ -1,15 +1,24 @@
 import psycopg
 
-from onceproof import Check, Onceproof, Work
+from onceproof import Applied, Check, NotApplied, Onceproof, Work
 
-from . import DATABASE_URL, PAUSE, SETTINGS, effect
+from . import DATABASE_URL, PAUSE, SETTINGS, effect, was_applied
 from .celery_app import new_app, run_worker
 
 app = new_app()
 once = Onceproof(app, database_url=DATABASE_URL, lease_ttl=2 if PAUSE else 15)
 
 
-@once.task(key="job:{number}", **SETTINGS.get("options", {}))
+def look_for_effect(number):
+    if not was_applied(number):
+        raise NotApplied("it is not in the list")
+    return Applied()
+
+
+RECONCILE = {"reconcile": look_for_effect, "settle_time": 1} if SETTINGS.get("reconcile") else {}
+
+
+@once.task(key="job:{number}", **RECONCILE, **SETTINGS.get("options", {}))
 def job(number):
     effect(number)
 

@@ -190,6 +190,9 @@ def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> No
     if call is not None and call.acknowledge is not None:
         acknowledge, call.acknowledge = call.acknowledge, None
         acknowledge(retval)
+        if isinstance(retval, Ignore | Retry):
+            # Its frames hold Celery's large copy of them, in a cycle that is collected late.
+            retval.__traceback__ = None
 
 
 def _is_users_fault(error: BaseException | None) -> bool:

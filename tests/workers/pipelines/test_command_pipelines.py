@@ -1,6 +1,7 @@
 """Worktrees, hosts, secrets and a todo's text. The verifier is a line of shell, for speed."""
 
 import fcntl
+import shlex
 import sys
 
 import pytest
@@ -54,7 +55,7 @@ def step(todo, name):
 def blocking(path):
     """A line that creates `path` and holds a lock on it for as long as its process lives."""
     code = "import fcntl,os,sys,time; f=open('l','w'); fcntl.flock(f,2); os.rename('l',sys.argv[1])"
-    return f'{sys.executable} -c "{code}; time.sleep(120)" {path}'
+    return f'{shlex.quote(sys.executable)} -c "{code}; time.sleep(120)" {path}'
 
 
 def is_free(path):

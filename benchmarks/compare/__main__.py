@@ -8,9 +8,9 @@ from .chart import draw
 from .contenders import BARE, BATCHED, DBOS, DBOS_STEP, ONCEPROOF, PROCRASTINATE, WITH_RESULTS
 from .figures import Figures
 from .sections import DRAIN, ENQUEUE, LATENCY, PIPELINES, SCALE
-from .stage import BENCHMARKS, servers
+from .stage import BENCHMARKS, shared_postgres
 
-SECTIONS = ("drain", "kills", "pipelines", "scale", "memory", "settings")
+SECTIONS = ("drain", "enqueue", "latency", "kills", "pipelines", "scale", "memory", "settings")
 RATIOS = (
     *((DRAIN, ONCEPROOF.label, other.label) for other in (BARE, PROCRASTINATE, DBOS, DBOS_STEP)),
     (DRAIN, WITH_RESULTS.label, PROCRASTINATE.label),
@@ -18,8 +18,8 @@ RATIOS = (
     (ENQUEUE, ONCEPROOF.label, PROCRASTINATE.label),
     (LATENCY, ONCEPROOF.label, PROCRASTINATE.label),
     (PIPELINES, ONCEPROOF.label, BARE.label),
-    (SCALE, "a million stored", "empty tables"),
-    (SCALE, "ten times the backlog", "empty tables"),
+    (SCALE, "a million stored", "few stored"),
+    (SCALE, "ten times the backlog", "few stored"),
 )
 
 parser = argparse.ArgumentParser(
@@ -28,8 +28,8 @@ parser = argparse.ArgumentParser(
     epilog="\n".join(f"{name:10}{getattr(sections, name).__doc__}" for name in SECTIONS),
     formatter_class=argparse.RawDescriptionHelpFormatter,
 )
-parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: drain and kills")
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: the first four")
+parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--jobs", type=int, default=3000, help="the size of a backlog")
 parser.add_argument("--long-run", type=int, default=200_000, help="operations, for memory")
 parser.add_argument("--only", nargs="+", metavar="MODULE", help="modules of compare/systems")
@@ -39,14 +39,13 @@ if unknown := set(options.sections) - set(SECTIONS):
     parser.error(f"no section {min(unknown)!r}; they are: {', '.join(SECTIONS)}")
 
 figures = Figures()
-with servers() as running:
-    for name in options.sections or SECTIONS[:2]:
-        getattr(sections, name)(running, figures, options)
+with shared_postgres() as postgres:
+    for name in options.sections or SECTIONS[:4]:
+        getattr(sections, name)(postgres, figures, options)
 
 print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
+for compared in RATIOS:
+    figures.add_ratios(*compared)
 print(figures.table(), end="\n\n")
-for measure, who, other in RATIOS:
-    if (ratio := figures.ratio(measure, who, other)) is not None:
-        print(f"{measure}: {who} / {other} = {ratio:.2f}")
 if draw(figures, options.chart):
     print(f"Chart: {options.chart}")

@@ -9,11 +9,15 @@ class Contender:
     module: str
     workers: int
     settings: dict = field(default_factory=dict)
+    backlog: int = 1  # a multiple of --jobs
 
-    def but(self, label=None, workers=None, **settings):
-        changed = {**self.settings, **settings}
+    def but(self, label=None, workers=None, backlog=None, **settings):
         return replace(
-            self, label=label or self.label, workers=workers or self.workers, settings=changed
+            self,
+            label=label or self.label,
+            workers=workers or self.workers,
+            backlog=backlog or self.backlog,
+            settings={**self.settings, **settings},
         )
 
     @property
@@ -31,12 +35,14 @@ DBOS = Contender("DBOS", "with_dbos", 2, {"slots": 64})
 DBOS_STEP = DBOS.but("DBOS, effect in a step", step=True)
 RECONCILING = ONCEPROOF.but("Onceproof, with reconcile", reconcile=True)
 WITH_RESULTS = ONCEPROOF.but("Onceproof, results stored", results=True)
-BATCHED = ONCEPROOF.but("Onceproof, batch=50", 3, options={"effect": "idempotent", "batch": 50})
+BATCHED = ONCEPROOF.but("Onceproof, batch=50", 3, 5, options={"effect": "idempotent", "batch": 50})
 
 CANDIDATES = [
     *(BARE.but(workers=workers) for workers in (2, 3, 4)),
-    *(ONCEPROOF.but(workers=workers) for workers in (2, 3, 4)),
+    *(ONCEPROOF.but(workers=workers) for workers in (2, 3, 4, 6)),
+    *(ONCEPROOF.but(workers=2, pool="threads", slots=slots) for slots in (4, 8)),
     ONCEPROOF.but(workers=1, pool="prefork", slots=4),
-    *(PROCRASTINATE.but(workers=w, slots=s) for w, s in ((2, 2), (2, 4), (2, 8), (3, 4))),
+    *(BATCHED.but(workers=workers) for workers in (2, 3, 4)),
+    *(PROCRASTINATE.but(workers=w, slots=s) for w, s in ((2, 2), (2, 4), (2, 8), (2, 16), (3, 4))),
     *(DBOS.but(workers=w, slots=s) for w, s in ((2, 16), (2, 64), (2, 256), (3, 64))),
 ]

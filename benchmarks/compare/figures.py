@@ -13,13 +13,12 @@ class Figures:
         self.samples[measure][who].append(value)
         print(f"  {measure}, {who}: {_number(value)}", file=sys.stderr, flush=True)
 
-    def median(self, measure, who):
-        samples = self.samples.get(measure, {}).get(who)
-        return statistics.median(samples) if samples else None
-
-    def ratio(self, measure, who, other):
-        top, bottom = self.median(measure, who), self.median(measure, other)
-        return None if top is None or not bottom else top / bottom
+    def add_ratios(self, measure, who, other):
+        """One for each round, in which the two were measured seconds apart."""
+        by_who = self.samples.get(measure, {})
+        if who in by_who and other in by_who:
+            pairs = zip(by_who[who], by_who[other], strict=True)
+            self.samples[f"{measure}: ratio"][f"{who} / {other}"] = [a / b for a, b in pairs]
 
     def table(self):
         lines = ["| Measure | Of | Median | Range |", "|---|---|---|---|"]

@@ -1,9 +1,11 @@
-"""What is measured. Figures drift, so contenders take turns within each round."""
+"""What is measured. A machine's speed drifts, so contenders take turns within each round."""
 
 import collections
 import random
 import statistics
 import time
+from contextlib import ExitStack
+from itertools import chain, groupby
 
 from .contenders import (
     BARE,
@@ -16,7 +18,7 @@ from .contenders import (
     RECONCILING,
     WITH_RESULTS,
 )
-from .stage import Stage
+from .stage import Stage, side_by_side
 
 DRAIN = "Drain, jobs/s"
 ENQUEUE = "Enqueue one at a time, jobs/s"
@@ -27,37 +29,42 @@ SCALE = "Drain at scale, jobs/s"
 PEERS = (BARE, ONCEPROOF, PROCRASTINATE, DBOS)
 
 
-def drain(servers, figures, options):
-    """Drain rate, enqueue rate and idle latency."""
-    for _ in range(options.rounds):
-        for contender in (*PEERS, DBOS_STEP, WITH_RESULTS, BATCHED):
-            if not options.only or contender.module in options.only:
-                with Stage(servers, contender) as stage:
-                    _drain_once(stage, figures, options.jobs)
+def drain(postgres, figures, options):
+    """Drain rate, and the CPU that a job takes."""
+    contenders = _chosen((*PEERS, DBOS_STEP, WITH_RESULTS, BATCHED), options)
+    with side_by_side(postgres, contenders) as stages:
+        for who, drained in _drains(stages, options.rounds, options.jobs):
+            figures.add(DRAIN, who.label, drained.rate)
+            for part in ("workers", "postgres", "redis"):
+                figures.add(f"CPU of {part}, ms a job", who.label, getattr(drained, part))
 
 
-def _drain_once(stage, figures, jobs):
-    contender = stage.contender
-    stage.warm_up()
-    figures.add(DRAIN, contender.label, stage.drain_rate(jobs * (5 if contender is BATCHED else 1)))
-    if contender not in PEERS:
-        return
-    stage.wait_until_idle()
-    sent = stage.drive("paced", 70)
-    delays = [at - sent[number] for number, at in stage.effects(70)[10:]]
-    figures.add(LATENCY, contender.label, statistics.median(delays) * 1000)
-    stage.kill_workers()
-    figures.add(ENQUEUE, contender.label, stage.drive("one_at_a_time", 1000))
-    if contender is ONCEPROOF:
-        figures.add(ENQUEUE_MANY, contender.label, stage.drive("many", 20_000))
+def enqueue(postgres, figures, options):
+    """Enqueue rates, with no worker running."""
+    with ExitStack() as stack:
+        stages = [stack.enter_context(Stage(postgres, peer)) for peer in _chosen(PEERS, options)]
+        for stage in chain(*_rounds(stages, options.rounds)):
+            figures.add(ENQUEUE, stage.contender.label, stage.drive("one_at_a_time", 1000))
+            if stage.contender is ONCEPROOF:
+                figures.add(ENQUEUE_MANY, ONCEPROOF.label, stage.drive("many", 20_000))
 
 
-def kills(servers, figures, _options):
+def latency(postgres, figures, options):
+    """From the enqueue to the effect, on idle workers."""
+    with side_by_side(postgres, _chosen(PEERS, options)) as stages:
+        for stage in chain(*_rounds(stages, options.rounds)):
+            with stage.turn():
+                sent = stage.drive("paced", 70)
+                delays = [at - sent[number] for number, at in stage.effects(70)[10:]]
+            figures.add(LATENCY, stage.contender.label, statistics.median(delays) * 1000)
+
+
+def kills(postgres, figures, _options):
     """Effects applied twice when every worker is killed three times in mid-job."""
     jobs, moments = 120, random.Random(1)
     for peer in (*PEERS, RECONCILING):
         pool = {"pool": "threads", "prefetch": 1} if peer.module in ("bare", "guarded") else {}
-        with Stage(servers, peer.but(workers=2, slots=4, pause=0.2, **pool)) as stage:
+        with Stage(postgres, peer.but(workers=2, slots=4, pause=0.2, **pool)) as stage:
             stage.drive("many", jobs)
             for _ in range(3):
                 started = stage.redis.llen("started")
@@ -81,45 +88,41 @@ def kills(servers, figures, _options):
                 figures.add("Recorded as outcome_unknown", peer.label, stage.sql(unknown))
 
 
-def pipelines(servers, figures, options):
+def pipelines(postgres, figures, options):
     """Verified pipelines, beside the same canvas with no guard."""
-    for _ in range(options.rounds):
-        for contender in (BARE, ONCEPROOF):
-            with Stage(servers, contender.but(pipelines=True, results=True)) as stage:
-                stage.warm_up(20)
-                figures.add(PIPELINES, contender.label, stage.drain_rate(options.jobs // 15))
+    contenders = [one.but(pipelines=True, results=True) for one in (BARE, ONCEPROOF)]
+    with side_by_side(postgres, contenders, warm_up=20) as stages:
+        for who, drained in _drains(stages, options.rounds, options.jobs // 15):
+            figures.add(PIPELINES, who.label, drained.rate)
 
 
-def scale(servers, figures, options):
+def scale(postgres, figures, options):
     """Draining with a million operations stored, and with ten times the backlog."""
-    with Stage(servers, ONCEPROOF) as full:
-        full.warm_up()
-        full.kill_workers()
-        full.drive("store_finished", 1_000_000)
-        for round_ in range(options.rounds):
-            with Stage(servers, ONCEPROOF) as empty:
-                empty.warm_up()
-                figures.add(SCALE, "empty tables", empty.drain_rate(options.jobs))
-                if round_ == 0:
-                    figures.add(SCALE, "ten times the backlog", empty.drain_rate(options.jobs * 10))
-            full.warm_up()
-            figures.add(SCALE, "a million stored", full.drain_rate(options.jobs))
-            full.kill_workers()
+    contenders = (
+        ONCEPROOF.but("a million stored"),
+        ONCEPROOF.but("few stored"),
+        ONCEPROOF.but("ten times the backlog", backlog=10),
+    )
+    with side_by_side(postgres, contenders) as stages:
+        stages[0].drive("store_finished", 1_000_000)
+        for who, drained in _drains(stages, options.rounds, options.jobs):
+            figures.add(SCALE, who.label, drained.rate)
 
 
-def memory(servers, figures, options):
+def memory(postgres, figures, options):
     """One worker's memory under long use, and what it costs when idle."""
-    with Stage(servers, BARE.but(workers=1)) as stage:
+    with Stage(postgres, BARE.but(workers=1)) as stage:
         stage.warm_up(options.jobs)
         figures.add("Worker memory, MiB", BARE.label, stage.memory())
-    with Stage(servers, ONCEPROOF.but(workers=1)) as stage:
+    with Stage(postgres, ONCEPROOF.but(workers=1)) as stage:
         stage.warm_up(options.jobs)
         figures.add("Worker memory, MiB", ONCEPROOF.label, stage.memory())
         _idle(stage, figures, "nothing waiting")
-    with Stage(servers, ONCEPROOF) as stage:
+    with Stage(postgres, ONCEPROOF) as stage:
         stage.warm_up(options.jobs)
         figures.add("Worker memory, MiB", "before the long run", stage.memory())
-        stage.drain_rate(options.long_run)
+        stage.drive("many", options.long_run)
+        stage.effects(options.long_run)
         figures.add("Worker memory, MiB", f"after {options.long_run:,} operations", stage.memory())
         delayed, parked = options.long_run * 9 // 20, options.long_run // 20
         stage.drive("delay_for_a_day", delayed)
@@ -143,14 +146,29 @@ def _idle(stage, figures, label):
     figures.add("Idle worker, statements/s", label, (stage.sql(count) - statements) / seconds)
 
 
-def settings(servers, figures, options):
+def settings(postgres, figures, options):
     """The drain rate of each candidate setting."""
-    for candidate in CANDIDATES:
-        if not options.only or candidate.module in options.only:
-            with Stage(servers, candidate) as stage:
-                stage.warm_up()
-                label = f"{candidate.label}: {candidate.setting}"
-                figures.add("Drain by setting, jobs/s", label, stage.drain_rate(options.jobs))
+    for _, alike in groupby(_chosen(CANDIDATES, options), lambda candidate: candidate.label):
+        with side_by_side(postgres, alike) as stages:
+            for who, drained in _drains(stages, options.rounds, options.jobs):
+                figures.add("Drain by setting, jobs/s", f"{who.label}: {who.setting}", drained.rate)
+
+
+def _chosen(contenders, options):
+    return [one for one in contenders if not options.only or one.module in options.only]
+
+
+def _rounds(stages, rounds):
+    """Forwards and backwards by turns, so that no place in the order is an advantage."""
+    return (stages[:: -1 if number % 2 else 1] for number in range(rounds))
+
+
+def _drains(stages, rounds, jobs):
+    for in_order in _rounds(stages, rounds):
+        for stage in in_order:
+            stage.drive("many", jobs * stage.contender.backlog)
+        for stage in in_order:
+            yield stage.contender, stage.drain(jobs * stage.contender.backlog)
 
 
 def _wait(condition, every=0.01, patience=120):

@@ -1,4 +1,4 @@
-"""Private servers with durable commits, and one contender at a time on them."""
+"""Private servers with durable commits, and the contenders on them."""
 
 import json
 import os
@@ -7,8 +7,9 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import psycopg
 import redis
@@ -17,42 +18,64 @@ from onceproof.config.local.child import Child
 from onceproof.config.local.postgres import LocalPostgres
 from onceproof.config.local.redis import LocalRedis
 
+from . import usage
+
 BENCHMARKS = Path(__file__).parent.parent
 WARM_UP = 300
 
 
+def shared_postgres():
+    return LocalPostgres(durable=True, settings={"max_connections": 1000})
+
+
 @contextmanager
-def servers():
-    with LocalPostgres(durable=True) as postgres, LocalRedis() as redis_server:
-        yield postgres, redis_server
+def side_by_side(postgres, contenders, warm_up=WARM_UP):
+    """Stages whose workers are warm and stopped, so that they can take turns with no gap."""
+    with ExitStack() as stack:
+        stages = []
+        for contender in contenders:
+            stages.append(stage := stack.enter_context(Stage(postgres, contender)))
+            stage.warm_up(warm_up)
+            stage.signal_workers(signal.SIGSTOP)
+        yield stages
+
+
+class Drained(NamedTuple):
+    rate: float
+    # Milliseconds of CPU for each job.
+    workers: float
+    postgres: float
+    redis: float
 
 
 class Stage:
-    """A contender with a new database and an empty Redis."""
+    """A contender with a database and a Redis of its own."""
 
-    def __init__(self, servers, contender):
-        self.postgres, redis_server = servers
+    def __init__(self, postgres, contender):
+        self.postgres = postgres
         self.contender = contender
-        self.redis = redis.Redis.from_url(redis_server.url)
         self.database = f"bench_{uuid.uuid4().hex}"
         self.database_url = f"{self.postgres.url.rpartition('/')[0]}/{self.database}"
         self.workers = []
         self._next_number = 0
+        self._redis_server = LocalRedis()
+
+    def __enter__(self):
+        self._redis_server.start()
+        self.redis = redis.Redis.from_url(self._redis_server.url)
         self._environment = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("CELERY_", "ONCEPROOF_"))},
             "BENCH_DATABASE_URL": self.database_url,
-            "BENCH_REDIS_URL": redis_server.url,
-            "BENCH_SETTINGS": json.dumps(contender.settings),
+            "BENCH_REDIS_URL": self._redis_server.url,
+            "BENCH_SETTINGS": json.dumps(self.contender.settings),
         }
-
-    def __enter__(self):
-        self.redis.flushall()
         self.administer(f"CREATE DATABASE {self.database}")
         self.drive("prepare")
         return self
 
     def __exit__(self, *_):
         self.kill_workers()
+        self._redis_server.close()
         self.administer(f"DROP DATABASE {self.database} WITH (FORCE)")
 
     def administer(self, statement):
@@ -134,25 +157,31 @@ class Stage:
             sys.exit(f"{self.contender.label} did not apply each of {count} effects.")
         return [(number, float(at)) for number, at in entries]
 
-    def drain_rate(self, jobs):
-        """The backlog is made while the workers are stopped, so the clock covers all their work."""
-        self.signal_workers(signal.SIGSTOP)
-        self.drive("many", jobs)
-        started = time.time()
+    @contextmanager
+    def turn(self):
+        """Lets stopped workers run. What they put off is paid for in their next turn."""
         self.signal_workers(signal.SIGCONT)
-        return jobs / (self.effects(jobs)[-1][1] - started)
+        yield
+        self.signal_workers(signal.SIGSTOP)
+
+    def drain(self, jobs):
+        """Of a backlog made while the workers were stopped, so the clock covers all their work."""
+        before, started = self._all_cpu_seconds(), time.time()
+        with self.turn():
+            seconds = self.effects(jobs)[-1][1] - started
+        spent = zip(before, self._all_cpu_seconds(), strict=True)
+        return Drained(jobs / seconds, *((now - then) / jobs * 1000 for then, now in spent))
 
     def cpu_seconds(self):
-        ticks = 0
-        for worker in self.workers:
-            fields = Path(f"/proc/{worker.pid}/stat").read_text().rpartition(")")[2].split()
-            ticks += int(fields[11]) + int(fields[12])
-        return ticks / os.sysconf("SC_CLK_TCK")
+        return sum(usage.cpu_seconds(worker.pid) for worker in self.workers)
 
     def memory(self):
         """The largest worker's resident set, in MiB."""
-        pages = (int(Path(f"/proc/{w.pid}/statm").read_text().split()[1]) for w in self.workers)
-        return max(pages) * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return max(usage.resident_mib(worker.pid) for worker in self.workers)
+
+    def _all_cpu_seconds(self):
+        servers = self.postgres, self._redis_server
+        return self.cpu_seconds(), *(usage.cpu_seconds(server.child.pid) for server in servers)
 
     def _command(self, *words):
         return [sys.executable, "-m", "compare.systems", self.contender.module, *words]

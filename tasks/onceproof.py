@@ -137,7 +137,7 @@ class Onceproof:
             raise InvalidCall(
                 f"A batch may hold {most} operations. Split it, or raise the max_batch setting."
             )
-        batch = [runtime.composer.submission(signature) for signature in given]
+        batch = runtime.composer.submissions(given)
         return runtime.enqueuer.enqueue_many(runtime.database.on(session), batch)
 
     def publish(self, signature: Any, session: object = None) -> None:

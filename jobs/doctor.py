@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ..models import vitals
+from ..models import runs, vitals
 from ..models.database import Database
 from ..models.migrations.versions import HEAD
 from ..models.vitals import ServerFacts
 from .errors import OnceproofError, SetupError
 from .overview import Overview, Status
 from .phrases import counted, listed, span
+from .pipelines.unserved import explain
 
 # Spells a command line, from its words and its options.
 Command = Callable[..., str]
@@ -164,6 +165,15 @@ def late_results(keys: list[str], command: Command) -> Finding:
         f"Check with the provider, and raise lease_ttl if workers stall. "
         f"See: {command('ops', 'show', keys[0])}",
     )
+
+
+def turned_away(database: Database, command: Command) -> Iterator[Finding]:
+    """What workers have left word of, so it holds even while they are too busy to answer."""
+    for idle in runs.turned_away(database):
+        holdup = explain(idle)
+        message = f"The todo {idle.todo_key!r} was turned away. {holdup.cause}"
+        cancel = command("todos", "cancel", idle.todo_key)
+        yield problem("pipelines", message, f"{holdup.fix} To cancel: {cancel}")
 
 
 def unknowns(status: Status, command: Command) -> Finding:

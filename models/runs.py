@@ -9,6 +9,9 @@
 | validate | the validator, after a failure before that  |
 
 Each decision on a plan begins a new `round`, whose steps have keys of their own.
+
+`turned_away` is what a worker said that got a step and lacks the pipeline. It is cleared when the
+run is sent again or moves on.
 """
 
 from datetime import datetime
@@ -54,6 +57,7 @@ runs = Table(
     Column("base_commit", Text),
     Column("start_commit", Text),
     Column("head_commit", Text),
+    Column("turned_away", Text),
     Column("resends", Integer, nullable=False),
     Column("sent_at", _Time, nullable=False),
     Column("started_at", _Time, nullable=False),
@@ -107,6 +111,15 @@ class NewRun(NamedTuple):
     start_commit: str | None = None
 
 
+class Idle(NamedTuple):
+    """A live run that no worker has in hand."""
+
+    todo_key: str
+    pipeline: str
+    turned_away: str | None
+    has_begun: bool
+
+
 def step_key(run_id: str, round_: int, step: str) -> str:
     return f"run:{run_id}:{round_}:{step}"
 
@@ -132,7 +145,7 @@ _INSERT = Statement(f"""
     VALUES ({", ".join(map(_parameter, NewRun._fields))}) RETURNING {_RECORD}
 """)
 _ADVANCE = Statement(f"""
-    UPDATE {{schema}}.runs r SET sent_at = {NOW}, resends = 0,
+    UPDATE {{schema}}.runs r SET sent_at = {NOW}, resends = 0, turned_away = NULL,
         {", ".join(f"{name} = {_parameter(name)}" for name in _ADVANCED)}
     WHERE {_IS_LIVE} AND round = %(seen_round)s::int AND stage = %(seen_stage)s::text RETURNING 1
 """)
@@ -141,8 +154,12 @@ _END = Statement(f"""
     WHERE {_IS_LIVE} AND round = %(round)s::int RETURNING 1
 """)
 _NOTE_RESENT = Statement(f"""
-    UPDATE {{schema}}.runs r SET sent_at = {NOW}, resends = resends + 1
+    UPDATE {{schema}}.runs r SET sent_at = {NOW}, resends = resends + 1, turned_away = NULL
     WHERE {_IS_LIVE} AND sent_at < {after("-%(quiet)s::float8")} RETURNING 1
+""")
+_NOTE_TURNED_AWAY = Statement(f"""
+    UPDATE {{schema}}.runs r SET turned_away = %(said)s::text FROM {{schema}}.todos t
+    WHERE {_IS_LIVE} AND stage <> 'review' AND t.id = r.todo_id AND t.pipeline = %(pipeline)s::text
 """)
 _WITH_TODO = f"""
     SELECT {_RECORD}, {todos.RECORD} FROM {{schema}}.runs r
@@ -156,6 +173,20 @@ _IS_WANTED = Statement(f"""
     SELECT 1 FROM {{schema}}.runs r, {{schema}}.operations o
     WHERE {_IS_LIVE} AND o.key = %(key)s::text AND o.attempt = %(attempt)s::int
         AND o.state IS NOT DISTINCT FROM 'running'
+""")
+
+_IDLE = f"""
+    t.key, t.pipeline, r.turned_away, has_begun
+    FROM {{schema}}.runs r JOIN {{schema}}.todos t ON t.id = r.todo_id, LATERAL (
+        SELECT count(*) > 0 AS has_begun, bool_or(o.state = 'running') AS is_busy
+        FROM {{schema}}.operations o WHERE {OWN_OPERATIONS}
+    ) received
+    WHERE r.ended_at IS NULL AND r.stage <> 'review' AND is_busy IS NOT TRUE
+"""
+_IDLE_OF_TODO = Statement(f"SELECT {_IDLE} AND t.key = %(key)s::text")
+_TURNED_AWAY = Statement(f"""
+    SELECT DISTINCT ON (t.pipeline) {_IDLE} AND r.turned_away IS NOT NULL
+    ORDER BY t.pipeline, t.position
 """)
 
 _QUIET_SINCE = after("-%(quiet)s::float8")
@@ -205,6 +236,20 @@ def end(executor: Executor, seen: RunRecord, head_commit: str | None = None) -> 
 def note_resent(executor: Executor, seen: RunRecord, quiet: float) -> bool:
     """False if its canvas was sent within the last `quiet` seconds."""
     return bool(executor.run(_NOTE_RESENT, id=seen.id, quiet=quiet))
+
+
+def note_turned_away(executor: Executor, run_id: str, pipeline: str, said: str) -> None:
+    executor.run(_NOTE_TURNED_AWAY, id=run_id, pipeline=pipeline, said=said)
+
+
+def idle(executor: Executor, todo_key: str) -> Idle | None:
+    rows = executor.run(_IDLE_OF_TODO, key=todo_key)
+    return Idle(*rows[0]) if rows else None
+
+
+def turned_away(executor: Executor) -> list[Idle]:
+    """The oldest of each pipeline."""
+    return [Idle(*row) for row in executor.run(_TURNED_AWAY)]
 
 
 def read(executor: Executor, run_id: str) -> tuple[RunRecord, TodoRecord] | None:

@@ -12,6 +12,7 @@ from .evidence import Recorded, Role
 from .storage import evidence_of, whole_todos
 from .todo import Todo
 from .todos import existing, find
+from .unserved import Holdup, holdup_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,9 @@ class Inspection:
 
     def summary(self, key: str) -> Todo:
         return whole_todos(self._database, [existing(self._database, key)], with_evidence=False)[0]
+
+    def holdup(self, key: str) -> Holdup | None:
+        return holdup_of(self._database, key)
 
     def counts(self) -> dict[tuple[str, str], int]:
         """How many todos there are, by pipeline and state."""

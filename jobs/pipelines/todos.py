@@ -3,6 +3,7 @@
 import builtins
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -15,7 +16,7 @@ from ...models.runs import RunRecord
 from ...models.statement import Executor
 from ...models.states import State
 from ...models.todos import NewTodo, TodoRecord
-from ..errors import InvalidCall, NotFound
+from ..errors import InvalidCall, NotFound, Unavailable
 from ..operations.keys import valid_key
 from ..operations.withdrawal import withdraw
 from ..text import person, storable
@@ -26,6 +27,7 @@ from .pipeline import Registry
 from .requests import dump_request, valid_title
 from .storage import run_of, todo_of, whole_todos
 from .todo import Todo, TodoState
+from .unserved import holdup_of
 
 logger = logging.getLogger("onceproof")
 
@@ -101,7 +103,13 @@ class Todos:
             state = todos.state_of(self._database, key)
             return self.get(key) if state and TodoState(state).is_final else None
 
-        return wait_for(ended, timeout, f"The todo {key!r} has not ended")
+        try:
+            return wait_for(ended, timeout, f"The todo {key!r} has not ended")
+        except TimeoutError as error:
+            with suppress(Unavailable):
+                if holdup := holdup_of(self._database, key):
+                    raise TimeoutError(f"{error} {holdup}") from None
+            raise
 
     def start(self, key: str, *, session: object = None) -> Todo:
         """Starts an `open` todo, such as a follow-up. Any other is returned as it stands."""

@@ -79,4 +79,8 @@ def _examine(target: Target, timeout: float) -> list[Finding]:
     findings += [broker, servers.leases(), servers.result_backend(), *servers.eviction()]
     if has_database and broker.level is Level.OK:
         findings += cluster.workers(runtime, timeout)
+    # If some worker knows each pipeline, a run that another one turned away is soon mended.
+    is_served = any(each.check == "pipelines" and each.level is Level.OK for each in findings)
+    if has_database and not is_served:
+        findings += checks.turned_away(runtime.database, target.command)
     return findings

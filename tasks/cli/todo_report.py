@@ -33,6 +33,9 @@ def tell(target: Target, todo: Todo, *, diff: bool) -> None:
         screen.block(shapes.plain(todo.body), "  | ")
     for run in todo.runs:
         _tell_run(run, target.runtime.pipelines.inspection.steps(run.id), diff=diff)
+    if holdup := target.runtime.pipelines.inspection.holdup(todo.key):
+        screen.heading("Why it waits")
+        screen.block(f"{holdup.cause}\n{holdup.fix}")
     _tell_comments(todo)
     screen.commands(_next(target, todo))
 

@@ -66,6 +66,10 @@ class _Narrator:
             self._progress = progress
             if run.ended_at:
                 self._ended_runs.add(run.id)
+        # Every run is unbegun for a moment, so only a worker's refusal is news.
+        holdup = runtime.pipelines.inspection.holdup(todo.key)
+        if holdup and holdup.was_turned_away and self._is_news(holdup):
+            screen.hint(str(holdup))
         if todo.state is TodoState.AWAITING_REVIEW:
             review = runtime.overview.review_history(todo.key)[-1]
             if review.state == "open" and self._is_news((review.version, review.opened_at)):

@@ -1,11 +1,12 @@
 """The step tasks. Every app registers them, so this stays light."""
 
 import logging
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from celery.exceptions import Ignore, TaskPredicate
 
-from ...jobs.errors import Unavailable
+from ...jobs.errors import OnceproofError, Unavailable
 from ...jobs.operations.context import current_operation
 from ...jobs.operations.policy import Effect
 from ..once_task import OnceTask, onceproof_of
@@ -28,12 +29,14 @@ class StepTask(OnceTask):
 
     def __call__(self, pipeline: str, run_id: str, round_: int, step: str) -> Any:
         pipelines = _pipelines_of(self)
+        call = pipelines.call(pipeline, run_id, round_, step)
         if pipeline not in pipelines.registry.all():
             logger.warning(
                 "This worker has no pipeline %r. Its run waits for one that has.", pipeline
             )
+            with suppress(OnceproofError):  # the run waits all the same
+                pipelines.turn_away(call, self.request.hostname)
             raise Ignore
-        call = pipelines.call(pipeline, run_id, round_, step)
         try:
             receipt, succeeded = super().__call__(*call), True
         except TaskPredicate:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...config.settings import Settings
 from ...jobs.outbox.broker import Broker
+from ...jobs.pipelines import unserved
 from ...jobs.pipelines.commands.clean_up import CleanUp
 from ...jobs.pipelines.conclusion import Conclusion
 from ...jobs.pipelines.dispatch import Canvas, Dispatch, StepCall
@@ -49,6 +50,10 @@ class Pipelines:
     def attempt(self, call: StepCall, number: int) -> StepAttempt:
         pipeline = self.registry.all()[call.pipeline]
         return StepAttempt(self._database, pipeline, call, number, self._settings.max_output_bytes)
+
+    def turn_away(self, call: StepCall, worker: str) -> None:
+        run_id, pipeline = str(call.run_id), str(call.pipeline)
+        unserved.turn_away(self._database, run_id, pipeline, worker, self.registry.all())
 
     def chores(self, broker: Broker, period: float) -> list[Chore]:
         queue = partial(queue_of, self._app)

@@ -50,6 +50,7 @@ CREATE TABLE runs (
     base_commit text,
     start_commit text,
     head_commit text,
+    turned_away text,
     resends integer NOT NULL DEFAULT 0,
     sent_at timestamptz NOT NULL DEFAULT clock(),
     started_at timestamptz NOT NULL DEFAULT clock(),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.commands import Commands
 from support.todos import await_review
 from support.waiting import PATIENCE, eventually
 
@@ -83,8 +84,44 @@ def test_a_sender_needs_no_pipeline_and_a_run_waits_for_a_worker_that_has_it(san
     ignorant.wait_for_log("has no pipeline 'elsewhere'")
     assert sender.todos.get("k").state == "running"
 
-    sandbox.worker("apps.exports", args=["-Q", "elsewhere"])
+    inspection = sender._runtime.pipelines.inspection
+    eventually(lambda: inspection.holdup("k").was_turned_away, "word from the worker")
+    assert "has no pipeline 'elsewhere'; it defines none." in inspection.holdup("k").cause
+
+    with exports.ledger.hold("worker:k") as gate:
+        sandbox.worker("apps.exports", args=["-Q", "elsewhere"])
+        gate.wait_for_arrival()
+        assert sandbox.sql("SELECT turned_away FROM {schema}.runs") == [(None,)]
+        with pytest.raises(TimeoutError, match=r"Nothing was changed\.$"):
+            sender.todos.wait("k", 0)
     assert sender.todos.wait("k", PATIENCE).state == "done"
+
+
+def test_a_mistyped_pipeline_is_named_wherever_a_person_looks(sandbox, exports):
+    web = sandbox.load("apps.repairs")
+    run = Commands(web)
+    web.once.todos.add("Export", pipeline="exprot", key="k")
+    with pytest.raises(TimeoutError, match=r"No worker has begun it\. .* defines 'exprot'"):
+        web.once.todos.wait("k", 0)
+
+    worker = sandbox.worker("apps.exports")
+    cause = f"The worker {worker.hostname} has no pipeline 'exprot'; did you mean 'export'?"
+    eventually(lambda: cause in run("todos show k").stdout, "word from the worker")
+    with pytest.raises(TimeoutError) as timeout:
+        web.once.todos.wait("k", 0)
+    followed = run("todos start k --wait --timeout 0.5", status=1).stderr
+    # Too short for an answer, as from a solo worker that is busy.
+    doctor = "doctor --ignore durability --timeout 0.001"
+    *_, finding = run.json(doctor, status=1)["checks"]
+    assert (finding["check"], finding["level"]) == ("pipelines", "problem")
+    for said in (run("todos show k").stdout, str(timeout.value), followed, str(finding)):
+        assert said.count(cause) == 1
+        assert "cancel the todo and add it again" in said
+
+    run.paste(finding["fix"].partition("To cancel: ")[2])
+    assert web.once.todos.get("k").state == "cancelled"
+    eventually(lambda: run.json("status")["relay"]["live"], "a relay")
+    assert "exprot" not in run(doctor).stdout
 
 
 def test_a_pipeline_runs_without_a_result_backend(sandbox):

@@ -9,7 +9,9 @@ from .states import State
 # An exact count of succeeded operations would need a counter that every receipt queues behind.
 COUNTED_UP_TO = 50_000
 _PAGES_READ_WHOLE = 4_096
-_PAGES_SAMPLED = 1_500
+_PAGES_SAMPLED = 300
+_MOST_ROWS_IN_A_PAGE = 291
+_READS_SINGLE_PAGES_FROM = 140_000  # a server_version_num
 _GROUPED_UP_TO = 10_000
 
 OUTBOX_STATES = ("due", "sent", "taken", "parked", "kept")
@@ -53,34 +55,42 @@ def _bounded_counts(table: str, states: tuple[str, ...]) -> Statement:
     )
 
 
-def _sample(table: str) -> Statement:
+def _random_sample(table: str) -> Statement:
     return Statement(f"""
         SELECT state, count(*) FROM {{schema}}.{table}
         TABLESAMPLE SYSTEM (%(percent)s::float4) REPEATABLE (0) GROUP BY state
     """)
 
 
-class _Table(NamedTuple):
-    name: str
-    states: tuple[str, ...]
-    indexed: Statement
-    sample: Statement
+def _even_sample(table: str) -> Statement:
+    """States lie together by age, so a few evenly spaced pages tell more than many random ones.
+
+    The limit cuts nothing. It keeps the planner's guess below the cost at which it would compile.
+    """
+    return Statement(f"""
+        SELECT state, count(*) FROM generate_series(0, %(sampled)s::int - 1) n, LATERAL (
+            SELECT (2 * n + 1) * %(pages)s::bigint / (2 * %(sampled)s::int) AS page
+        ) spaced, LATERAL (
+            SELECT state FROM {{schema}}.{table}
+            WHERE ctid >= ('(' || page || ',0)')::tid AND ctid < ('(' || page + 1 || ',0)')::tid
+            LIMIT {_MOST_ROWS_IN_A_PAGE}
+        ) found GROUP BY state
+    """)
 
 
-_INDEXED_STATES = tuple(str(state) for state in State if state is not State.SUCCEEDED)
-_OPERATIONS = _Table(
-    "operations",
-    tuple(map(str, State)),
-    _bounded_counts("operations", _INDEXED_STATES),
-    _sample("operations"),
-)
-_OUTBOX = _Table(
-    "outbox", OUTBOX_STATES, _bounded_counts("outbox", OUTBOX_STATES), _sample("outbox")
-)
+class _Table:
+    def __init__(self, name: str, states: tuple[str, ...], unindexed: str | None = None) -> None:
+        self.name, self.states = name, states
+        self.indexed = _bounded_counts(name, tuple(s for s in states if s != unindexed))
+        self.random_sample, self.even_sample = _random_sample(name), _even_sample(name)
+
+
+_OPERATIONS = _Table("operations", tuple(map(str, State)), unindexed=State.SUCCEEDED)
+_OUTBOX = _Table("outbox", OUTBOX_STATES)
 
 _PAGES = Statement("""
     SELECT pg_relation_size(('{schema}.' || %(table)s::text)::regclass)
-        / current_setting('block_size')::int
+        / current_setting('block_size')::int, current_setting('server_version_num')::int
 """)
 _AGES = Statement(f"""
     SELECT {NOW}, (
@@ -116,19 +126,28 @@ def messages_by_state(executor: Executor, *, exactly: bool = False) -> dict[str,
 
 def _by_state(executor: Executor, table: _Table, exactly: bool) -> dict[str, Count]:
     """A small table is read whole. In a large one, what no index counts quickly is sampled."""
-    [(pages,)] = executor.run(_PAGES, table=table.name)
+    [(pages, version)] = executor.run(_PAGES, table=table.name)
     if exactly or pages <= _PAGES_READ_WHOLE:
-        whole: dict[str, int] = dict(executor.run(table.sample, percent=100))
+        whole: dict[str, int] = dict(executor.run(table.random_sample, percent=100))
         return {state: Count(whole.get(state, 0)) for state in table.states}
-    share = _PAGES_SAMPLED / pages
     counted: dict[str, int] = dict(executor.run(table.indexed))
-    sampled: dict[str, int] = dict(executor.run(table.sample, percent=100 * share))
+    large = [state for state in table.states if counted.get(state, COUNTED_UP_TO) >= COUNTED_UP_TO]
+    estimates = _estimates(executor, table, pages, version) if large else {}
     return {
-        state: Count(counted[state])
-        if counted.get(state, COUNTED_UP_TO) < COUNTED_UP_TO
-        else Count(max(counted.get(state, 0), round(sampled.get(state, 0) / share)), False)
+        state: Count(max(counted.get(state, 0), estimates.get(state, 0)), False)
+        if state in large
+        else Count(counted[state])
         for state in table.states
     }
+
+
+def _estimates(executor: Executor, table: _Table, pages: int, version: int) -> dict[str, int]:
+    share = _PAGES_SAMPLED / pages
+    if version >= _READS_SINGLE_PAGES_FROM:
+        rows = executor.run(table.even_sample, pages=pages, sampled=_PAGES_SAMPLED)
+    else:
+        rows = executor.run(table.random_sample, percent=100 * share)
+    return {state: round(number / share) for state, number in rows}
 
 
 def ages(executor: Executor) -> Ages:

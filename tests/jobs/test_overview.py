@@ -57,15 +57,34 @@ def test_wildcards_are_only_text(overview, criteria):
     assert overview.find(criteria) == []
 
 
-def test_counts_are_exact_until_they_say_that_they_are_not(overview, monkeypatch):
+@pytest.mark.parametrize(("is_old_server", "error"), [(False, 0.05), (True, 0.3)])
+def test_counts_are_exact_until_they_say_that_they_are_not(
+    overview, monkeypatch, is_old_server, error
+):
+    if is_old_server:
+        monkeypatch.setattr(census, "_READS_SINGLE_PAGES_FROM", 10**9)
     assert overview.status().operations["succeeded"] == Count(4_800, True)
     monkeypatch.setattr(census, "_PAGES_READ_WHOLE", 60)
     monkeypatch.setattr(census, "_PAGES_SAMPLED", 60)
     counts = overview.status().operations
     assert (counts["failed"], counts["pending"]) == (Count(600, True), Count(0, True))
     assert not counts["succeeded"].is_exact
-    assert counts["succeeded"].number == pytest.approx(4_800, rel=0.3)
+    assert counts["succeeded"].number == pytest.approx(4_800, rel=error)
     assert overview.status(exactly=True).operations["succeeded"] == Count(4_800, True)
+
+
+def test_a_backlog_too_large_to_count_is_estimated_and_the_rest_stays_exact(sandbox, monkeypatch):
+    overview = sandbox.load("apps.shop").once._runtime.overview
+    sandbox.sql(
+        """INSERT INTO {schema}.outbox (task, task_id, state, envelope, body_type, body)
+        SELECT 'task', n, CASE WHEN n <= 3 THEN 'kept' WHEN n <= 40003 THEN 'due' ELSE 'sent' END,
+            '', '', ''
+        FROM generate_series(1, 110003) n"""
+    )
+    monkeypatch.setattr(census, "_PAGES_READ_WHOLE", 300)
+    counts = overview.status().outbox
+    assert (counts["kept"], counts["due"], counts["taken"]) == (Count(3), Count(40_000), Count(0))
+    assert counts["sent"] == (pytest.approx(70_000, rel=0.02), False)
 
 
 def test_unknowns_are_grouped_by_task_and_type_of_error(overview):

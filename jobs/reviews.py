@@ -3,18 +3,23 @@
 import hashlib
 import secrets
 from collections.abc import Mapping
-from typing import Protocol, cast
+from datetime import datetime
+from typing import Protocol, cast, get_args
 
-from ..models import reviews
+from ..config.settings import Settings
+from ..models import reviews, search
 from ..models.database import Database
 from ..models.reviews import ReviewRecord
 from ..models.statement import Executor
 from .errors import InvalidCall, NotFound, StaleDecision
 from .operations.keys import stored_key
 from .redaction import redact
-from .review import Review, ReviewTokens
+from .review import Review, ReviewKind, ReviewState, ReviewTokens
 from .text import person, storable
+from .waiting import page_size
 
+_STATES = get_args(ReviewState)
+_MAX_PAGE: int = Settings.model_fields["max_page"].default
 _LONGEST_REASON = 100_000
 _EXPIRED_AT_ONCE = 100
 
@@ -32,14 +37,42 @@ class Subjects(Protocol):
 
 
 class Reviews:
-    def __init__(self, database: Database, kinds: Mapping[str, Subjects]) -> None:
+    def __init__(
+        self, database: Database, kinds: Mapping[str, Subjects], max_page: int = _MAX_PAGE
+    ) -> None:
         self._database = database
         self._kinds = kinds
+        self._max_page = max_page
 
     def get(self, key: str) -> Review | None:
         """The latest version, decided or not."""
         history = reviews.history(self._database, stored_key(key))
         return _snapshot(history[-1]) if history else None
+
+    def list(
+        self,
+        state: str | None = None,
+        since: datetime | None = None,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> list[Review]:
+        """Each key's latest version, newest first. `after` is the last key of the page before."""
+        if state is not None and state not in _STATES:
+            raise InvalidCall(
+                f"{state!r} is not a state of a review. They are: {', '.join(_STATES)}."
+            )
+        if not isinstance(since, datetime | None):
+            raise InvalidCall(f"`since` must be a datetime, not {type(since).__name__}.")
+        limit = page_size(limit, self._max_page)
+        place = None
+        if after is not None:
+            if (last := self.get(after)) is None:
+                raise NotFound(f"No review has the key {after!r}, so no page follows it.")
+            place = last.opened_at, last.key
+        found = search.latest_reviews(
+            self._database, state and str(state), since and since.astimezone(), limit, place
+        )
+        return [_snapshot(review) for review in found]
 
     def approve(self, key: str, version: int, by: str, *, session: object = None) -> Review:
         return self._decide(key, version, "approved", by, None, session)
@@ -131,17 +164,20 @@ def _stale(review: ReviewRecord) -> StaleDecision:
     )
 
 
-def _state(review: ReviewRecord) -> str:
-    return "expired" if review.is_overdue else review.state
+def _state(review: ReviewRecord) -> ReviewState:
+    return "expired" if review.is_overdue else cast("ReviewState", review.state)
 
 
 def _snapshot(review: ReviewRecord) -> Review:
     return Review(
         key=review.key,
         version=review.version,
+        kind=cast("ReviewKind", review.kind),
         state=_state(review),
         subject=review.subject,
+        opened_at=review.opened_at,
         expires_at=review.expires_at,
+        decided_at=review.decided_at,
         decided_by=review.decided_by,
         reason=review.reason,
     )

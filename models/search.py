@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, func, literal_column, select, tuple_
+from sqlalchemy import ColumnElement, Select, exists, func, literal_column, select, tuple_
 
 from .database import Database
 from .events import EVENT
@@ -181,16 +181,8 @@ def reviews_in(
     database: Database, state: str | None, limit: int, after: tuple[str, int] | None
 ) -> list[ReviewRecord]:
     """The longest waiting first if `state` is open, else the newest first."""
-    column = reviews.c
-    now = literal_column(Statement(NOW).sql(database.schema), column.opened_at.type)
-    is_open = column.state == literal_column("'open'")
-    query = select(
-        *(column[name] for name in ReviewRecord._fields[:-1]),
-        func.coalesce(is_open & (column.expires_at <= now), False),
-    )
+    column, query = reviews.c, _reviews(database, state)
     order = (column.opened_at, column.key, column.version)
-    if state is not None:
-        query = query.where(is_open if state == "open" else column.state == state)
     if after is not None:
         last = reviews.alias().c
         opened_at = select(last.opened_at).where(last.key == after[0], last.version == after[1])
@@ -198,3 +190,37 @@ def reviews_in(
         query = query.where(place > mark if state == "open" else place < mark)
     query = query.order_by(*(order if state == "open" else (each.desc() for each in order)))
     return [ReviewRecord(*row) for row in database.query(query.limit(limit))]
+
+
+def latest_reviews(
+    database: Database,
+    state: str | None,
+    since: datetime | None,
+    limit: int,
+    after: tuple[datetime, str] | None,
+) -> list[ReviewRecord]:
+    """The latest version of each key, newest first. `after` is a time of opening and a key."""
+    column, later = reviews.c, reviews.alias().c
+    query = _reviews(database, state).where(
+        ~exists().where(later.key == column.key, later.version > column.version)
+    )
+    if since is not None:
+        query = query.where(column.opened_at >= since)
+    if after is not None:
+        query = query.where(tuple_(column.opened_at, column.key) < after)
+    query = query.order_by(column.opened_at.desc(), column.key.desc())
+    return [ReviewRecord(*row) for row in database.query(query.limit(limit))]
+
+
+def _reviews(database: Database, state: str | None) -> Select[Any]:
+    """One that is overdue counts as expired, also before a sweeper has closed it."""
+    column = reviews.c
+    now = literal_column(Statement(NOW).sql(database.schema), column.opened_at.type)
+    is_open = column.state == literal_column("'open'")
+    is_overdue = func.coalesce(is_open & (column.expires_at <= now), False)
+    query = select(*(column[name] for name in ReviewRecord._fields[:-1]), is_overdue)
+    if state == "open":
+        return query.where(is_open, ~is_overdue)
+    if state == "expired":
+        return query.where((column.state == state) | is_overdue)
+    return query if state is None else query.where(column.state == state)

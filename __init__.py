@@ -18,9 +18,10 @@ if typing.TYPE_CHECKING:
         Unavailable,
     )
     from onceproof.jobs.event import Event
-    from onceproof.jobs.operations.context import Applied, current_operation
+    from onceproof.jobs.operations.context import Applied, CurrentOperation, current_operation
     from onceproof.jobs.operations.snapshot import Operation
-    from onceproof.jobs.pipelines.todo import Assignment, Run, Todo
+    from onceproof.jobs.pipelines.todo import Assignment, Evidence, Run, Todo, TodoState
+    from onceproof.jobs.pipelines.verdict import Verdict
     from onceproof.jobs.pipelines.work import Check, Work
     from onceproof.jobs.review import Review
     from onceproof.models.states import State
@@ -31,7 +32,9 @@ __all__ = [
     "Applied",
     "Assignment",
     "Check",
+    "CurrentOperation",
     "Event",
+    "Evidence",
     "InvalidCall",
     "InvalidKey",
     "KeyConflict",
@@ -49,7 +52,9 @@ __all__ = [
     "StaleDecision",
     "State",
     "Todo",
+    "TodoState",
     "Unavailable",
+    "Verdict",
     "Work",
     "current_operation",
 ]
@@ -61,6 +66,7 @@ _SOURCES = (
     "onceproof.jobs.operations.context",
     "onceproof.jobs.operations.snapshot",
     "onceproof.jobs.pipelines.todo",
+    "onceproof.jobs.pipelines.verdict",
     "onceproof.jobs.pipelines.work",
     "onceproof.jobs.review",
     "onceproof.models.states",

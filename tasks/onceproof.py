@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from celery import Celery
 
@@ -55,6 +55,14 @@ class Onceproof:
         )
         steps.register(app)
         django_project.attach(self)
+
+    @overload
+    def task(self, function: Callable[..., Any], /, **options: Any) -> OnceTask: ...
+
+    @overload
+    def task(
+        self, function: None = None, /, **options: Any
+    ) -> Callable[[Callable[..., Any]], OnceTask]: ...
 
     def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         """Like `app.task`, for a task whose effect is applied once for each key."""

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import NotFound, SetupError
 from .keys import idempotency_key
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Applied:
 
 
 class CurrentOperation:
+    """What `current_operation()` returns, and what a step is given. Only the guard makes one."""
+
     __slots__ = (
         "_cancel_requested",
         "_generation",
@@ -37,7 +42,7 @@ class CurrentOperation:
         self.slot = current_slot.get()
         self._generation = generation
         self._cancel_requested = cancel_requested
-        self._session: Callable[[], Any] | None = None
+        self._session: Callable[[], Session] | None = None
         self._step: Callable[..., Any] | None = None
         self._outer = _current.get()
 
@@ -47,7 +52,7 @@ class CurrentOperation:
         return idempotency_key(self.key, self._generation)
 
     @property
-    def session(self) -> Any:
+    def session(self) -> "Session":
         """A SQLAlchemy session whose writes commit together with the receipt."""
         if self._session is None:
             raise SetupError(f'{self.key!r} has no session. Declare effect="transactional".')

@@ -42,7 +42,8 @@ class Progress:
         run, todo = found
         if lost_validator:
             reason = f"The validator did not finish: see the operation {call.key}."
-            self._conclusion.record(pipeline, todo, run, Verdict(False, [reason]), may_retry=False)
+            verdict = Verdict(passed=False, reasons=[reason])
+            self._conclusion.record(pipeline, todo, run, verdict, may_retry=False)
         elif run.stage == _ENDS_A_STAGE[role]:
             self._next_stage(pipeline, todo, run)
 

@@ -99,7 +99,7 @@ def whole_todos(
     their_runs = runs.of_todos(executor, list(by_id))
     run_ids = [run.id for run in their_runs]
     judged = {
-        run_id: Verdict(passed, **json.loads(notes))
+        run_id: Verdict(passed=passed, **json.loads(notes))
         for run_id, (passed, notes) in verdicts.of_runs(executor, run_ids).items()
     }
     rows = defaultdict(list)

@@ -12,10 +12,7 @@ import onceproof
 import onceproof.testing
 from onceproof.config.settings import Settings
 from onceproof.jobs.operations import options
-from onceproof.jobs.operations.context import CurrentOperation
 from onceproof.jobs.pipelines.evidence import Role
-from onceproof.jobs.pipelines.todo import Evidence
-from onceproof.jobs.pipelines.verdict import Verdict
 from onceproof.tasks import events
 from support.pages import ROOT, Page
 
@@ -26,7 +23,7 @@ ERRORS = {
 }
 SNAPSHOTS = [
     *(getattr(onceproof, n) for n in ("Operation", "Review", "Todo", "Run", "Assignment", "Event")),
-    *(Verdict, Evidence),
+    *(onceproof.Verdict, onceproof.Evidence),
 ]
 
 
@@ -62,7 +59,7 @@ def surfaces(module_sandbox):
             "Errors": ERRORS,
             "Testing": {n: getattr(onceproof.testing, n) for n in onceproof.testing.__all__},
             "Onceproof": public(once),
-            "Inside a task": public(CurrentOperation),
+            "Inside a task": public(onceproof.CurrentOperation),
             **{
                 n.title(): public(getattr(once, n))
                 for n in ("operations", "reviews", "todos", "events")

@@ -1,6 +1,7 @@
 """Ends an attempt as the death of its process would, in a process that lives on."""
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
+from ...jobs.errors import Unavailable
 from ...jobs.operations.context import is_inside
 from ..runtime import Runtime
 
@@ -50,6 +52,7 @@ class Executioner:
         self.has_struck = False
         self._runtime = runtime
         self._key = key
+        self._thread = threading.current_thread()
         self._fatal = fatal
         self._is_watched = is_watched
         self._visits: Counter[str] = Counter()
@@ -97,10 +100,12 @@ class Executioner:
         if keeper := self._runtime.guard.keeper.forget():
             keeper.stop()
         self._while_dead.enter_context(
-            patch.multiple(self._runtime.database, run=_die, atomic=_die)
+            patch.multiple(self._runtime.database, run=self._die, atomic=self._die)
         )
-        _die()
+        raise Death
 
-
-def _die(*_: object, **__: object) -> NoReturn:
-    raise Death
+    def _die(self, *_: object, **__: object) -> NoReturn:
+        # The keeper may be in mid-pass, and pytest reports a thread that ends with an exception.
+        if threading.current_thread() is not self._thread:
+            raise Unavailable("This process was made to crash.")
+        raise Death

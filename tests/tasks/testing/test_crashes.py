@@ -2,11 +2,12 @@
 
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy import text
 
-from onceproof import Applied, InvalidCall, NotApplied, current_operation
+from onceproof import Applied, InvalidCall, NotApplied, Unavailable, current_operation
 from onceproof.testing import assert_crash_safe
 
 
@@ -42,6 +43,24 @@ def test_a_task_that_passes_its_key_on_always_succeeds(once, options):
         charges.add(current_operation().idempotency_key)
 
     assert set(assert_crash_safe(charge.s, lambda: len(charges)).values()) == {"succeeded"}
+
+
+def test_a_crash_is_only_an_outage_to_other_threads(once, sent):
+    met = set()
+
+    def look_from_another_thread():
+        with ThreadPoolExecutor() as threads:
+            met.add(type(threads.submit(once.operations.get, "mail:1").exception()))
+
+    @once.task(key="mail:{n}")
+    def mail(n):
+        try:
+            sent.append(n)
+        finally:
+            look_from_another_thread()
+
+    assert_crash_safe(mail.s, lambda: len(sent))
+    assert met == {type(None), Unavailable}
 
 
 def test_a_false_claim_to_be_idempotent_is_explained(once, sent):

@@ -108,6 +108,11 @@ _POSTPONE = Statement(f"""
     WHERE {_AS_SEEN} RETURNING {WAKE_RELAYS}::text
 """)
 
+_POSTPONE_ANSWER = Statement(f"""
+    UPDATE {{schema}}.outbox SET state = 'due', since = {after("%(delay)s::float8")}
+    WHERE {_AS_SEEN} AND state IS DISTINCT FROM 'kept' RETURNING {WAKE_RELAYS}::text
+""")
+
 # Asking reconcile again changes no revision, and needs this message to go out.
 _KEEP = Statement(f"""
     UPDATE {{schema}}.outbox SET state = 'kept', since = {NOW}
@@ -138,21 +143,25 @@ _WAKE_DUPLICATES = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
-# Only the head of the lane is woken. Once it has its slot, it wakes the next.
+# As many are woken as there are free slots. The policy of the lane's head tells its limit.
+_WAITING_IN_LANE = f"""
+    FROM {{schema}}.operations
+    WHERE lane = lanes.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
+    ORDER BY lane, id
+"""
 _WAKE_LANES = Statement(f"""
     UPDATE {{schema}}.outbox SET state = 'due', since = {NOW}
     WHERE state IS NOT DISTINCT FROM 'parked' AND id = ANY(ARRAY(
         SELECT (
-            SELECT id FROM {{schema}}.outbox WHERE key = head.key AND task_id = head.task_id
+            SELECT id FROM {{schema}}.outbox WHERE key = next.key AND task_id = next.task_id
         )
         FROM unnest(%(lanes)s::text[]) AS lanes(name), LATERAL (
-            SELECT key, task_id, policy FROM {{schema}}.operations
-            WHERE lane = lanes.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
-            ORDER BY lane, id LIMIT 1
-        ) head
-        WHERE coalesce((head.policy::jsonb ->> 'concurrency_limit')::int, 1) > (
-            SELECT count(*) FROM {{schema}}.operations WHERE lane = lanes.name AND slot IS NOT NULL
-        )
+            SELECT coalesce((policy::jsonb ->> 'concurrency_limit')::int, 1) - (
+                SELECT count(*) FROM {{schema}}.operations
+                WHERE lane = lanes.name AND slot IS NOT NULL
+            ) AS free
+            {_WAITING_IN_LANE} LIMIT 1
+        ) head, LATERAL (SELECT key, task_id {_WAITING_IN_LANE} LIMIT greatest(head.free, 0)) next
     ))
     RETURNING {WAKE_RELAYS}::text
 """)
@@ -202,6 +211,12 @@ def wait_in_lane(executor: Executor, seen: Record, policy: str) -> bool:
 
 def postpone(executor: Executor, seen: Record, delay: float) -> None:
     executor.run(_POSTPONE, key=seen.key, task_id=seen.task_id, revision=seen.revision, delay=delay)
+
+
+def postpone_answer(executor: Executor, seen: Record, delay: float) -> bool:
+    """False if the first caller has had its answer."""
+    as_seen = {"key": seen.key, "task_id": seen.task_id, "revision": seen.revision}
+    return bool(executor.run(_POSTPONE_ANSWER, delay=delay, **as_seen))
 
 
 def keep(executor: Executor, seen: Record) -> None:

@@ -24,6 +24,7 @@ _STILL_OURS = """
     WHERE id = ANY(%(ids)s::bigint[]) AND state IS NOT DISTINCT FROM 'taken'
         AND since IS NOT DISTINCT FROM %(taken_at)s::timestamptz
 """
+_OF_FIRST_CALLERS = "AND ((key, task_id) IN (SELECT key, task_id FROM behind)) IS TRUE"
 _RESEND = f"state = 'due', since = {NOW}, resends = resends + 1"
 
 _TAKE = Statement(
@@ -101,6 +102,27 @@ _UNPARK = Statement(
     + f"RETURNING {WAKE_RELAYS}::text"
 )
 
+# A pending operation has a policy once it has had to wait, or has been tried.
+_PARK_BEHIND_OTHERS = Statement(f"""
+    WITH behind AS (
+        SELECT key, task_id, lane FROM {{schema}}.operations o
+        WHERE key = ANY(%(keys)s::text[]) AND revision = 1 AND policy IS NULL AND (
+            SELECT head.id < o.id AND head.policy IS NOT NULL FROM {{schema}}.operations head
+            WHERE head.lane = o.lane AND head.due_at <= {NOW}
+                AND head.state IS NOT DISTINCT FROM 'pending'
+            ORDER BY head.lane, head.id LIMIT 1
+        )
+        FOR UPDATE OF o SKIP LOCKED
+    ), waiting AS (
+        UPDATE {{schema}}.operations SET policy = %(policy)s::text
+        WHERE key = ANY(ARRAY(SELECT key FROM behind))
+    ), parked AS (
+        {_update(f"state = 'parked', since = {NOW}", _STILL_OURS + _OF_FIRST_CALLERS)}
+        RETURNING id
+    )
+    SELECT ARRAY(SELECT id FROM parked), ARRAY(SELECT DISTINCT lane FROM behind)
+""")
+
 _PARKED = Statement(f"""
     SELECT m.since, m.id, m.key, o.key IS NULL OR {CONCLUDED}, o.lane
     FROM (
@@ -146,6 +168,20 @@ def mark_sent(
 
 def mark_refused(executor: Executor, batch: Batch, id_: int, error: str, longest: float) -> None:
     executor.run(_MARK_REFUSED, ids=[id_], taken_at=batch.taken_at, error=error, longest=longest)
+
+
+def park_behind_others(
+    executor: Executor, batch: Batch, rows: list[Outgoing], policy: str
+) -> tuple[list[int], list[str]]:
+    """Parks those whose lane has a queue already. Returns their ids, and those lanes."""
+    [(ids, lanes)] = executor.run(
+        _PARK_BEHIND_OTHERS,
+        ids=[row.id for row in rows],
+        keys=[row.key for row in rows],
+        taken_at=batch.taken_at,
+        policy=policy,
+    )
+    return ids, lanes
 
 
 def put_back(executor: Executor, batch: Batch) -> None:

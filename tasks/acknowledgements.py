@@ -9,7 +9,7 @@ from typing import Any
 
 from kombu.transport import redis, virtual
 
-from .envelope import RECORDED_HEADER
+from .envelope import is_from_outbox
 
 
 def keep_ours_in_memory(qos: Any) -> None:
@@ -19,8 +19,7 @@ def keep_ours_in_memory(qos: Any) -> None:
     append, ack, reject, restore = qos.append, qos.ack, qos.reject, qos.restore_by_tag
 
     def append_in_memory(message: Any, tag: str) -> None:
-        headers = message.headers or {}
-        if RECORDED_HEADER in headers and headers[RECORDED_HEADER] == headers.get("id"):
+        if is_from_outbox(message.headers or {}):
             uncopied[tag] = message
             virtual.QoS.append(qos, message, tag)
         else:

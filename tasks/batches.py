@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import states
@@ -22,17 +22,10 @@ from .serialisation import KombuCodec
 logger = logging.getLogger("onceproof")
 
 
-class Member(NamedTuple):
-    key: str
-    task_id: str
-    envelope: str
-    body_type: str
-    body: str
-
-    @classmethod
-    def of(cls, row: Outgoing) -> "Member":
-        assert row.key is not None
-        return cls(row.key, row.message.task_id, row.message.envelope, *row.message.body)
+def member_of(row: Outgoing) -> list[str | None]:
+    """As it travels in a batch's message: key, task id, envelope, body type and body."""
+    message = row.message
+    return [row.key, message.task_id, message.envelope, *message.body]
 
 
 def run_batch(
@@ -47,12 +40,12 @@ def run_batch(
         return {}
     notes = (carrier.request.properties or {}).get(NOTES_PROPERTY) or {"token": new_token()}
     readable = []
-    for member in map(Member._make, members):
+    for member in members:
         try:
             request = _request(codec, carrier.request, member, notes["token"])
             readable.append(Call(task, request, calls, Mode.WORKER))
         except Exception as error:
-            logger.error("%r cannot be read: %s", member.key, describe(error))
+            logger.error("%r cannot be read: %s", member[0], describe(error))
     try:
         answers = calls.guard.run_batch([call.delivery for call in readable]) if readable else []
     except Exception as error:
@@ -67,25 +60,27 @@ def run_batch(
         else:
             calls.guard.acknowledge(call.delivery, answer, at_once=False)
             _run_hooks(call, answer)
+        call.close()
     return counts
 
 
-def _request(codec: KombuCodec, carrier: Any, member: Member, token: str) -> Context:
-    args, kwargs = codec.load_arguments(Payload(member.body_type, member.body))
-    stored = envelope.opened(member.envelope)
+def _request(codec: KombuCodec, carrier: Any, member: Sequence[str], token: str) -> Context:
+    key, task_id, sealed, body_type, body = member
+    args, kwargs = codec.load_arguments(Payload(body_type, body))
+    stored = envelope.opened(sealed)
     headers = stored.get("headers", {})
-    ours = {envelope.KEY_HEADER: member.key, envelope.RECORDED_HEADER: member.task_id}
+    custom = {name: value for name, value in headers.items() if not hasattr(Context, name)}
     return Context(
-        {"root_id": member.task_id, "ignore_result": None, **headers},
-        id=member.task_id,
+        {"root_id": task_id, "ignore_result": None, **headers},
+        id=task_id,
         args=args,
         kwargs=kwargs,
-        headers={**{k: v for k, v in headers.items() if not hasattr(Context, k)}, **ours},
+        headers={**custom, envelope.KEY_HEADER: key, envelope.RECORDED_HEADER: task_id},
         called_directly=False,
         hostname=carrier.hostname,
         delivery_info=carrier.delivery_info,
         reply_to=stored.get("properties", {}).get("reply_to"),
-        properties={NOTES_PROPERTY: {"token": token, "content_type": member.body_type}},
+        properties={NOTES_PROPERTY: {"token": token, "content_type": body_type}},
     )
 
 

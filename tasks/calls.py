@@ -26,7 +26,7 @@ from ..models.outbox import Message
 from ..models.states import State
 from . import false_failures, visibility
 from .composer import Composer
-from .envelope import KEY_HEADER, RECORDED_HEADER, slot_of
+from .envelope import KEY_HEADER, is_from_outbox, slot_of
 from .names import NOTES_PROPERTY
 from .once_task import DeferredRetry, OnceTask
 from .serialisation import serializer_for
@@ -55,7 +55,7 @@ class Call:
 
         given_key = request.headers.get(KEY_HEADER)
         identity, message = None, self._message
-        if request.headers.get(RECORDED_HEADER) != request.id:
+        if not is_from_outbox(request.headers, request.id):
             # Now, before the body can change its arguments.
             built, args, kwargs = self._built(request.args, request.kwargs)
             identity = task._definition.identify(args, kwargs, given_key, valid_key(request.id))
@@ -72,12 +72,13 @@ class Call:
             token=notes.get("token") or new_token(),
             mode=mode,
             withdrawn=State(notes["withdrawn"]) if "withdrawn" in notes else None,
+            is_followed=mode is Mode.WORKER
+            and bool(request.callbacks or request.chain or request.chord or request.errbacks),
         )
 
-    @property
-    def is_followed(self) -> bool:
-        request = self.request
-        return bool(request.callbacks or request.chain or request.chord or request.errbacks)
+    def close(self) -> None:
+        """Undoes its reference cycles. A batch's would reach the collector's oldest generation."""
+        del self.request._onceproof_call, self.delivery
 
     def _message(self) -> Message:
         return self._built(self.request.args, self.request.kwargs)[0]
@@ -179,9 +180,13 @@ class Calls:
         raised = sys.exception()
         backend_failed = raised is not handled and not _is_users_fault(raised)
         broker_failed = isinstance(retval, OperationalError) and retval is not answer.error
-        if not backend_failed and not broker_failed:
-            # Answering twice would send the followers twice, so their window is kept short.
-            self.guard.acknowledge(call.delivery, answer, at_once=call.is_followed)
+        try:
+            if not backend_failed and not broker_failed:
+                # Answering twice would send the followers twice, so their window is kept short.
+                self.guard.acknowledge(call.delivery, answer, at_once=call.delivery.is_followed)
+        finally:
+            if answer.let_go:
+                answer.let_go()
 
 
 @signals.task_postrun.connect(weak=False)

@@ -16,7 +16,7 @@ from kombu.transport import virtual
 from ..jobs.errors import OperationFailed
 from ..jobs.text import describe
 from .acknowledgements import keep_ours_in_memory
-from .envelope import KEY_HEADER, RECORDED_HEADER
+from .envelope import KEY_HEADER, is_from_outbox
 from .names import APP_ATTRIBUTE
 from .request import GuardedRequest
 from .supervisor import Supervisor, active_requests
@@ -36,7 +36,7 @@ def _wait_for_newer_worker(
 ) -> None:
     """Celery would tell the caller that it failed, though the outbox sends it again."""
     headers = message.headers or {}
-    if RECORDED_HEADER not in headers or headers[RECORDED_HEADER] != headers.get("id"):
+    if not is_from_outbox(headers):
         fail(body, message, error)
         return
     logger.error(
@@ -88,7 +88,7 @@ def _supervisor_of(app: Any) -> Supervisor | None:
 def _refuse_operations_for_unguarded_tasks(request: Any, **_: Any) -> None:
     """A plain task leaves no receipt, so the relay would have it run again and again."""
     headers = request.request_dict
-    if isinstance(request, GuardedRequest) or headers.get(RECORDED_HEADER) != request.id:
+    if isinstance(request, GuardedRequest) or not is_from_outbox(headers):
         return
     if supervisor := _supervisor_of(request.app):
         reason = (

@@ -45,6 +45,12 @@ DEFAULT_HEADERS: Mapping[str, Any] = {
 _NOT_STORED = frozenset({"id", "task", "eta", "retries", "origin", "compression", RECORDED_HEADER})
 
 
+def is_from_outbox(headers: Mapping[str, Any], task_id: str | None = None) -> bool:
+    """`task_id` is needed only where Celery has taken the id out of the headers."""
+    mark = headers.get(RECORDED_HEADER)
+    return mark is not None and mark == (task_id or headers.get("id"))
+
+
 def slot_of(headers: Mapping[str, Any]) -> datetime | None:
     if (given := headers.get(SLOT_HEADER)) is None:
         return None

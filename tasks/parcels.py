@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from celery import uuid
@@ -11,7 +12,7 @@ from kombu.common import Broadcast
 
 from ..models.outbox import Message, Outgoing
 from . import envelope, routes
-from .batches import Member
+from .batches import member_of
 from .names import BATCH_TASK
 from .serialisation import NO_FOLLOWERS, KombuCodec, dump
 
@@ -33,6 +34,7 @@ class Packer:
         self._app = app
         self._codec = codec
         self._origin = anon_nodename()
+        self._tasks = app.tasks
         self._usual_properties = {
             "reply_to": "",
             "delivery_mode": app.conf.task_default_delivery_mode,
@@ -56,22 +58,17 @@ class Packer:
 
     def _packing(self, row: Outgoing) -> tuple[int, object]:
         """How many may share this row's message, and what they must have in common."""
-        definition = getattr(self._app.tasks.get(row.message.task), "_definition", None)
+        definition = getattr(self._tasks.get(row.message.task), "_definition", None)
         # One that is sent again goes alone, in case it was what killed its batch.
         if definition is None or definition.batch == 1 or row.key is None or not row.first_time:
             return 1, None
-        most = min(definition.batch, _LARGEST_PACK // (len(row.message.body.text) + 1))
-        try:
-            stored = envelope.opened(row.message.envelope)
-            headers = stored.get("headers", {})
-            if stored.get("followed") or not _TRAVEL_ALONE.isdisjoint(headers):
-                return 1, None
-            shared = stored.get("route"), stored.get("properties"), headers.get("timelimit")
-        except Exception:
-            return 1, None
         if not (row.message.queue or routes.are_static(self._app)):
             return 1, None
-        return most, (row.message.task, row.message.queue, repr(shared))
+        shared = _what_a_pack_shares(row.message.envelope)
+        if shared is None:
+            return 1, None
+        most = min(definition.batch, _LARGEST_PACK // (len(row.message.body.text) + 1))
+        return most, (row.message.task, row.message.queue, shared)
 
     def parcel(self, rows: list[Outgoing]) -> Parcel:
         return self._single(rows[0]) if len(rows) == 1 else self._packed(rows)
@@ -90,7 +87,7 @@ class Packer:
     def _packed(self, rows: list[Outgoing]) -> Parcel:
         task = rows[0].message.task
         stored = envelope.opened(rows[0].message.envelope)
-        members = [list(Member.of(row)) for row in rows]
+        members = [member_of(row) for row in rows]
         limits = stored.get("headers", {}).get("timelimit") or [None, None]
         headers = {
             **self._headers(BATCH_TASK, uuid()),
@@ -168,6 +165,19 @@ class Packer:
             declared = self._app.amqp.queues[queue] if queue else None
             # Each worker has its own queue behind a broadcast.
             return declared.exchange if isinstance(declared, Broadcast) else declared
+        return None
+
+
+@lru_cache(maxsize=256)
+def _what_a_pack_shares(sealed: str) -> str | None:
+    """None for a message that must travel alone."""
+    try:
+        stored = envelope.opened(sealed)
+        headers = stored.get("headers", {})
+        if stored.get("followed") or not _TRAVEL_ALONE.isdisjoint(headers):
+            return None
+        return repr((stored.get("route"), stored.get("properties"), headers.get("timelimit")))
+    except Exception:  # publishing it says what is wrong
         return None
 
 

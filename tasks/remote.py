@@ -47,14 +47,14 @@ def _active_requests() -> list[Any]:
 
 
 def _leases_of(request: Any) -> list[dict[str, Any]]:
-    from .envelope import KEY_HEADER, RECORDED_HEADER
+    from .envelope import KEY_HEADER, is_from_outbox
 
     task, headers = request.type, request.request_dict
     try:
         if task == BATCH_TASK:
             task, members = request.args
             calls = [(key, task_id) for key, task_id, *_ in members]
-        elif headers.get(RECORDED_HEADER) == request.id:
+        elif is_from_outbox(headers):
             calls = [(headers[KEY_HEADER], request.id)]
         else:
             given = (request.args, request.kwargs, headers.get(KEY_HEADER), request.id)

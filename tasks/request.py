@@ -27,7 +27,7 @@ from ..jobs.operations.recovery import CutOff
 from ..jobs.text import describe
 from ..models.states import State
 from . import visibility
-from .envelope import KEY_HEADER, RECORDED_HEADER
+from .envelope import KEY_HEADER, is_from_outbox
 from .names import BATCH_TASK, NOTES_PROPERTY
 from .once_task import onceproof_of
 from .supervisor import Supervisor
@@ -149,7 +149,7 @@ class GuardedRequest(Request):
             self.token,
             reason,
             task_id=None if self.type == BATCH_TASK else self.id,
-            key=headers.get(KEY_HEADER) if headers.get(RECORDED_HEADER) == self.id else None,
+            key=headers.get(KEY_HEADER) if is_from_outbox(headers) else None,
             is_redelivered=bool(self.delivery_info.get("redelivered")),
         )
         if supervisor := self._supervisor:

@@ -11,6 +11,7 @@ from ..jobs.events import EventLog, Subscribers
 from ..jobs.operations import reviewed
 from ..jobs.operations.attempts import Attempts
 from ..jobs.operations.control import Operations
+from ..jobs.operations.definition import Definition
 from ..jobs.operations.guard import Guard
 from ..jobs.operations.leases import Leases
 from ..jobs.operations.recovery import Recovery
@@ -84,7 +85,13 @@ class Runtime:
 
     def new_relay(self, worker: str) -> tuple[KombuBroker, Relay]:
         broker = self._new_broker()
-        return broker, Relay(self.database, broker, self.settings.lease_ttl, worker)
+        return broker, Relay(
+            self.database, broker, self.settings.lease_ttl, worker, self.definition_of
+        )
+
+    def definition_of(self, name: str) -> Definition | None:
+        task = self.app.tasks.get(name)
+        return task._definition if isinstance(task, OnceTask) else None
 
     def new_recovery(self) -> Recovery:
         return Recovery(self.database, self.leases)
@@ -122,7 +129,7 @@ class Runtime:
         return KombuBroker(self.app, self.codec, f"onceproof:{self.settings.schema_name}:epoch")
 
     def _is_guarded(self, name: str) -> bool:
-        return isinstance(self.app.tasks.get(name), OnceTask)
+        return self.definition_of(name) is not None
 
     def _call_for_event(self, name: str, event: dict[str, Any]) -> Submission:
         task = self.app.tasks[name]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..jobs.operations.delivery import Answer, Verb
 from ..models.states import State
-from .envelope import KEY_HEADER, RECORDED_HEADER, SLOT_HEADER
+from .envelope import KEY_HEADER, SLOT_HEADER, is_from_outbox
 
 if TYPE_CHECKING:
     from .calls import Call
@@ -42,7 +42,7 @@ def kwargs_with_key(request: Any) -> str:
     headers = request.request_dict
     key = headers.get(KEY_HEADER)
     try:
-        if headers.get(RECORDED_HEADER) != request.id:
+        if not is_from_outbox(headers):
             key = request.task._definition.key_of(request.args, request.kwargs, key, request.id)
     except Exception:  # a batch, which lists its own keys; or a call that the guard will refuse
         return shown

@@ -10,7 +10,17 @@ from .figures import Figures
 from .sections import DRAIN, ENQUEUE, LATENCY, PIPELINES, SCALE
 from .stage import BENCHMARKS, shared_postgres
 
-SECTIONS = ("drain", "enqueue", "latency", "kills", "pipelines", "scale", "memory", "settings")
+SECTIONS = (
+    "drain",
+    "enqueue",
+    "latency",
+    "kills",
+    "pipelines",
+    "lanes",
+    "scale",
+    "memory",
+    "settings",
+)
 RATIOS = (
     *((DRAIN, ONCEPROOF.label, other.label) for other in (BARE, PROCRASTINATE, DBOS, DBOS_STEP)),
     (DRAIN, WITH_RESULTS.label, PROCRASTINATE.label),

@@ -96,6 +96,19 @@ def pipelines(postgres, figures, options):
             figures.add(PIPELINES, who.label, drained.rate)
 
 
+def lanes(postgres, figures, options):
+    """Draining under concurrency keys, and the wait behind the backlog of a busy one."""
+    contenders = [ONCEPROOF.but(f"keys: {count:,}", lanes=count) for count in (1, 10, 1000)]
+    with side_by_side(postgres, contenders) as stages:
+        for who, drained in _drains(stages, options.rounds, options.jobs // 3):
+            figures.add("Drain with concurrency_key, jobs/s", who.label, drained.rate)
+        for _ in range(options.rounds):
+            stages[0].drive("park", options.jobs)
+            stages[0].drive("many", 1)
+            label = f"{options.jobs:,} of a busy key"
+            figures.add("Another key's wait, s", label, 1 / stages[0].drain(1).rate)
+
+
 def scale(postgres, figures, options):
     """Draining with a million operations stored, and with ten times the backlog."""
     contenders = (
@@ -124,7 +137,7 @@ def memory(postgres, figures, options):
         stage.drive("many", options.long_run)
         stage.effects(options.long_run)
         figures.add("Worker memory, MiB", f"after {options.long_run:,} operations", stage.memory())
-        delayed, parked = options.long_run * 9 // 20, options.long_run // 20
+        delayed = parked = options.long_run // 2
         stage.drive("delay_for_a_day", delayed)
         stage.drive("park", parked)
         count = "SELECT count(*) FROM onceproof.outbox WHERE state = 'parked'"

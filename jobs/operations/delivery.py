@@ -31,6 +31,7 @@ class Delivery:
     token: str
     mode: Mode = Mode.WORKER
     withdrawn: State | None = None  # Celery would have dropped it: revoked, or expired
+    is_followed: bool = False  # by a link, an errback, a chain or a chord
 
     @property
     def is_recorded(self) -> bool:
@@ -54,3 +55,4 @@ class Answer:
     was_given: bool = False  # an earlier copy of this message has sent what follows it
     record: Record | None = None  # not read after a plain success
     in_outbox: bool = False  # its message must be cleared once Celery has acted on the answer
+    let_go: Callable[[], None] | None = None  # gives up a lease that was kept until then

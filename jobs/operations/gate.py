@@ -19,6 +19,8 @@ from .policy import stored_policy
 from .replies import Replies
 from .withdrawal import withdraw
 
+_SOON = 0.25
+
 
 class Gate:
     """Every method is safe to repeat after an outage: a delivery recognises its own claim."""
@@ -70,7 +72,7 @@ class Gate:
             case Admission.GO_ON:
                 return self._claimed(delivery, record)
             case Admission.ANSWER:
-                return self._replay(delivery, record)
+                return self._replay(delivery, record, hold)
             case Admission.DROP:
                 return Answer(Verb.REVOKE, in_outbox=delivery.is_recorded)
             case Admission.PARK:
@@ -136,7 +138,18 @@ class Gate:
         conflict = self._replies.conflict(record, definition.name, definition, call)
         return Answer(Verb.RAISE, error=conflict, in_outbox=delivery.is_recorded)
 
-    def _replay(self, delivery: Delivery, record: Record) -> Answer:
+    def _waits_for_its_copy(self, delivery: Delivery, record: Record, hold: Hold) -> bool:
+        """Whoever has the lease may be sending the followers of this very message."""
+        return (
+            delivery.is_followed
+            and record.task_id == delivery.task_id
+            and not (delivery.key in hold.keys or hold.refusal)
+            and outbox.postpone_answer(self._database, record, min(self._ttl / 4, _SOON))
+        )
+
+    def _replay(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:
+        if self._waits_for_its_copy(delivery, record, hold):
+            return Answer(Verb.PARK)
         answer = self.answer(delivery, record)
         if not (delivery.is_recorded and record.task_id == delivery.task_id):
             answer.is_replay = True
@@ -151,7 +164,7 @@ class Gate:
     def _wait_for_lease(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:
         if delivery.mode is Mode.WORKER:
             outbox.postpone(
-                self._database, record, min(self._ttl / 4, 2.0 if hold.refusal else 0.25)
+                self._database, record, min(self._ttl / 4, 2.0 if hold.refusal else _SOON)
             )
         elif hold.refusal:
             return Answer(Verb.RAISE, error=hold.refusal)

@@ -101,9 +101,18 @@ class Guard:
         hold = keeper.take([delivery.key], delivery.token)
         try:
             self.attempts.reached("leased", delivery.key)
-            return self._enter(delivery, hold)
-        finally:
+            answer = self._enter(delivery, hold)
+        except BaseException:
             keeper.let_go(hold)
+            raise
+        if delivery.is_followed and answer.in_outbox:
+            # A copy of this message must not send the followers too. If Celery never comes back,
+            # the lease lapses.
+            keeper.stop_renewing(hold)
+            answer.let_go = partial(keeper.let_go, hold)
+        else:
+            keeper.let_go(hold)
+        return answer
 
     def _enter(self, delivery: Delivery, hold: Hold) -> Answer:
         enter = partial(self._gate.enter, delivery, self._claimant(delivery), hold)

@@ -66,8 +66,11 @@ class Keeper:
         self._holds[token] = hold
         return hold
 
-    def let_go(self, hold: Hold) -> None:
+    def stop_renewing(self, hold: Hold) -> None:
         self._holds.pop(hold.token, None)
+
+    def let_go(self, hold: Hold) -> None:
+        self.stop_renewing(hold)
         # Nobody needs the lease of an operation that has succeeded, so those go in batches.
         later = hold.keys & hold.succeeded
         if urgent := hold.keys - later:

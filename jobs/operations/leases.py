@@ -13,14 +13,16 @@ from ..text import describe
 
 Lease = tuple[str, str]  # a key, and the token of the attempt that holds it
 
-# KEYS are leases, ARGV[1] is the time to live in milliseconds, and ARGV[i + 1] is KEYS[i]'s token.
+# KEYS are leases, ARGV[1] is the time to live in milliseconds, and ARGV[2] has their tokens.
+# The answer has a digit for each: the client's cost goes by the number of words, both ways.
 _FOR_EACH = """
 local answers = {}
-for i, lease in ipairs(KEYS) do
-    local token, holder = ARGV[i + 1], redis.call('GET', lease)
-    answers[i] = (%s) and 1 or 0
+for token in string.gmatch(ARGV[2], '[^ ]+') do
+    local lease = KEYS[#answers + 1]
+    local holder = redis.call('GET', lease)
+    answers[#answers + 1] = (%s) and '1' or '0'
 end
-return answers
+return table.concat(answers)
 """
 _HOLD = (
     _FOR_EACH % "(holder == token or not holder) and redis.call('SET', lease, token, 'PX', ARGV[1])"
@@ -72,9 +74,9 @@ class Leases:
         if not leases:
             return []
         names = [self._prefix + key for key, _ in leases]
-        tokens = [token for _, token in leases]
-        answers = self._ask("EVAL", script, len(names), *names, self._milliseconds, *tokens)
-        return [bool(answer) for answer in answers]
+        tokens = " ".join([token for _, token in leases])
+        answers = self._ask("EVAL", script, len(names), *names, self._milliseconds, tokens)
+        return [answer in ("1", ord("1")) for answer in answers]  # text or bytes, as the URL asks
 
     def _ask_quickly(self, command: tuple[Any, ...]) -> Any:
         """Keeps its connections, because the client's pool costs as much as the command."""

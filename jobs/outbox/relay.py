@@ -3,11 +3,13 @@
 import logging
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 
 from ...models import outbox, outbox_relay, turns
 from ...models.database import Database
 from ...models.outbox_relay import Batch, Parked
 from ..errors import Unavailable
+from ..operations.definition import Definition
 from ..text import describe
 from .broker import Broker
 
@@ -21,12 +23,20 @@ _OVERDUE_AFTER_TTLS = 20
 
 
 class Relay:
-    def __init__(self, database: Database, broker: Broker, ttl: float, worker: str) -> None:
+    def __init__(
+        self,
+        database: Database,
+        broker: Broker,
+        ttl: float,
+        worker: str,
+        definition_of: Callable[[str], Definition | None],
+    ) -> None:
         self.search_period = ttl / 3
         self._database = database
         self._broker = broker
         self._ttl = ttl
         self._worker = worker
+        self._definition_of = definition_of
         self._epoch: str | None = None
         self._has_seen_broker = False
         self._last_parked: Parked | None = None
@@ -35,9 +45,10 @@ class Relay:
         """Publishes one batch of what is due. Returns its size."""
         if not self._has_seen_broker:
             self._look_at_broker()
-        batch = outbox_relay.take(self._database, BATCH)
+        taken = outbox_relay.take(self._database, BATCH)
+        batch = self._without_those_that_must_wait(taken)
         if not batch.messages:
-            return 0
+            return len(taken.messages)
         try:
             fates = self._broker.publish(batch.messages)
         except Unavailable:
@@ -45,7 +56,7 @@ class Relay:
             outbox_relay.put_back(self._database, batch)
             raise
         self._mark(batch, fates)
-        return len(batch.messages)
+        return len(taken.messages)
 
     def seconds_until_due(self) -> float | None:
         return outbox_relay.seconds_until_due(self._database)
@@ -65,6 +76,23 @@ class Relay:
     def _look_at_broker(self) -> None:
         self._epoch = self._broker.epoch()
         self._has_seen_broker = True
+
+    def _without_those_that_must_wait(self, batch: Batch) -> Batch:
+        """A busy key's backlog is parked here. In the broker, it would stand before other keys."""
+        parked: set[int] = set()
+        for task in {row.message.task for row in batch.messages}:
+            definition = self._definition_of(task)
+            # A review is opened by a worker, and must not wait for its turn in the lane.
+            if definition is None or not definition.is_gated or definition.policy.review:
+                continue
+            rows = [row for row in batch.messages if row.message.task == task]
+            ids, lanes = outbox_relay.park_behind_others(
+                self._database, batch, rows, definition.policy.text
+            )
+            parked.update(ids)
+            if ids:  # those before them may have left just now
+                outbox.wake_lanes(self._database, lanes)
+        return batch._replace(messages=[row for row in batch.messages if row.id not in parked])
 
     def _mark(self, batch: Batch, fates: dict[int, str | Exception | None]) -> None:
         sent: dict[str | None, list[int]] = defaultdict(list)

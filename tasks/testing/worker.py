@@ -16,7 +16,7 @@ from celery.worker import state
 
 from ...jobs.errors import SetupError
 from ...jobs.operations.snapshot import Operation
-from ..envelope import KEY_HEADER, RECORDED_HEADER
+from ..envelope import KEY_HEADER, is_from_outbox
 from ..once_task import OnceTask, Supervised
 from ..request import GuardedRequest
 from ..runtime import Runtime
@@ -138,7 +138,7 @@ class InlineWorker:
                 "Import the module that defines it, or define a stand-in with that name."
             )
         task = self._app.tasks[name]
-        if headers.get(RECORDED_HEADER) == headers["id"] and not isinstance(task, OnceTask):
+        if is_from_outbox(headers) and not isinstance(task, OnceTask):
             raise SetupError(
                 f"{headers[KEY_HEADER]!r} was enqueued for {name}, which has no guard. "
                 "Define it with @once.task."

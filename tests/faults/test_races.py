@@ -147,6 +147,22 @@ def test_message_of_a_dead_child_comes_back_from_the_broker_or_the_outbox_not_bo
     assert call.followers == 1
 
 
+@pytest.mark.parametrize("point", ["recorded", "stored"])
+def test_copy_that_arrives_while_a_message_is_answered_sends_no_second_follower(scene, point):
+    with scene.hold(point, f"two copies:{point}") as gate:
+        call = scene.enqueue("at_most_once", f"two copies:{point}")
+        gate.wait_for_arrival()
+        scene.sandbox.redis.persist(scene.lease_name(call.key))  # however long the gate is held
+        scene.sandbox.sql("UPDATE {schema}.outbox SET state = 'due' WHERE key = %s", [call.key])
+        # A copy that gives way puts the message off, and one that answers clears it.
+        put_off = "SELECT 1 FROM {schema}.outbox WHERE key = %s AND since > now()"
+        eventually(lambda: scene.sandbox.sql(put_off, [call.key]) or call.message is None)
+        assert call.message is not None
+    call.ends("succeeded", [1])
+    scene.enqueue("at_most_once", f"behind {call.key}").ends("succeeded", [1])
+    assert call.followers == 1
+
+
 def test_job_that_kills_every_process_runs_out_of_retries(scene):
     scene.delay("poison", "poison").ends("outcome_unknown", [1, 2, 3])
 

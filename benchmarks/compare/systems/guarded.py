@@ -24,7 +24,8 @@ def job(number):
 
 
 @once.task(key="held:{number}", concurrency_key="lane:{lane}")
-def held(number, lane): ...
+def held(number, lane):
+    effect(number)
 
 
 def reaches_validator(run):
@@ -56,6 +57,8 @@ def enqueue_many(numbers):
     if SETTINGS.get("pipelines"):
         for number in numbers:
             enqueue(number)
+    elif lanes := SETTINGS.get("lanes"):
+        _in_batches(lambda number: held.s(number, number % lanes), numbers)
     else:
         _in_batches(job.s, numbers)
 
@@ -66,10 +69,10 @@ def delay_for_a_day(numbers):
 
 def park(numbers):
     """Operations that wait for a lane whose one slot is taken for the rest of the run."""
-    once.enqueue(held.s(-1, "full").set(countdown=86_400))
+    blocker = once.enqueue(held.s(-numbers[0], f"full {numbers[0]}").set(countdown=86_400))
     with psycopg.connect(DATABASE_URL) as connection:
-        connection.execute("UPDATE onceproof.operations SET slot = 1 WHERE key = 'held:-1'")
-    _in_batches(lambda number: held.s(number, "full"), numbers)
+        connection.execute("UPDATE onceproof.operations SET slot = 1 WHERE key = %s", [blocker.key])
+    _in_batches(lambda number: held.s(number, f"full {numbers[0]}"), numbers)
 
 
 def store_finished(numbers):

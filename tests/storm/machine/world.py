@@ -152,7 +152,7 @@ class World:
         return process
 
     def _new_relay(self):
-        return Relay(self.database, self.queue, LEASE_TTL, "relay")
+        return Relay(self.database, self.queue, LEASE_TTL, "relay", self.runtime.definition_of)
 
     def _pass_of(self, role, new, make_pass):
         """Relays and sweepers remember things between passes, unless they are killed."""
@@ -177,6 +177,7 @@ class World:
         deliveries = [self._delivery(call, current().name, withdrawn) for call in letter]
         try:
             if len(deliveries) == 1:
+                deliveries[0].is_followed = True
                 answers = [own_guard.run(deliveries[0])]
             else:
                 answers = own_guard.run_batch(deliveries)
@@ -187,7 +188,9 @@ class World:
             reach("answered")
             if answer.verb in (Verb.RETURN, Verb.RAISE, Verb.REVOKE):
                 self.answers[delivery.key, delivery.task_id].append(answer)
-            own_guard.acknowledge(delivery, answer, at_once=False)
+            own_guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
+            if answer.let_go:
+                answer.let_go()
             self.acknowledged.add((delivery.key, delivery.task_id))
         own_guard.keeper.get().flush()
 

@@ -102,16 +102,15 @@ _UNPARK = Statement(
     + f"RETURNING {WAKE_RELAYS}::text"
 )
 
-# A pending operation has a policy once it has had to wait, or has been tried.
+# One with a policy has waited or run before, and is due because its turn has come.
 _PARK_BEHIND_OTHERS = Statement(f"""
     WITH behind AS (
         SELECT key, task_id, lane FROM {{schema}}.operations o
-        WHERE key = ANY(%(keys)s::text[]) AND revision = 1 AND policy IS NULL AND (
-            SELECT head.id < o.id AND head.policy IS NOT NULL FROM {{schema}}.operations head
-            WHERE head.lane = o.lane AND head.due_at <= {NOW}
-                AND head.state IS NOT DISTINCT FROM 'pending'
-            ORDER BY head.lane, head.id LIMIT 1
-        )
+        WHERE key = ANY(%(keys)s::text[]) AND revision = 1 AND policy IS NULL AND (id > (
+            SELECT id FROM {{schema}}.operations
+            WHERE lane = o.lane AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
+            ORDER BY lane, id OFFSET %(lane_limit)s::int - 1 LIMIT 1
+        )) IS TRUE
         FOR UPDATE OF o SKIP LOCKED
     ), waiting AS (
         UPDATE {{schema}}.operations SET policy = %(policy)s::text
@@ -171,15 +170,16 @@ def mark_refused(executor: Executor, batch: Batch, id_: int, error: str, longest
 
 
 def park_behind_others(
-    executor: Executor, batch: Batch, rows: list[Outgoing], policy: str
+    executor: Executor, batch: Batch, rows: list[Outgoing], policy: str, lane_limit: int
 ) -> tuple[list[int], list[str]]:
-    """Parks those whose lane has a queue already. Returns their ids, and those lanes."""
+    """Parks those with a lane's worth of others before them. Returns their ids, and those lanes."""
     [(ids, lanes)] = executor.run(
         _PARK_BEHIND_OTHERS,
         ids=[row.id for row in rows],
         keys=[row.key for row in rows],
         taken_at=batch.taken_at,
         policy=policy,
+        lane_limit=lane_limit,
     )
     return ids, lanes
 

@@ -34,7 +34,6 @@ class Packer:
         self._app = app
         self._codec = codec
         self._origin = anon_nodename()
-        self._tasks = app.tasks
         self._usual_properties = {
             "reply_to": "",
             "delivery_mode": app.conf.task_default_delivery_mode,
@@ -58,7 +57,7 @@ class Packer:
 
     def _packing(self, row: Outgoing) -> tuple[int, object]:
         """How many may share this row's message, and what they must have in common."""
-        definition = getattr(self._tasks.get(row.message.task), "_definition", None)
+        definition = getattr(self._app.tasks.get(row.message.task), "_definition", None)
         # One that is sent again goes alone, in case it was what killed its batch.
         if definition is None or definition.batch == 1 or row.key is None or not row.first_time:
             return 1, None

@@ -11,6 +11,8 @@ _POLL = 0.4
 _BUSY_WITHIN = 0.005
 _GATHER_FOR = 0.02
 _BUSY_AFTER_PASSES = 4
+# In a lane each message waits for the one before, so a pause gathers one and only slows it.
+_PASSES_AFTER_A_VAIN_PAUSE = 100
 
 
 class Pump:
@@ -19,24 +21,28 @@ class Pump:
         self._listener = listener
         self._search_at = 0.0
         self._should_look = True
-        self._busy_passes = 0
+        self._passes_to_pause = _BUSY_AFTER_PASSES
 
     def run_once(self) -> float:
         """One pass, including the wait for the next."""
         if time.monotonic() >= self._search_at:
             self._search_at = time.monotonic() + self._relay.search_period
             self._relay.search()
-        if self._should_look and self._relay.run_once() == BATCH:
-            return 0.0
-        self._should_look = self._is_busy() or self._wait()
+        found = self._relay.run_once() if self._should_look else 0
+        if found < BATCH:
+            self._should_look = self._is_busy(found) or self._wait()
         return 0.0
 
-    def _is_busy(self) -> bool:
+    def _is_busy(self, found: int) -> bool:
         if not (self._should_look and self._listener.wait(_BUSY_WITHIN)):
-            self._busy_passes = 0
+            self._passes_to_pause = max(self._passes_to_pause, _BUSY_AFTER_PASSES)
             return False
-        self._busy_passes += 1
-        if self._busy_passes >= _BUSY_AFTER_PASSES:
+        if found == 1 and self._passes_to_pause == 0:
+            self._passes_to_pause = _PASSES_AFTER_A_VAIN_PAUSE
+        elif found > 1:
+            self._passes_to_pause = min(self._passes_to_pause, _BUSY_AFTER_PASSES)
+        self._passes_to_pause = max(self._passes_to_pause - 1, 0)
+        if self._passes_to_pause == 0:
             time.sleep(_GATHER_FOR)
         return True
 

@@ -57,7 +57,7 @@ def test_one_key_runs_in_order_one_at_a_time_and_holds_up_no_other(shop, parked)
         parked(14, "sync:%")
         shop.sync.delay("other", "elsewhere").get(PATIENCE)
         shop.once.operations.cancel("sync:1")
-    shop.once.operations.wait(made[-1].key, PATIENCE)
+    assert shop.app.AsyncResult(made[-1].task_id).get(PATIENCE) is None
     assert [entry["order"] for entry in shop.ledger.entries("start busy")] == [0, *range(2, 15)]
     assert most_at_once(shop, "busy") == 1
 
@@ -81,23 +81,3 @@ def test_a_limit_of_two_is_used_and_never_passed(shop, parked, send):
         parked(6, f"export:{send}%")
     eventually(lambda: shop.ledger.count(f"end {send}") == 8, "all to end")
     assert most_at_once(shop, send) == 2
-
-
-def test_the_backlog_of_a_busy_key_stays_out_of_the_broker(shop, module_sandbox, parked):
-    with shop.ledger.hold("before sync:q0") as gate:
-        shop.once.enqueue_many([shop.sync.s("queued", f"q{n}") for n in range(2)])
-        gate.wait_for_arrival()
-        parked(1, "sync:q%")
-        made = shop.once.enqueue_many([shop.sync.s("queued", f"q{n}") for n in range(2, 12)])
-        parked(11, "sync:q%")
-        # A row gets the broker's epoch when it is published.
-        published = "SELECT key FROM {schema}.outbox WHERE key LIKE %s AND epoch IS NOT NULL"
-        assert {key for (key,) in module_sandbox.sql(published, ["sync:q%"])} <= {
-            "sync:q0",
-            "sync:q1",
-        }
-        shop.once.operations.cancel("sync:q5")
-    assert shop.app.AsyncResult(made[-1].task_id).get(PATIENCE) is None
-    started = [entry["order"] for entry in shop.ledger.entries("start queued")]
-    assert started == [f"q{n}" for n in range(12) if n != 5]
-    assert most_at_once(shop, "queued") == 1

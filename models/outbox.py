@@ -143,12 +143,12 @@ _WAKE_DUPLICATES = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
-# As many are woken as there are free slots. The policy of the lane's head tells its limit.
-_WAITING_IN_LANE = f"""
+WAITING_IN_LANE = f"""
     FROM {{schema}}.operations
     WHERE lane = lanes.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
     ORDER BY lane, id
 """
+# As many are woken as there are free slots. The policy of the lane's head tells its limit.
 _WAKE_LANES = Statement(f"""
     UPDATE {{schema}}.outbox SET state = 'due', since = {NOW}
     WHERE state IS NOT DISTINCT FROM 'parked' AND id = ANY(ARRAY(
@@ -160,8 +160,8 @@ _WAKE_LANES = Statement(f"""
                 SELECT count(*) FROM {{schema}}.operations
                 WHERE lane = lanes.name AND slot IS NOT NULL
             ) AS free
-            {_WAITING_IN_LANE} LIMIT 1
-        ) head, LATERAL (SELECT key, task_id {_WAITING_IN_LANE} LIMIT greatest(head.free, 0)) next
+            {WAITING_IN_LANE} LIMIT 1
+        ) head, LATERAL (SELECT key, task_id {WAITING_IN_LANE} LIMIT greatest(head.free, 0)) next
     ))
     RETURNING {WAKE_RELAYS}::text
 """)

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from .operations import CONCLUDED
-from .outbox import Message, Outgoing
+from .outbox import WAITING_IN_LANE, Message, Outgoing
 from .payload import Payload
 from .statement import NEED_NOT_BE_DURABLE, NOW, WAKE_RELAYS, Executor, Statement, after
 
@@ -104,14 +104,16 @@ _UNPARK = Statement(
 
 # One with a policy has waited or run before, and is due because its turn has come.
 _PARK_BEHIND_OTHERS = Statement(f"""
-    WITH behind AS (
-        SELECT key, task_id, lane FROM {{schema}}.operations o
-        WHERE key = ANY(%(keys)s::text[]) AND revision = 1 AND policy IS NULL AND (id > (
-            SELECT id FROM {{schema}}.operations
-            WHERE lane = o.lane AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
-            ORDER BY lane, id OFFSET %(lane_limit)s::int - 1 LIMIT 1
-        )) IS TRUE
-        FOR UPDATE OF o SKIP LOCKED
+    WITH fresh AS MATERIALIZED (
+        SELECT key, task_id, lane, id FROM {{schema}}.operations
+        WHERE key = ANY(%(keys)s::text[]) AND revision = 1 AND policy IS NULL
+        FOR UPDATE SKIP LOCKED
+    ), last_to_go AS MATERIALIZED (
+        SELECT name, (
+            SELECT id {WAITING_IN_LANE} OFFSET %(lane_limit)s::int - 1 LIMIT 1
+        ) FROM (SELECT DISTINCT lane FROM fresh) lanes(name)
+    ), behind AS (
+        SELECT fresh.* FROM fresh JOIN last_to_go ON name = lane AND last_to_go.id < fresh.id
     ), waiting AS (
         UPDATE {{schema}}.operations SET policy = %(policy)s::text
         WHERE key = ANY(ARRAY(SELECT key FROM behind))

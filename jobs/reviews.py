@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Protocol, cast, get_args
 
-from ..config.settings import Settings
 from ..models import reviews, search
 from ..models.database import Database
 from ..models.reviews import ReviewRecord
@@ -19,7 +18,6 @@ from .text import person, storable
 from .waiting import page_size
 
 _STATES = get_args(ReviewState)
-_MAX_PAGE: int = Settings.model_fields["max_page"].default
 _LONGEST_REASON = 100_000
 _EXPIRED_AT_ONCE = 100
 
@@ -37,9 +35,7 @@ class Subjects(Protocol):
 
 
 class Reviews:
-    def __init__(
-        self, database: Database, kinds: Mapping[str, Subjects], max_page: int = _MAX_PAGE
-    ) -> None:
+    def __init__(self, database: Database, kinds: Mapping[str, Subjects], max_page: int) -> None:
         self._database = database
         self._kinds = kinds
         self._max_page = max_page

@@ -159,8 +159,7 @@ class Onceproof:
 
     @property
     def reviews(self) -> "Reviews":
-        reviews: Reviews = self._lazily("reviews", self._new_reviews)
-        return reviews
+        return self._runtime.reviews
 
     @property
     def todos(self) -> "Todos":
@@ -196,12 +195,6 @@ class Onceproof:
         runtime = Runtime(self.app, self._settings, self._codec, self._pipelines)
         self.events._attach(runtime)
         return runtime
-
-    def _new_reviews(self) -> "Reviews":
-        from ..jobs.reviews import Reviews
-
-        runtime = self._runtime
-        return Reviews(runtime.database, runtime.review_kinds, runtime.settings.max_page)
 
     def _lazily(self, name: str, make: Callable[[], Any]) -> Any:
         # No lock, which a forked child could inherit held. A thread that loses drops its own.

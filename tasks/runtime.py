@@ -67,7 +67,7 @@ class Runtime:
             reviewed.KIND: reviewed.ReviewedOperations(),
             plans.KIND: self.pipelines.plans,
         }
-        self.reviews = reviews.Reviews(database, self.review_kinds)
+        self.reviews = reviews.Reviews(database, self.review_kinds, settings.max_page)
         self.events = EventLog(database, settings.max_page)
         self.subscribers = Subscribers(
             database, self.events, self.enqueuer, self._call_for_event, self._is_guarded

@@ -165,6 +165,7 @@ CREATE TABLE reviews (
     PRIMARY KEY (key, version)
 );
 CREATE UNIQUE INDEX reviews_one_open ON reviews (key) WHERE state = 'open';
+CREATE INDEX reviews_in_order ON reviews (opened_at, key);
 
 CREATE TABLE review_tokens (
     digest text PRIMARY KEY,

@@ -1,5 +1,6 @@
 """The evidence table. It is append-only, with one row for each attempt that finished a step."""
 
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -15,8 +16,9 @@ from sqlalchemy import (
 )
 
 from .metadata import metadata
-from .runs import OWN_OPERATIONS, runs
-from .statement import NOW, Executor, Statement, after
+from .runs import OWN_OPERATIONS, WITH_TODO, RunRecord, runs, with_todo
+from .statement import NOW, Executor, Row, Statement, after
+from .todos import TodoRecord
 
 evidence = Table(
     "evidence",
@@ -67,6 +69,15 @@ class StepOperation(NamedTuple):
     updated_at: datetime
 
 
+class WholeRun(NamedTuple):
+    """As it stood at one instant, so a step that has its receipt also has its evidence."""
+
+    run: RunRecord
+    todo: TodoRecord
+    operations: Sequence[StepOperation] = ()
+    evidence: Sequence[EvidenceRecord] = ()
+
+
 # A step's start is worked back from its length, so that no worker's clock is compared with another.
 _APPEND = Statement(f"""
     WITH appended AS (
@@ -80,15 +91,24 @@ _APPEND = Statement(f"""
     INSERT INTO {{schema}}.events (type, key, data)
     SELECT %(event_type)s::text, %(todo_key)s::text, %(event_data)s::text::jsonb FROM appended
 """)
-_OF_RUNS = Statement(f"""
-    SELECT {", ".join(EvidenceRecord._fields)} FROM {{schema}}.evidence
-    WHERE run_id = ANY(%(ids)s::text[])
-""")
-_OPERATIONS = Statement(f"""
+_EVIDENCE = f"SELECT {', '.join(EvidenceRecord._fields)} FROM {{schema}}.evidence"
+_OF_RUNS = Statement(f"{_EVIDENCE} WHERE run_id = ANY(%(ids)s::text[])")
+# Hidden from the planner, which would otherwise plan afresh for each run.
+_RUN_ID = "(SELECT %(run_id)s::text)"
+_STEPS = f"""
     SELECT key, state, attempt, error, created_at, updated_at
-    FROM (SELECT %(run_id)s::text AS id) r, {{schema}}.operations o
+    FROM (SELECT {_RUN_ID} AS id) r, {{schema}}.operations o
     WHERE {OWN_OPERATIONS} AND parent IS NULL
+"""
+_OPERATIONS = Statement(_STEPS)
+# Joined on nothing, so each row holds one of the three and is null in the others' columns.
+_WHOLE_RUN = Statement(f"""
+    SELECT * FROM ({_STEPS}) steps
+    FULL JOIN ({_EVIDENCE} WHERE run_id = {_RUN_ID}) recorded ON false
+    FULL JOIN ({WITH_TODO} WHERE r.id = {_RUN_ID}) run ON false
 """)
+_EVIDENCE_AT = 6
+_RUN_AT = _EVIDENCE_AT + len(EvidenceRecord._fields)
 
 
 def append(executor: Executor, new: NewEvidence) -> None:
@@ -103,8 +123,25 @@ def of_runs(executor: Executor, ids: list[str]) -> list[EvidenceRecord]:
 
 def operations_of(executor: Executor, run_id: str) -> list[StepOperation]:
     """Every step of the run that a worker has received, oldest first."""
+    return _operations(executor.run(_OPERATIONS, run_id=run_id))
+
+
+def whole_run(executor: Executor, run_id: str) -> WholeRun | None:
+    """Its operations and its evidence are oldest first."""
+    steps, recorded, found = [], [], None
+    for row in executor.run(_WHOLE_RUN, run_id=run_id):
+        if row[0] is not None:
+            steps.append(row[:_EVIDENCE_AT])
+        elif row[_EVIDENCE_AT] is not None:
+            recorded.append(EvidenceRecord(*row[_EVIDENCE_AT:_RUN_AT]))
+        else:
+            found = with_todo(row[_RUN_AT:])
+    return found and WholeRun(*found, _operations(steps), sorted(recorded))
+
+
+def _operations(rows: Iterable[Row]) -> list[StepOperation]:
     found = []
-    for key, *rest in executor.run(_OPERATIONS, run_id=run_id):
+    for key, *rest in rows:
         _, _, round_, step = key.split(":", 3)
         found.append(StepOperation(key, int(round_), step, *rest))
     return sorted(found, key=lambda operation: operation.created_at)

@@ -161,11 +161,11 @@ _NOTE_TURNED_AWAY = Statement(f"""
     UPDATE {{schema}}.runs r SET turned_away = %(said)s::text FROM {{schema}}.todos t
     WHERE {_IS_LIVE} AND stage <> 'review' AND t.id = r.todo_id AND t.pipeline = %(pipeline)s::text
 """)
-_WITH_TODO = f"""
+WITH_TODO = f"""
     SELECT {_RECORD}, {todos.RECORD} FROM {{schema}}.runs r
     JOIN {{schema}}.todos t ON t.id = r.todo_id
 """
-_READ = Statement(f"{_WITH_TODO} WHERE r.id = %(id)s::text")
+_READ = Statement(f"{WITH_TODO} WHERE r.id = %(id)s::text")
 _OF_TODOS = Statement(
     f"SELECT {_RECORD} FROM {{schema}}.runs r WHERE todo_id = ANY(%(ids)s::text[])"
 )
@@ -193,7 +193,7 @@ _QUIET_SINCE = after("-%(quiet)s::float8")
 # A step that has been claimed is the sweeper's and the relay's to recover. Between steps, only the
 # broker holds the run.
 _STALLED = Statement(f"""
-    {_WITH_TODO}, LATERAL (
+    {WITH_TODO}, LATERAL (
         SELECT greatest(r.sent_at, max(o.updated_at)) AS moved_at,
             bool_or(o.state IN ('pending', 'running')) AS is_busy
         FROM {{schema}}.operations o WHERE {OWN_OPERATIONS}
@@ -211,7 +211,7 @@ _STALLED = Statement(f"""
 _CLOCK = Statement(f"SELECT {NOW}")
 
 
-def _with_todo(row: Row) -> tuple[RunRecord, TodoRecord]:
+def with_todo(row: Row) -> tuple[RunRecord, TodoRecord]:
     width = len(RunRecord._fields)
     return RunRecord(*row[:width]), TodoRecord(*row[width:])
 
@@ -254,7 +254,7 @@ def turned_away(executor: Executor) -> list[Idle]:
 
 def read(executor: Executor, run_id: str) -> tuple[RunRecord, TodoRecord] | None:
     rows = executor.run(_READ, id=run_id)
-    return _with_todo(rows[0]) if rows else None
+    return with_todo(rows[0]) if rows else None
 
 
 def of_todos(executor: Executor, ids: list[str]) -> list[RunRecord]:
@@ -292,7 +292,7 @@ def stalled(
         overdue=overdue,
         limit=limit,
     )
-    return [_with_todo(row) for row in rows]
+    return [with_todo(row) for row in rows]
 
 
 def clock(executor: Executor) -> datetime:

@@ -1,7 +1,7 @@
 """Reads from Postgres what a run's steps have done. No Celery message has a say in it."""
 
-from ...models import evidence, reviews
-from ...models.evidence import StepOperation
+from ...models import reviews
+from ...models.evidence import StepOperation, WholeRun
 from ...models.runs import RunRecord
 from ...models.statement import Executor
 from ...models.states import State
@@ -12,14 +12,9 @@ from .storage import evidence_of
 from .wording import count
 
 
-def gather(executor: Executor, todo: TodoRecord, run: RunRecord) -> Dossier:
-    # Evidence is written before its receipt, so it is read after.
-    operations = {
-        operation.step: operation
-        for operation in evidence.operations_of(executor, run.id)
-        if operation.round == run.round
-    }
-    rows = evidence.of_runs(executor, [run.id])
+def gather(executor: Executor, whole: WholeRun) -> Dossier:
+    run, todo, rows = whole.run, whole.todo, whole.evidence
+    operations = {each.step: each for each in whole.operations if each.round == run.round}
     history = [evidence_of(todo, row) for row in rows]
     found = {
         (row.step, row.attempt): each

@@ -63,12 +63,10 @@ class Inspection:
 
     def steps(self, run_id: str) -> list[StepView]:
         """The steps that have begun, in order, and then those that the run is known to owe."""
-        found = runs.read(self._database, run_id)
+        found = evidence.whole_run(self._database, run_id)
         if found is None:
             return []
-        run, todo = found
-        operations = evidence.operations_of(self._database, run_id)
-        rows = evidence.of_runs(self._database, [run_id])
+        run, todo, operations, rows = found
         recorded = {(row.round, row.step, row.attempt): row for row in rows}
         [verdict] = (each.verdict for each in self.summary(todo.key).runs if each.id == run_id)
 

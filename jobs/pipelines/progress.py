@@ -1,9 +1,9 @@
 """Moves a run on once a step has ended, by what Postgres says of it. Safe to repeat."""
 
-from ...models import operations, runs
+from ...models import evidence, operations
 from ...models.database import Database
-from ...models.runs import RunRecord, Stage
-from ...models.todos import TodoRecord
+from ...models.evidence import WholeRun
+from ...models.runs import Stage
 from . import dossiers
 from .conclusion import Conclusion
 from .dispatch import Dispatch, StepCall
@@ -32,23 +32,21 @@ class Progress:
     def after(self, pipeline: Pipeline, call: StepCall, *, succeeded: bool) -> None:
         role = Role.of(call.step)
         lost_validator = role is Role.VALIDATOR and not succeeded
-        found = (
-            runs.read(self._database, call.run_id)
-            if role in _ENDS_A_STAGE or lost_validator
-            else None
-        )
-        if found is None or found[0].ended_at is not None or found[0].round != call.round:
+        if role not in _ENDS_A_STAGE and not lost_validator:
             return
-        run, todo = found
+        whole = evidence.whole_run(self._database, call.run_id)
+        if whole is None or whole.run.ended_at is not None or whole.run.round != call.round:
+            return
+        run, todo = whole.run, whole.todo
         if lost_validator:
             reason = f"The validator did not finish: see the operation {call.key}."
             verdict = Verdict(passed=False, reasons=[reason])
             self._conclusion.record(pipeline, todo, run, verdict, may_retry=False)
         elif run.stage == _ENDS_A_STAGE[role]:
-            self._next_stage(pipeline, todo, run)
+            self._next_stage(pipeline, whole)
 
-    def _next_stage(self, pipeline: Pipeline, todo: TodoRecord, run: RunRecord) -> None:
-        dossier = dossiers.gather(self._database, todo, run)
+    def _next_stage(self, pipeline: Pipeline, whole: WholeRun) -> None:
+        run, todo, dossier = whole.run, whole.todo, dossiers.gather(self._database, whole)
         if objections(dossier, Role.PREPARE, Role.PLANNER):
             to = run._replace(stage=Stage.VALIDATE.value)
         elif run.stage == Stage.PLAN:

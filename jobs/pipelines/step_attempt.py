@@ -9,7 +9,7 @@ from typing import Any
 
 from ...models import evidence, runs
 from ...models.database import Database
-from ...models.evidence import NewEvidence
+from ...models.evidence import NewEvidence, WholeRun
 from ...models.runs import RunRecord
 from ...models.todos import TodoRecord
 from ..errors import NotApplied, Unavailable
@@ -47,15 +47,15 @@ class StepAttempt:
     def run(self) -> dict[str, Any]:
         """The step's receipt. It tells a person how the step went; no later step reads it."""
         call = self._call
-        found = persistently(partial(runs.read, self._database, call.run_id), call.key)
-        if found is None or not self._is_owed(*found):
+        found = persistently(self._read, call.key)
+        if found is None or not self._is_owed(found.run, found.todo):
             # After an attempt that may have had its effect, a receipt would claim too much.
             if self._has_effect and self._attempt > 1:
                 raise NotApplied("its run has ended", retry=False)
             return {"skipped": "its run has ended"}
-        run, todo = found
+        todo = found.todo
         try:
-            findings = self._perform(run, todo)
+            findings = self._perform(found)
         except CannotStart as error:
             is_untouched = self._attempt == 1 or self._role is Role.PREPARE
             findings = Findings(problem=f"could not start: {error}", never_began=is_untouched)
@@ -74,6 +74,13 @@ class StepAttempt:
         self._record(todo, findings)
         return {"todo": todo.key, "step": call.step, "ok": findings.succeeded}
 
+    def _read(self) -> WholeRun | None:
+        """Only the verifier needs to know what the other steps did."""
+        if self._role is Role.VERIFIER:
+            return evidence.whole_run(self._database, self._call.run_id)
+        found = runs.read(self._database, self._call.run_id)
+        return found and WholeRun(*found)
+
     def _is_owed(self, run: RunRecord, todo: TodoRecord) -> bool:
         call = self._call
         return (
@@ -82,8 +89,8 @@ class StepAttempt:
             and (self._role is Role.PREPARE or call.step in run.steps)
         )
 
-    def _perform(self, run: RunRecord, todo: TodoRecord) -> Findings | None:
-        runner, order = self._pipeline.runner, self._order(run, todo)
+    def _perform(self, whole: WholeRun) -> Findings | None:
+        runner, order = self._pipeline.runner, self._order(whole.run, whole.todo)
         if self._role is Role.PREPARE:
             return runner.prepare(order)
         if self._role is Role.PLANNER:
@@ -97,7 +104,7 @@ class StepAttempt:
             return runner.work(order, self._call.step)
         if self._role is Role.BASELINE:
             return runner.baseline(order)
-        dossier = persistently(partial(dossiers.gather, self._database, todo, run), self._call.key)
+        dossier = persistently(partial(dossiers.gather, self._database, whole), self._call.key)
         if objections(dossier, Role.WORKER, Role.BASELINE):
             return None
         return runner.verify(order, dossier.evidence(Role.WORKER))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...models import runs
+from ...models import evidence
 from ...models.database import Database
 from ...models.runs import RunRecord, Stage
 from ...models.todos import TodoRecord
@@ -34,11 +34,11 @@ class Validation:
 
     def _validate(self, pipeline: Pipeline, call: StepCall) -> dict[str, Any]:
         """Safe to repeat: a run takes one verdict."""
-        found = runs.read(self._database, call.run_id)
-        if found is None or not _awaits_verdict(*found, call):
+        whole = evidence.whole_run(self._database, call.run_id)
+        if whole is None or not _awaits_verdict(whole.run, whole.todo, call):
             return {"skipped": "its run has ended"}
-        run, todo = found
-        dossier = dossiers.gather(self._database, todo, run)
+        run, todo = whole.run, whole.todo
+        dossier = dossiers.gather(self._database, whole)
         if (reason := _why_approved_work_never_began(run, dossier)) and self._plans.reopen(
             todo, run, reason
         ):

@@ -32,8 +32,8 @@ def prune(
 ) -> None:
     """Erase old arguments, results, errors, events and logs.
 
-    Each key stays used, and unfinished work is left alone. It works in small batches, beside live
-    traffic, and may be stopped at any time.
+    Each key stays used, and unfinished work is left alone. So are todos, with their evidence and
+    verdicts. It works in small batches, beside live traffic, and may be stopped at any time.
 
     \b
     onceproof -A shop prune --older-than 30d --dry-run

@@ -10,6 +10,7 @@ from typing import Any
 from kombu.transport import redis, virtual
 
 from .envelope import is_from_outbox
+from .names import BATCH_TASK
 
 
 def keep_ours_in_memory(qos: Any) -> None:
@@ -19,7 +20,8 @@ def keep_ours_in_memory(qos: Any) -> None:
     append, ack, reject, restore = qos.append, qos.ack, qos.reject, qos.restore_by_tag
 
     def append_in_memory(message: Any, tag: str) -> None:
-        if is_from_outbox(message.headers or {}):
+        headers = message.headers or {}
+        if is_from_outbox(headers) or headers.get("task") == BATCH_TASK:
             uncopied[tag] = message
             virtual.QoS.append(qos, message, tag)
         else:

@@ -73,3 +73,17 @@ def test_a_warm_shutdown_gives_back_prefetched_messages_that_redis_kept_no_copy_
         == 3 - len(shop.ledger.counts("charge:").keys() - {"charge:first"})
         > 0
     )
+
+
+def test_a_batch_that_redis_kept_no_copy_of_outlives_its_worker(sandbox):
+    shop = sandbox.load("apps.shop")
+    worker = sandbox.worker("apps.shop", pool="prefork", concurrency=1)
+    with shop.ledger.hold("before charge:first") as gate:
+        shop.once.enqueue(shop.charge.s("first"))
+        gate.wait_for_arrival()
+        made = shop.once.enqueue_many([shop.bulk.s(order) for order in range(3)])
+        worker.wait_for_log("onceproof.batch[")
+        assert sandbox.redis.hlen("unacked") == 0
+        worker.kill()
+    sandbox.worker("apps.shop")
+    assert [shop.once.operations.wait(one.key, 60).attempt for one in made] == [1, 1, 1]

@@ -78,8 +78,9 @@ def test_a_warm_shutdown_gives_back_prefetched_messages_that_redis_kept_no_copy_
 def test_a_batch_that_redis_kept_no_copy_of_outlives_its_worker(sandbox):
     shop = sandbox.load("apps.shop")
     worker = sandbox.worker("apps.shop", pool="prefork", concurrency=1)
-    with shop.ledger.hold("before charge:first") as gate:
-        shop.once.enqueue(shop.charge.s("first"))
+    shop.charge.delay("first").get(60)  # Kombu still copies the first message of a connection
+    with shop.ledger.hold("before charge:0") as gate:
+        shop.once.enqueue(shop.charge.s(0))
         gate.wait_for_arrival()
         made = shop.once.enqueue_many([shop.bulk.s(order) for order in range(3)])
         worker.wait_for_log("onceproof.batch[")

@@ -20,7 +20,7 @@ from sqlalchemy import BigInteger, Column, DateTime, Index, Integer, Table, Text
 from .metadata import metadata
 from .operations import CONCLUDED, Record
 from .payload import Payload
-from .statement import NEED_NOT_BE_DURABLE, NOW, WAKE_RELAYS, Executor, Statement, after
+from .statement import NEED_NOT_BE_DURABLE, NOW, WAKE_RELAYS, Executor, Statement, after, opaque
 
 outbox = Table(
     "outbox",
@@ -133,7 +133,7 @@ _CLEAR = Statement(f"""
             SELECT id FROM {{schema}}.outbox
             WHERE key = answered ->> 0 AND task_id = answered ->> 1
         )
-        FROM jsonb_array_elements(%(answered)s::text::jsonb) answered
+        FROM jsonb_array_elements({opaque("answered", "text")}::jsonb) answered
     )) AND {NEED_NOT_BE_DURABLE}
 """)
 
@@ -155,7 +155,7 @@ _WAKE_LANES = Statement(f"""
         SELECT (
             SELECT id FROM {{schema}}.outbox WHERE key = next.key AND task_id = next.task_id
         )
-        FROM unnest(%(lanes)s::text[]) AS lanes(name), LATERAL (
+        FROM unnest({opaque("lanes", "text[]")}) AS lanes(name), LATERAL (
             SELECT coalesce((policy::jsonb ->> 'concurrency_limit')::int, 1) - (
                 SELECT count(*) FROM {{schema}}.operations
                 WHERE lane = lanes.name AND slot IS NOT NULL

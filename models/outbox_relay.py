@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .operations import CONCLUDED
 from .outbox import WAITING_IN_LANE, Message, Outgoing
 from .payload import Payload
-from .statement import NEED_NOT_BE_DURABLE, NOW, WAKE_RELAYS, Executor, Statement, after
+from .statement import NEED_NOT_BE_DURABLE, NOW, WAKE_RELAYS, Executor, Statement, after, opaque
 
 
 def _update(assignments: str, chosen: str) -> str:
@@ -19,9 +19,10 @@ def _update(assignments: str, chosen: str) -> str:
 
 
 _OLDEST_FIRST = "ORDER BY m.state, m.since, m.id LIMIT %(limit)s::int"
+_IDS = opaque("ids", "bigint[]")
 # A worker may have redirected the row since the relay took it.
-_STILL_OURS = """
-    WHERE id = ANY(%(ids)s::bigint[]) AND state IS NOT DISTINCT FROM 'taken'
+_STILL_OURS = f"""
+    WHERE id = ANY({_IDS}) AND state IS NOT DISTINCT FROM 'taken'
         AND since IS NOT DISTINCT FROM %(taken_at)s::timestamptz
 """
 _OF_FIRST_CALLERS = "AND ((key, task_id) IN (SELECT key, task_id FROM behind)) IS TRUE"
@@ -46,7 +47,7 @@ _MARK_REFUSED = Statement(
         _STILL_OURS,
     )
 )
-_DELETE = Statement("DELETE FROM {schema}.outbox WHERE id = ANY(%(ids)s::bigint[])")
+_DELETE = Statement(f"DELETE FROM {{schema}}.outbox WHERE id = ANY({_IDS})")
 
 _NEXT_DUE = Statement(f"""
     SELECT extract(epoch FROM since - {NOW})::float8 FROM {{schema}}.outbox m
@@ -106,11 +107,11 @@ _UNPARK = Statement(
 _PARK_BEHIND_OTHERS = Statement(f"""
     WITH fresh AS MATERIALIZED (
         SELECT key, task_id, lane, id FROM {{schema}}.operations
-        WHERE key = ANY(%(keys)s::text[]) AND revision = 1 AND policy IS NULL
+        WHERE key = ANY({opaque("keys", "text[]")}) AND revision = 1 AND policy IS NULL
         FOR UPDATE SKIP LOCKED
     ), last_to_go AS MATERIALIZED (
         SELECT name, (
-            SELECT id {WAITING_IN_LANE} OFFSET %(lane_limit)s::int - 1 LIMIT 1
+            SELECT id {WAITING_IN_LANE} OFFSET {opaque("lane_limit", "int")} - 1 LIMIT 1
         ) FROM (SELECT DISTINCT lane FROM fresh) lanes(name)
     ), behind AS (
         SELECT fresh.* FROM fresh JOIN last_to_go ON name = lane AND last_to_go.id < fresh.id

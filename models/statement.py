@@ -52,3 +52,8 @@ NEED_NOT_BE_DURABLE = "set_config('synchronous_commit', 'off', true) IS NOT NULL
 
 def after(seconds: str) -> str:
     return f"{NOW} + make_interval(secs => {seconds})"
+
+
+def opaque(name: str, type_: str) -> str:
+    """A parameter that the planner cannot look into. Else it plans anew for each short list."""
+    return f"(SELECT %({name})s::{type_})::{type_}"

@@ -130,6 +130,7 @@ class TodoPage(Page):
         reviews = runtime.overview.review_history(todo.key)
         return {
             "todo": todo,
+            "holdup": inspection.holdup(todo.key),
             "is_moving": todo.state is TodoState.RUNNING and not number,
             "run": runs[-1] if runs else None,
             "steps": steps,

@@ -205,6 +205,15 @@ def test_run_is_drawn_with_its_evidence_diff_and_verdict(shop, browser):
     assert "fix:add" in browser.text()
 
 
+def test_todo_says_that_no_worker_has_its_pipeline(shop, flower, monkeypatch):
+    # As in a web process, which has no pipelines to check the name against.
+    monkeypatch.setattr(shop.once.todos, "_known", lambda name: name)
+    shop.once.todos.add("Export", pipeline="exprot", key="mistyped")
+    eventually(lambda: "did you mean" in words(flower.get("/todo", key="mistyped")), "the cause")
+    shop.once.todos.cancel("mistyped")
+    assert "did you mean" not in words(flower.get("/todo", key="mistyped"))
+
+
 @in_browser
 def test_failed_todo_needs_a_person_until_its_follow_up_is_dealt_with(shop, browser):
     todo = finish(shop.once, "export:short", "export", params={"rows": 9})

@@ -34,7 +34,7 @@ _TOKENS = (
     r"eyJ[\w-]{8,512}+\.eyJ[\w-]{8,8192}+\.[\w-]*",
 )
 _KEY_START = r"-----BEGIN [A-Z ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
-_KEY_BODY = rf"(?:[^-]|-(?!----)){{1,{LONGEST_SECRET}}}+"
+_KEY_BODY = rf"(?>(?:[^-]|-(?!----)){{1,{LONGEST_SECRET}}})"
 
 # Group 1 of each pattern is context, which stays. The rest of the match goes.
 _SHAPES = tuple(

@@ -44,6 +44,7 @@ operations = Table(
     Column("overruled", Boolean, nullable=False),
     Column("has_waiters", Boolean, nullable=False),
     Column("lane", _Name),
+    Column("lane_limit", Integer),  # its task's concurrency_limit when it was last parked
     Column("slot", Integer),
     Column("due_at", _Time),
     Column("alive_until", _Time),

@@ -148,27 +148,34 @@ WAITING_IN_LANE = f"""
     WHERE lane = lanes.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
     ORDER BY lane, id
 """
-# As many are woken as there are free slots. The policy of the lane's head tells its limit.
+_LIMIT = "greatest(lane_limit, %(at_least)s::int)"
+# Wakes those for which there is room, going by their own limits. Woken with none, a message would
+# be parked and woken without end. Whoever has locked a row is about to move it.
 _WAKE_LANES = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = 'due', since = {NOW}
-    WHERE state IS NOT DISTINCT FROM 'parked' AND id = ANY(ARRAY(
+    UPDATE {{schema}}.outbox SET state = 'due', since = {NOW} WHERE id = ANY(ARRAY(
         SELECT (
-            SELECT id FROM {{schema}}.outbox WHERE key = next.key AND task_id = next.task_id
+            SELECT id FROM {{schema}}.outbox
+            WHERE key = next.key AND task_id = next.task_id AND state IS NOT DISTINCT FROM 'parked'
+            FOR UPDATE SKIP LOCKED
         )
         FROM unnest({opaque("lanes", "text[]")}) AS lanes(name), LATERAL (
-            SELECT coalesce((policy::jsonb ->> 'concurrency_limit')::int, 1) - (
-                SELECT count(*) FROM {{schema}}.operations
-                WHERE lane = lanes.name AND slot IS NOT NULL
-            ) AS free
-            {WAITING_IN_LANE} LIMIT 1
-        ) head, LATERAL (SELECT key, task_id {WAITING_IN_LANE} LIMIT greatest(head.free, 0)) next
+            SELECT count(*) FROM {{schema}}.operations WHERE lane = lanes.name AND slot IS NOT NULL
+        ) taken(slots), LATERAL (
+            SELECT {_LIMIT} {WAITING_IN_LANE} LIMIT 1
+        ) head(most), LATERAL (
+            SELECT *, row_number() OVER (ORDER BY id) AS place FROM (
+                SELECT id, key, task_id, {_LIMIT} AS most
+                {WAITING_IN_LANE} LIMIT greatest(head.most - slots, 0)
+            ) first
+        ) next
+        WHERE slots + place <= next.most
     ))
     RETURNING {WAKE_RELAYS}::text
 """)
 
 _WAIT_IN_LANE = Statement(f"""
     WITH waiting AS (
-        UPDATE {{schema}}.operations SET policy = coalesce(policy, %(policy)s::text)
+        UPDATE {{schema}}.operations SET lane_limit = %(lane_limit)s::int
         WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING task_id
     )
     UPDATE {{schema}}.outbox SET state = 'parked', since = {NOW}
@@ -204,9 +211,11 @@ def park_duplicate(executor: Executor, key: str, message: Message) -> bool:
     return bool(executor.run(_PARK_DUPLICATE, key=key, **message.fields()))
 
 
-def wait_in_lane(executor: Executor, seen: Record, policy: str) -> bool:
-    """False if the operation has changed since it was seen. The policy tells the lane's limit."""
-    return bool(executor.run(_WAIT_IN_LANE, key=seen.key, revision=seen.revision, policy=policy))
+def wait_in_lane(executor: Executor, seen: Record, lane_limit: int) -> bool:
+    """False if the operation has changed since it was seen."""
+    return bool(
+        executor.run(_WAIT_IN_LANE, key=seen.key, revision=seen.revision, lane_limit=lane_limit)
+    )
 
 
 def postpone(executor: Executor, seen: Record, delay: float) -> None:
@@ -236,8 +245,9 @@ def wake_duplicates(executor: Executor, keys: list[str]) -> None:
     executor.run(_WAKE_DUPLICATES, keys=keys)
 
 
-def wake_lanes(executor: Executor, lanes: list[str]) -> None:
-    executor.run(_WAKE_LANES, lanes=lanes)
+def wake_lanes(executor: Executor, lanes: list[str], at_least: int = 1) -> None:
+    """`at_least` is the limit in the code that runs now, which a deploy may have raised."""
+    executor.run(_WAKE_LANES, lanes=lanes, at_least=at_least)
 
 
 def is_owed(executor: Executor, key: str, task_id: str) -> bool:

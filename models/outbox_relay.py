@@ -103,11 +103,11 @@ _UNPARK = Statement(
     + f"RETURNING {WAKE_RELAYS}::text"
 )
 
-# One with a policy has waited or run before, and is due because its turn has come.
+# One that has waited or run before is due because its turn has come.
 _PARK_BEHIND_OTHERS = Statement(f"""
     WITH fresh AS MATERIALIZED (
         SELECT key, task_id, lane, id FROM {{schema}}.operations
-        WHERE key = ANY({opaque("keys", "text[]")}) AND revision = 1 AND policy IS NULL
+        WHERE key = ANY({opaque("keys", "text[]")}) AND revision = 1 AND lane_limit IS NULL
         FOR UPDATE SKIP LOCKED
     ), last_to_go AS MATERIALIZED (
         SELECT name, (
@@ -116,7 +116,7 @@ _PARK_BEHIND_OTHERS = Statement(f"""
     ), behind AS (
         SELECT fresh.* FROM fresh JOIN last_to_go ON name = lane AND last_to_go.id < fresh.id
     ), waiting AS (
-        UPDATE {{schema}}.operations SET policy = %(policy)s::text
+        UPDATE {{schema}}.operations SET lane_limit = %(lane_limit)s::int
         WHERE key = ANY(ARRAY(SELECT key FROM behind))
     ), parked AS (
         {_update(f"state = 'parked', since = {NOW}", _STILL_OURS + _OF_FIRST_CALLERS)}
@@ -173,7 +173,7 @@ def mark_refused(executor: Executor, batch: Batch, id_: int, error: str, longest
 
 
 def park_behind_others(
-    executor: Executor, batch: Batch, rows: list[Outgoing], policy: str, lane_limit: int
+    executor: Executor, batch: Batch, rows: list[Outgoing], lane_limit: int
 ) -> tuple[list[int], list[str]]:
     """Parks those with a lane's worth of others before them. Returns their ids, and those lanes."""
     [(ids, lanes)] = executor.run(
@@ -181,7 +181,6 @@ def park_behind_others(
         ids=[row.id for row in rows],
         keys=[row.key for row in rows],
         taken_at=batch.taken_at,
-        policy=policy,
         lane_limit=lane_limit,
     )
     return ids, lanes

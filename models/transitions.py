@@ -347,9 +347,9 @@ _RECEIPTS = Statement(f"""
             result_type = (SELECT results FROM given) -> key ->> 0,
             result = (SELECT results FROM given) -> key ->> 1
         WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(results) FROM given)) AND {_FENCE}
-        RETURNING key, task, state, attempt, has_waiters
+        RETURNING key, task, state, attempt, has_waiters, lane
     ), {_log("ended")}
-    SELECT key, has_waiters FROM ended
+    SELECT key, has_waiters, lane FROM ended
 """)
 
 _MOVE = Statement(f"""
@@ -435,9 +435,10 @@ def write_receipt(
 
 def write_receipts(
     executor: Executor, token: str, results: Mapping[str, Payload]
-) -> dict[str, bool]:
-    """For each key whose claim was still held, whether duplicates wait."""
-    return dict(executor.run(_RECEIPTS, token=token, results=json.dumps(results)))
+) -> dict[str, tuple[bool, str | None]]:
+    """What `write_receipt` returns, for each key whose claim was still held."""
+    rows = executor.run(_RECEIPTS, token=token, results=json.dumps(results))
+    return {key: (has_waiters, lane) for key, has_waiters, lane in rows}
 
 
 def move(

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from celery import signals, uuid
+from celery import signals, states, uuid
 from celery.app.task import Context
 from celery.exceptions import Ignore, Reject, Retry, TaskPredicate
 from kombu.exceptions import OperationalError
@@ -157,6 +157,8 @@ class Calls:
             return answer.value
         if answer.verb is Verb.REVOKE:
             _store_revoked(call)
+        elif answer.gives_way and task.track_started:
+            _store_again(call, answer)
         answer.error = as_celery_error(answer)
         raise answer.error
 
@@ -230,6 +232,14 @@ def as_celery_error(answer: Answer) -> Any:
     if isinstance(answer.error, TaskPredicate):  # Celery would obey it, and store no outcome
         return OperationFailed(f"The task raised {describe(answer.error)}.")
     return answer.error
+
+
+def _store_again(call: Call, answer: Answer) -> None:
+    """Celery has just written STARTED, perhaps over the outcome that the other copy stored."""
+    task, request = call.task, call.request
+    if not (task.ignore_result if request.ignore_result is None else request.ignore_result):
+        state = states.FAILURE if answer.error else states.SUCCESS
+        task.backend.store_result(request.id, answer.error or answer.value, state, request=request)
 
 
 def _store_revoked(call: Call) -> None:

@@ -1,5 +1,6 @@
 """What is installed is all of the source, and nothing else."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -48,3 +49,10 @@ def test_every_dependency_is_pinned_to_a_version_that_it_allows():
         version = versions.get(canonicalize_name(wanted.name))
         assert version, f"{wanted.name} has no pin: run ./dev pin"
         assert version in wanted.specifier, f"{wanted} is pinned to {version}: run ./dev pin"
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Python 3.11.2, which Debian 12 has, matches those wrongly. An atomic group works."""
+    possessive = re.compile(r"\)(?:[*+?]|\{+[\w,{}]*\})\+")
+    sources = [path for path in source_files() if path.suffix == ".py"]
+    assert [path for path in sources if possessive.search(path.read_text())] == []

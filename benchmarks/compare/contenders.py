@@ -38,11 +38,15 @@ WITH_RESULTS = ONCEPROOF.but("Onceproof, results stored", results=True)
 BATCHED = ONCEPROOF.but("Onceproof, batch=50", 3, 5, options={"effect": "idempotent", "batch": 50})
 
 CANDIDATES = [
-    *(BARE.but(workers=workers) for workers in (2, 3, 4)),
+    *(BARE.but(workers=workers) for workers in (2, 3, 4, 6)),
     *(ONCEPROOF.but(workers=workers) for workers in (2, 3, 4, 6)),
     *(ONCEPROOF.but(workers=2, pool="threads", slots=slots) for slots in (4, 8)),
     ONCEPROOF.but(workers=1, pool="prefork", slots=4),
     *(BATCHED.but(workers=workers) for workers in (2, 3, 4)),
-    *(PROCRASTINATE.but(workers=w, slots=s) for w, s in ((2, 2), (2, 4), (2, 8), (2, 16), (3, 4))),
-    *(DBOS.but(workers=w, slots=s) for w, s in ((2, 16), (2, 64), (2, 256), (3, 64))),
+    *(
+        PROCRASTINATE.but(workers=w, slots=s)
+        for w, s in ((2, 2), (2, 4), (2, 8), (2, 16), (3, 4), (4, 2), (4, 8), (6, 2))
+    ),
+    *(DBOS.but(workers=w, slots=s) for w, s in ((2, 16), (2, 64), (2, 256), (3, 64), (4, 32))),
+    *(DBOS_STEP.but(workers=w, slots=s) for w, s in ((2, 16), (2, 64), (2, 256), (4, 32))),
 ]

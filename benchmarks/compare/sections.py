@@ -98,7 +98,7 @@ def pipelines(postgres, figures, options):
 
 def lanes(postgres, figures, options):
     """Draining under concurrency keys, and the wait behind the backlog of a busy one."""
-    contenders = [ONCEPROOF.but(f"keys: {count:,}", lanes=count) for count in (1, 10, 1000)]
+    contenders = [ONCEPROOF.but(f"keys: {count:,}", lanes=count) for count in (1, 10, 100)]
     with side_by_side(postgres, contenders) as stages:
         for who, drained in _drains(stages, options.rounds, options.jobs // 3):
             figures.add("Drain with concurrency_key, jobs/s", who.label, drained.rate)
@@ -118,6 +118,9 @@ def scale(postgres, figures, options):
     )
     with side_by_side(postgres, contenders) as stages:
         stages[0].drive("store_finished", 1_000_000)
+        for stage in stages:
+            stage.sql("VACUUM ANALYZE")
+        stages[0].administer("CHECKPOINT")
         for who, drained in _drains(stages, options.rounds, options.jobs):
             figures.add(SCALE, who.label, drained.rate)
 

@@ -118,7 +118,7 @@ class Attempts:
                 lambda: self._write_receipt(self.database, claim, returned), claim.key
             )
             if written:
-                self.wake(claim.key, *written)
+                self.wake(claim, *written)
                 return returned
         return persistently(lambda: self._succeed_slowly(claim, returned), claim.key)
 
@@ -136,7 +136,7 @@ class Attempts:
         outcomes: dict[str, Returned | Ended] = {}
         for key, returned in returns.items():
             if key in awaited:
-                self.wake(key, awaited[key], None)
+                self.wake(claims[key], *awaited[key])
             outcomes[key] = returned if key in awaited else self.succeed(claims[key], returned)
             self.reached("recorded", key)
         return outcomes
@@ -162,13 +162,13 @@ class Attempts:
             end()
         raise failure.error
 
-    def wake(self, key: str, has_waiters: bool, lane: str | None) -> None:
+    def wake(self, claim: Claim, has_waiters: bool, lane: str | None) -> None:
         if has_waiters or lane is not None:
             with suppress(Unavailable):  # the relay finds them a little later
                 if has_waiters:
-                    outbox.wake_duplicates(self.database, [key])
+                    outbox.wake_duplicates(self.database, [claim.key])
                 if lane is not None:
-                    outbox.wake_lanes(self.database, [lane])
+                    outbox.wake_lanes(self.database, [lane], claim.policy.concurrency_limit)
 
     def _end(self, record: Record, failure: Failure) -> Record | None:
         if record.parent is None:
@@ -200,7 +200,7 @@ class Attempts:
         finally:
             is_intact = transaction.close()
         if written:
-            self.wake(claim.key, *written)
+            self.wake(claim, *written)
             return returned
         if isinstance(outcome, Returned):  # fenced out, and rolled back
             outcome = endings.lost("it had been given up")
@@ -212,7 +212,7 @@ class Attempts:
         ended = self.fail(claim, outcome)
         record = ended.record
         if record and record.state is State.SUCCEEDED and record.claim == claim.token:
-            self.wake(claim.key, record.has_waiters, record.lane)
+            self.wake(claim, record.has_waiters, record.lane)
             return returned if isinstance(returned, Returned) else Ended(record)
         return ended
 
@@ -235,7 +235,7 @@ class Attempts:
                 self._report_late_result(claim, returned)
                 return Ended(record, is_ours=False)
             if record.state not in _CAN_STILL_SUCCEED:
-                self.wake(claim.key, record.has_waiters, record.lane)
+                self.wake(claim, record.has_waiters, record.lane)
                 is_our_receipt = record.result == returned.receipt.text
                 return returned if is_our_receipt else Ended(record, is_ours=False)
             is_late = record.state is not State.RUNNING

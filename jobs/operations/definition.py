@@ -43,6 +43,8 @@ class Definition:
         self._ignored = self._ignored_names(options)
         self._key = self._key_maker(options, "key")
         self._lane = self._key_maker(options, "concurrency_key")
+        if self._lane:  # in one message, they would run in a row and hold up other keys
+            self.batch = 1
         reconcile = options.function("reconcile")
         self._reconcile = reconcile and self._caller(reconcile, "reconcile")
 
@@ -51,9 +53,13 @@ class Definition:
         return self._key is not None
 
     @property
+    def has_lane(self) -> bool:
+        return self._lane is not None
+
+    @property
     def is_gated(self) -> bool:
         """Whether something besides its key decides when an operation may start."""
-        return self.policy.review or self._lane is not None
+        return self.policy.review or self.has_lane
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Every parameter's value, defaults included."""

@@ -53,6 +53,7 @@ class Answer:
     error: BaseException | None = None
     is_replay: bool = False
     was_given: bool = False  # an earlier copy of this message has sent what follows it
+    gives_way: bool = False  # to another copy, which is giving this `value` or `error` right now
     record: Record | None = None  # not read after a plain success
     in_outbox: bool = False  # its message must be cleared once Celery has acted on the answer
     let_go: Callable[[], None] | None = None  # gives up a lease that was kept until then

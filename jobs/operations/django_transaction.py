@@ -20,7 +20,7 @@ from .transaction import BodyTransaction, SessionTransaction, end_session, new_s
 logger = logging.getLogger("onceproof")
 
 _HARMLESS = re.compile(
-    r"(\s|\(|/\*.*?\*/|--[^\n]*\n)*+"
+    r"(?>(\s|\(|/\*.*?\*/|--[^\n]*\n)*)"
     r"(SELECT|SHOW|SET|BEGIN|SAVEPOINT|RELEASE|ROLLBACK|PRAGMA"
     r"|WITH(?!.*\b(INSERT|UPDATE|DELETE|MERGE)\b))\b",
     re.IGNORECASE | re.DOTALL,

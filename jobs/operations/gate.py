@@ -149,7 +149,8 @@ class Gate:
 
     def _replay(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:
         if self._waits_for_its_copy(delivery, record, hold):
-            return Answer(Verb.PARK)
+            outcome = self.answer(delivery, record)
+            return Answer(Verb.PARK, outcome.value, outcome.error, record=record, gives_way=True)
         answer = self.answer(delivery, record)
         if not (delivery.is_recorded and record.task_id == delivery.task_id):
             answer.is_replay = True
@@ -206,19 +207,20 @@ class Gate:
             if reviewed.open_review(self._database, record, arguments, policy.review_timeout):
                 return None
             return self._wait_for_review_slot(record)
+        limit = policy.concurrency_limit
         claimed = transitions.claim(
             self._database,
             record,
             claimant,
             needs_approval=policy.review,
-            lane_limit=policy.concurrency_limit,
+            lane_limit=limit,
             out_of_turn=delivery.mode is not Mode.WORKER,
         )
         if claimed:
-            if claimed.lane is not None and policy.concurrency_limit > 1:
-                outbox.wake_lanes(self._database, [claimed.lane])
+            if claimed.lane is not None and limit > 1:
+                outbox.wake_lanes(self._database, [claimed.lane], limit)
             return self._claimed(delivery, claimed)
-        if record.lane is None or not outbox.wait_in_lane(self._database, record, policy.text):
+        if record.lane is None or not outbox.wait_in_lane(self._database, record, limit):
             return None
         # Whoever held the lane may have left it just before this was parked.
         outbox.wake_lanes(self._database, [record.lane])

@@ -23,7 +23,7 @@ _MOST_AT_ONCE = 2_000
 class Hold:
     """The leases of one delivery. They are renewed and its claims get heartbeats."""
 
-    __slots__ = ("keys", "refusal", "since", "succeeded", "token")
+    __slots__ = ("has_ended", "keys", "refusal", "since", "succeeded", "token")
 
     def __init__(self, token: str) -> None:
         self.token = token
@@ -31,6 +31,7 @@ class Hold:
         self.succeeded: set[str] = set()
         self.refusal: Unavailable | None = None
         self.since = time.monotonic()
+        self.has_ended = False
 
 
 class Keeper:
@@ -71,6 +72,7 @@ class Keeper:
 
     def let_go(self, hold: Hold) -> None:
         self.stop_renewing(hold)
+        hold.has_ended = True
         # Nobody needs the lease of an operation that has succeeded, so those go in batches.
         later = hold.keys & hold.succeeded
         if urgent := hold.keys - later:
@@ -106,7 +108,7 @@ class Keeper:
             self._leases.hold([(key, hold.token) for hold in holds for key in hold.keys])
             self._renewed_at = time.monotonic()
             for hold in holds:
-                if hold.token not in self._holds:  # it ended meanwhile, and was written again
+                if hold.has_ended:  # meanwhile, so its leases may have been written again
                     self._to_release.extend((key, hold.token) for key in hold.keys)
         return self._work_off(self._to_release, self._release)
 

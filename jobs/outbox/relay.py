@@ -83,12 +83,11 @@ class Relay:
         for task in {row.message.task for row in batch.messages}:
             definition = self._definition_of(task)
             # A review is opened by a worker, and must not wait for its turn in the lane.
-            if definition is None or not definition.is_gated or definition.policy.review:
+            if definition is None or not definition.has_lane or definition.policy.review:
                 continue
-            policy = definition.policy
             rows = [row for row in batch.messages if row.message.task == task]
             ids, lanes = outbox_relay.park_behind_others(
-                self._database, batch, rows, policy.text, policy.concurrency_limit
+                self._database, batch, rows, definition.policy.concurrency_limit
             )
             parked.update(ids)
             if ids:  # those before them may have left just now

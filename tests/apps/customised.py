@@ -20,6 +20,16 @@ def hooked(name):
     return name
 
 
+class SlowFailureHook(Task):
+    def on_failure(self, exc, task_id, args, kwargs, einfo):
+        ledger.checkpoint("failure stored")
+
+
+@once.task(key="tracked:{name}", base=SlowFailureHook, track_started=True)
+def tracked(name):
+    raise NotApplied("the card was declined", retry=False)
+
+
 @once.task(key="fine:{name}")
 def fine(name):
     return name

@@ -132,6 +132,16 @@ def export(tenant, order):
     ledger.record(f"end {tenant}", order=order)
 
 
+@once.task(key="report:{order}", concurrency_key="tenant:{tenant}", max_retries=float("inf"))
+def report(tenant, order):
+    effect()
+
+
+@once.task(key="index:{order}", effect="idempotent", batch=10, concurrency_key="site:{site}")
+def index(site, order):
+    effect()
+
+
 @once.task
 def keyless(name):
     effect(name)

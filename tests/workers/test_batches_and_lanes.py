@@ -81,3 +81,8 @@ def test_a_limit_of_two_is_used_and_never_passed(shop, parked, send):
         parked(6, f"export:{send}%")
     eventually(lambda: shop.ledger.count(f"end {send}") == 8, "all to end")
     assert most_at_once(shop, send) == 2
+
+
+def test_a_lane_goes_on_with_retries_that_have_no_end(shop):
+    made = shop.once.enqueue_many([shop.report.s("endless", n) for n in range(3)])
+    assert shop.once.operations.wait(made[-1].key, PATIENCE).state == "succeeded"

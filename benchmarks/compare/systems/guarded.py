@@ -98,8 +98,6 @@ def store_finished(numbers):
             """,
             bounds,
         )
-        connection.execute("VACUUM ANALYZE")
-        connection.execute("CHECKPOINT")
 
 
 def _in_batches(signature, numbers):

@@ -12,7 +12,7 @@ from .git import Entry, Git
 _DEFINITION = re.compile(
     r"""\b(?:def|func|fn|fun|function|void|Task)\s+(?P<name>\w+)"""
     r"""|\b(?:it|test|specify|scenario)[.\w]{0,40}[\s(]{1,80}(?P<quote>['"`])"""
-    r"""(?P<title>(?:\\.|(?!(?P=quote)).){1,500}+)(?P=quote)"""
+    r"""(?P<title>(?>(?:\\.|(?!(?P=quote)).){1,500}))(?P=quote)"""
 )
 _CLOSERS = (")", "}", "]", "{", "end")
 _LONGEST_TEST = 5000

@@ -39,6 +39,7 @@ CREATE TABLE operations (
     overruled boolean NOT NULL DEFAULT false,
     has_waiters boolean NOT NULL DEFAULT false,
     lane text COLLATE "C",
+    lane_limit integer,
     slot integer,
     due_at timestamptz,
     alive_until timestamptz,

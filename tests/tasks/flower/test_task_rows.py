@@ -56,7 +56,7 @@ def test_later_delivery_replaces_all_but_a_success(subjects, state):
 @pytest.mark.parametrize("key", ["a'b", 'a"b', "a'\"\\b}", "é\u202e"])
 @pytest.mark.parametrize("shown", ["{}", "{'cents': 7}", "(hidden)", None])
 def test_any_key_is_read_back_from_the_row(key, shown):
-    headers = {"operation_key": key, "onceproof_recorded": "id"}
+    headers = {"id": "id", "operation_key": key, "onceproof_recorded": "id"}
     request = SimpleNamespace(id="id", kwargsrepr=shown, request_dict=headers)
     assert key_of(SimpleNamespace(kwargs=kwargs_with_key(request))) == key
 

@@ -10,10 +10,11 @@ from .statement import NEED_NOT_BE_DURABLE, NOW, WAKE_RELAYS, Executor, Statemen
 
 
 def _update(assignments: str, chosen: str) -> str:
+    """Going by `ctid` saves a second search. A row that changes meanwhile is skipped as well."""
     return f"""
         UPDATE {{schema}}.outbox SET {assignments}
-        WHERE id = ANY(ARRAY(
-            SELECT m.id FROM {{schema}}.outbox m {chosen} FOR UPDATE OF m SKIP LOCKED
+        WHERE ctid = ANY(ARRAY(
+            SELECT m.ctid FROM {{schema}}.outbox m {chosen} FOR UPDATE OF m SKIP LOCKED
         )) AND {NEED_NOT_BE_DURABLE}
     """
 

@@ -195,13 +195,13 @@ _CLAIM_FIRST = Statement(f"""
 
 _CLAIM_FIRST_OF_MANY = Statement(f"""
     WITH free AS (
-        SELECT key FROM {{schema}}.operations
+        SELECT ctid AS place FROM {{schema}}.operations
         WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(task_ids)s::text::jsonb)))
             AND task_id = (SELECT %(task_ids)s::text::jsonb) ->> key AND {_UNTOUCHED}
         FOR UPDATE SKIP LOCKED
     ), claimed AS (
         UPDATE {{schema}}.operations o SET {_CLAIM}
-        WHERE key = ANY(ARRAY(SELECT key FROM free))
+        WHERE ctid = ANY(ARRAY(SELECT place FROM free))
         RETURNING key, task, state, attempt
     ), {_log("claimed", _BY_WORKER)}
     SELECT key FROM claimed

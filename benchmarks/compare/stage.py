@@ -167,8 +167,13 @@ class Stage:
     def drain(self, jobs):
         """Of a backlog made while the workers were stopped, so the clock covers all their work."""
         before, started = self._all_cpu_seconds(), time.time()
+        each_before = [usage.cpu_seconds(worker.pid) for worker in self.workers]
         with self.turn():
             seconds = self.effects(jobs)[-1][1] - started
+        for worker, then in zip(self.workers, each_before, strict=True):
+            if jobs >= 1000 and usage.cpu_seconds(worker.pid) - then < seconds / 50:
+                print(f"A worker of {self.contender.label} was idle:", file=sys.stderr)
+                print(worker.last_words(), file=sys.stderr)
         spent = zip(before, self._all_cpu_seconds(), strict=True)
         return Drained(jobs / seconds, *((now - then) / jobs * 1000 for then, now in spent))
 

@@ -15,7 +15,7 @@ SETTINGS = json.loads(os.environ["BENCH_SETTINGS"])
 # With a pause on each side of the effect, a kill is as likely to come before it as after.
 PAUSE = SETTINGS.get("pause", 0)
 
-_ledger = redis.Redis.from_url(REDIS_URL)
+_ledger = redis.Redis.from_url(REDIS_URL, max_connections=1000)  # one for each thread
 
 
 def effect(number):

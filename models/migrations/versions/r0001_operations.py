@@ -121,6 +121,7 @@ CREATE FUNCTION number_events(most integer) RETURNS integer LANGUAGE plpgsql
 SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     arrivals bigint[];
+    places tid[];
     first_cursor bigint;
 BEGIN
     IF NOT EXISTS (SELECT FROM events WHERE position >= 4611686018427387904) THEN
@@ -128,15 +129,16 @@ BEGIN
     END IF;
     -- Held until the commit, so cursors become visible in their own order.
     PERFORM pg_advisory_xact_lock('events'::regclass::oid::bigint);
-    arrivals := ARRAY(
-        SELECT position FROM events WHERE position >= 4611686018427387904
+    SELECT coalesce(array_agg(position ORDER BY position), '{}'), array_agg(place)
+    INTO arrivals, places FROM (
+        SELECT position, ctid AS place FROM events WHERE position >= 4611686018427387904
         ORDER BY position LIMIT most FOR UPDATE SKIP LOCKED
-    );
+    ) oldest;
     IF cardinality(arrivals) > 0 THEN
         first_cursor := nextval('event_cursors');
         PERFORM setval('event_cursors', first_cursor + cardinality(arrivals) - 1);
         UPDATE events SET position = first_cursor + width_bucket(position, arrivals) - 1
-        WHERE position = ANY (arrivals);
+        WHERE ctid = ANY (places);
     END IF;
     RETURN cardinality(arrivals);
 END $$;

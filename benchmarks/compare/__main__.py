@@ -5,7 +5,16 @@ from pathlib import Path
 
 from . import sections
 from .chart import draw
-from .contenders import BARE, BATCHED, DBOS, DBOS_STEP, ONCEPROOF, PROCRASTINATE, WITH_RESULTS
+from .contenders import (
+    BARE,
+    BATCHED,
+    DBOS,
+    DBOS_STEP,
+    ONCEPROOF,
+    PROCRASTINATE,
+    WIDELY_BATCHED,
+    WITH_RESULTS,
+)
 from .figures import Figures
 from .sections import DRAIN, ENQUEUE, LATENCY, PIPELINES, SCALE
 from .stage import BENCHMARKS, shared_postgres
@@ -25,6 +34,7 @@ RATIOS = (
     *((DRAIN, ONCEPROOF.label, other.label) for other in (BARE, PROCRASTINATE, DBOS, DBOS_STEP)),
     (DRAIN, WITH_RESULTS.label, PROCRASTINATE.label),
     (DRAIN, BATCHED.label, PROCRASTINATE.label),
+    (DRAIN, WIDELY_BATCHED.label, PROCRASTINATE.label),
     (ENQUEUE, ONCEPROOF.label, PROCRASTINATE.label),
     (LATENCY, ONCEPROOF.label, PROCRASTINATE.label),
     (PIPELINES, ONCEPROOF.label, BARE.label),

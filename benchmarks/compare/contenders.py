@@ -29,13 +29,14 @@ class Contender:
 # `./dev bench settings` tries the candidates below. None has been reliably faster than these.
 BARE = Contender("Bare Celery", "bare", 2)
 ONCEPROOF = Contender("Onceproof", "guarded", 4)
-PROCRASTINATE = Contender("Procrastinate", "with_procrastinate", 2, {"slots": 8})
+PROCRASTINATE = Contender("Procrastinate", "with_procrastinate", 2, {"slots": 4})
 DBOS = Contender("DBOS", "with_dbos", 2, {"slots": 64})
 
-DBOS_STEP = DBOS.but("DBOS, effect in a step", step=True)
+DBOS_STEP = DBOS.but("DBOS, effect in a step", 4, slots=32, step=True)
 RECONCILING = ONCEPROOF.but("Onceproof, with reconcile", reconcile=True)
 WITH_RESULTS = ONCEPROOF.but("Onceproof, results stored", results=True)
-BATCHED = ONCEPROOF.but("Onceproof, batch=50", 3, 5, options={"effect": "idempotent", "batch": 50})
+BATCHED = ONCEPROOF.but("Onceproof, batch=50", 2, 5, options={"effect": "idempotent", "batch": 50})
+WIDELY_BATCHED = BATCHED.but("Onceproof, batch=250", options={"effect": "idempotent", "batch": 250})
 
 CANDIDATES = [
     *(BARE.but(workers=workers) for workers in (2, 3, 4, 6)),

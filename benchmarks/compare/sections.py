@@ -16,6 +16,7 @@ from .contenders import (
     ONCEPROOF,
     PROCRASTINATE,
     RECONCILING,
+    WIDELY_BATCHED,
     WITH_RESULTS,
 )
 from .stage import Stage, side_by_side
@@ -31,7 +32,7 @@ PEERS = (BARE, ONCEPROOF, PROCRASTINATE, DBOS)
 
 def drain(postgres, figures, options):
     """Drain rate, and the CPU that a job takes."""
-    contenders = _chosen((*PEERS, DBOS_STEP, WITH_RESULTS, BATCHED), options)
+    contenders = _chosen((*PEERS, DBOS_STEP, WITH_RESULTS, BATCHED, WIDELY_BATCHED), options)
     with side_by_side(postgres, contenders) as stages:
         for who, drained in _drains(stages, options.rounds, options.jobs):
             figures.add(DRAIN, who.label, drained.rate)

@@ -46,11 +46,11 @@ class Move:
     data: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _log(source: str, data: str = "'{}'::jsonb") -> str:
+def _log(source: str, data: str | None = None) -> str:
     return f"""logged AS (
         INSERT INTO {{schema}}.events (type, key, data)
         SELECT 'operation.' || state, key,
-            jsonb_build_object('task', task, 'attempt', attempt) || {data}
+            jsonb_build_object('task', task, 'attempt', attempt) {f"|| {data}" if data else ""}
         FROM {source}
     )"""
 
@@ -108,14 +108,17 @@ _RECORD_MANY = Statement(f"""
         FROM given ORDER BY key COLLATE "C"
         ON CONFLICT (key) DO NOTHING
         RETURNING id
-    ), fresh AS MATERIALIZED (
+    ), in_use AS MATERIALIZED (
+        SELECT id FROM given EXCEPT SELECT id FROM created
+    ), fresh AS NOT MATERIALIZED (
         SELECT *, 'pending' AS state, 0 AS attempt FROM given
-        WHERE id NOT IN (SELECT id FROM given EXCEPT SELECT id FROM created)
+        WHERE id NOT IN (SELECT id FROM in_use)
     ), {_log("fresh")}, recorded AS (
         INSERT INTO {{schema}}.outbox ({_MESSAGE_COLUMNS})
         SELECT key, task, task_id, 'due', due_at, queue, envelope, body_type, body FROM fresh
     )
-    SELECT {NOW}, ARRAY(SELECT key FROM given EXCEPT SELECT key FROM fresh), {WAKE_RELAYS}::text
+    SELECT {NOW}, ARRAY(SELECT key FROM given WHERE (id IN (SELECT id FROM in_use)) IS TRUE),
+        {WAKE_RELAYS}::text
 """)
 
 _BIND = Statement("""

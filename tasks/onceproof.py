@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 from celery import Celery
 
 from ..config.settings import Settings, load_settings
+from ..jobs.collector import collector_paused
 from ..jobs.errors import InvalidCall, SetupError
 from ..jobs.operations.snapshot import Operation
 from . import django_project
@@ -145,7 +146,8 @@ class Onceproof:
             raise InvalidCall(
                 f"A batch may hold {most} operations. Split it, or raise the max_batch setting."
             )
-        batch = runtime.composer.submissions(given)
+        with collector_paused():
+            batch = runtime.composer.submissions(given)
         return runtime.enqueuer.enqueue_many(runtime.database.on(session), batch)
 
     def publish(self, signature: Any, session: object = None) -> None:

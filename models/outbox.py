@@ -15,7 +15,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Column, DateTime, Index, Integer, Table, Text
+from sqlalchemy import BigInteger, Column, DateTime, Index, Integer, Table, Text, text
 
 from .metadata import metadata
 from .operations import CONCLUDED, Record
@@ -42,7 +42,8 @@ outbox = Table(
     Column("body", Text, nullable=False),
     Column("created_at", DateTime(timezone=True), nullable=False),
     Index("outbox_one_per_caller", "key", "task_id", unique=True),
-    Index("outbox_by_state", "state", "since", "id"),
+    # With a plain id, a plan made while the table is empty may read this whole index to find one.
+    Index("outbox_by_state", "state", "since", text("(id + 0)")),
 )
 
 

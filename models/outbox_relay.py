@@ -19,7 +19,7 @@ def _update(assignments: str, chosen: str) -> str:
     """
 
 
-_OLDEST_FIRST = "ORDER BY m.state, m.since, m.id LIMIT %(limit)s::int"
+_OLDEST_FIRST = "ORDER BY m.state, m.since, m.id + 0 LIMIT %(limit)s::int"
 _IDS = opaque("ids", "bigint[]")
 # A worker may have redirected the row since the relay took it.
 _STILL_OURS = f"""
@@ -130,7 +130,7 @@ _PARKED = Statement(f"""
     SELECT m.since, m.id, m.key, o.key IS NULL OR {CONCLUDED}, o.lane
     FROM (
         SELECT since, id, key FROM {{schema}}.outbox m
-        WHERE state = 'parked' AND (state, since, id) > (
+        WHERE state = 'parked' AND (state, since, id + 0) > (
             'parked', coalesce(%(since)s::timestamptz, '-infinity'), %(id)s::bigint
         )
         {_OLDEST_FIRST}

@@ -22,7 +22,7 @@ reviews = Table(
     Column("expires_at", DateTime(timezone=True)),
     Column("decided_at", DateTime(timezone=True)),
     Index("reviews_one_open", "key", unique=True, postgresql_where=text("state = 'open'")),
-    Index("reviews_in_order", "opened_at", "key"),
+    Index("reviews_in_order", "opened_at"),
 )
 
 review_tokens = Table(

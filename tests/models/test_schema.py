@@ -1,5 +1,6 @@
 import importlib
 import pkgutil
+import re
 import threading
 
 import psycopg
@@ -12,6 +13,7 @@ from sqlalchemy import MetaData
 import onceproof.models
 from onceproof import SetupError, State
 from onceproof.jobs.migration import migrate
+from onceproof.models import wire
 from onceproof.models.database import Database
 from onceproof.models.metadata import metadata
 from onceproof.models.migrations.versions import HEAD
@@ -22,6 +24,12 @@ MODULES = [
     for module in pkgutil.iter_modules(onceproof.models.__path__)
     if not module.ispkg and "django" not in module.name
 ]
+STATEMENTS = {
+    f"{module.__name__.rpartition('.')[2]}.{name}": value
+    for module in MODULES
+    for name, value in vars(module).items()
+    if isinstance(value, Statement)
+}
 ALLOWED = {
     "pending": "awaiting_review running cancelled expired outcome_unknown succeeded failed",
     "awaiting_review": "pending denied expired cancelled",
@@ -60,17 +68,47 @@ def test_migrations_equal_the_tables(database):
 
 
 def test_every_statement_fits_the_tables(database, module_sandbox):
-    statements = {
-        f"{module.__name__}.{name}": value
-        for module in MODULES
-        for name, value in vars(module).items()
-        if isinstance(value, Statement)
-    }
-    assert len(statements) > 50
+    assert len(STATEMENTS) > 50
     with psycopg.connect(module_sandbox.database_url, autocommit=True) as connection:
-        for name, statement in statements.items():
+        for name, statement in STATEMENTS.items():
             answer = connection.pgconn.prepare(b"", statement.numbered(database.schema)[0])
             assert answer.error_message == b"", name
+
+
+def index_searches(node):
+    if "Index Cond" in node:
+        yield node["Index Name"], node["Index Cond"]
+    for child in node.get("Plans", ()):
+        yield from index_searches(child)
+
+
+def test_no_plan_made_on_empty_tables_reads_a_whole_index_to_find_a_row(sandbox):
+    """The outbox is usually empty when it is analysed, and a prepared plan then meets a backlog."""
+    sandbox.load("apps.shop")
+    sandbox.sql("VACUUM ANALYZE")
+    first_columns = dict(
+        sandbox.sql(
+            """SELECT relname, pg_get_indexdef(indexrelid, 1, true)
+            FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid"""
+        )
+    )
+    found = set()
+    with psycopg.connect(sandbox.database_url, autocommit=True) as connection:
+        connection.execute(wire._SESSION_SETTINGS + b"; SET plan_cache_mode = force_generic_plan")
+        for number, (name, statement) in enumerate(STATEMENTS.items()):
+            sql, names = statement.numbered(sandbox.schema)
+            connection.pgconn.prepare(b"p%d" % number, sql)
+            values = f"({', '.join(['NULL'] * len(names))})" if names else ""
+            [[[plan]]] = connection.execute(f"EXPLAIN (FORMAT JSON) EXECUTE p{number}{values}")
+            found |= {
+                (name, index)
+                for index, condition in index_searches(plan["Plan"])
+                if not re.search(rf"\({first_columns[index]}[ ,]", condition)
+            }
+    # Tables that only grow are soon analysed again, which is enough for what no job waits for.
+    urgent = {name for name, index in found if "outbox" in index or name.startswith("transitions")}
+    # A task id alone has no index, which would cost every job to speed up a revoke.
+    assert urgent <= {"outbox._WITH_TASK_IDS"}
 
 
 @pytest.mark.parametrize("before", State)

@@ -101,7 +101,7 @@ CREATE TABLE outbox (
     created_at timestamptz NOT NULL DEFAULT clock()
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = false);
 CREATE UNIQUE INDEX outbox_one_per_caller ON outbox (key, task_id);
-CREATE INDEX outbox_by_state ON outbox (state, since, id);
+CREATE INDEX outbox_by_state ON outbox (state, since, (id + 0));
 """
 
 _EVENTS = """
@@ -168,7 +168,7 @@ CREATE TABLE reviews (
     PRIMARY KEY (key, version)
 );
 CREATE UNIQUE INDEX reviews_one_open ON reviews (key) WHERE state = 'open';
-CREATE INDEX reviews_in_order ON reviews (opened_at, key);
+CREATE INDEX reviews_in_order ON reviews (opened_at);
 
 CREATE TABLE review_tokens (
     digest text PRIMARY KEY,

@@ -11,6 +11,14 @@ from support.flower import AUTHORIZATION
 from support.programs import program
 from support.waiting import eventually
 
+_IS_WITHIN_REACH = """
+const element = arguments[0];
+element.scrollIntoView({block: "center", behavior: "instant"});
+const [box] = element.getClientRects();
+return !!box && element.contains(
+    document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+"""
+
 
 class Browser:
     def __init__(self, driver, flower):
@@ -27,15 +35,10 @@ class Browser:
         return "\n".join(self.driver.execute_script(read, selector))
 
     def click(self, selector):
+        """By script: on a busy machine, Chromium drops some clicks of its simulated mouse."""
         element = self.all(selector)[0]
-        self.driver.execute_script(
-            "arguments[0].scrollIntoView({block: 'center', behavior: 'instant'})", element
-        )
-        # Chromium drops a click that comes before the page has been painted.
-        self.driver.execute_async_script(
-            "requestAnimationFrame(() => requestAnimationFrame(arguments[0]))"
-        )
-        element.click()
+        eventually(lambda: self.driver.execute_script(_IS_WITHIN_REACH, element), selector)
+        self.driver.execute_script("arguments[0].click()", element)
 
     def follow(self, selector):
         self.driver.execute_script("window.left = true")

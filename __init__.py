@@ -17,16 +17,21 @@ if typing.TYPE_CHECKING:
         StaleDecision,
         Unavailable,
     )
-    from onceproof.jobs.event import Event
-    from onceproof.jobs.operations.context import Applied, CurrentOperation, current_operation
-    from onceproof.jobs.operations.snapshot import Operation
-    from onceproof.jobs.pipelines.todo import Assignment, Evidence, Run, Todo, TodoState
+    from onceproof.jobs.execution.context import Applied, CurrentOperation, current_operation
+    from onceproof.jobs.pipelines.values import (
+        Assignment,
+        Check,
+        Evidence,
+        Run,
+        Todo,
+        TodoState,
+        Work,
+    )
     from onceproof.jobs.pipelines.verdict import Verdict
-    from onceproof.jobs.pipelines.work import Check, Work
-    from onceproof.jobs.review import Review
+    from onceproof.jobs.snapshots import Event, Operation, Review
     from onceproof.models.states import State
-    from onceproof.tasks.once_task import OnceTask
-    from onceproof.tasks.onceproof import Onceproof
+    from onceproof.tasks.app import Onceproof
+    from onceproof.tasks.task import OnceTask
 
 __all__ = [
     "Applied",
@@ -62,16 +67,13 @@ __all__ = [
 # Every `celery` call imports this package for its command, so the names load on first use.
 _SOURCES = (
     "onceproof.jobs.errors",
-    "onceproof.jobs.event",
-    "onceproof.jobs.operations.context",
-    "onceproof.jobs.operations.snapshot",
-    "onceproof.jobs.pipelines.todo",
+    "onceproof.jobs.execution.context",
+    "onceproof.jobs.pipelines.values",
     "onceproof.jobs.pipelines.verdict",
-    "onceproof.jobs.pipelines.work",
-    "onceproof.jobs.review",
+    "onceproof.jobs.snapshots",
     "onceproof.models.states",
-    "onceproof.tasks.once_task",
-    "onceproof.tasks.onceproof",
+    "onceproof.tasks.app",
+    "onceproof.tasks.task",
 )
 
 if not typing.TYPE_CHECKING:

@@ -19,7 +19,7 @@ from celery import Celery
 
 from onceproof import Onceproof, State
 from onceproof.config.local.postgres import LocalPostgres
-from onceproof.jobs.overview import Criteria
+from onceproof.jobs.admin.overview import Criteria
 from onceproof.tasks.runtime import Runtime
 
 LIMIT_MS = 200

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ..models import events, subscriptions
-from ..models.database import Database
-from ..models.statement import Executor
+from ..models.postgres.database import Database
+from ..models.postgres.statement import Executor
 from ..models.subscriptions import Subscription
+from .base.text import describe
+from .base.waiting import page_size
+from .definitions.keys import stored_key
 from .errors import InvalidCall, KeyConflict
-from .event import Event, as_plain_data, event_of
-from .operations.keys import stored_key
 from .outbox.enqueue import Enqueuer, Submission
-from .text import describe
-from .waiting import page_size
+from .snapshots import Event, as_plain_data, event_of
 
 logger = logging.getLogger("onceproof")
 

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Protocol, cast, get_args
 
-from ..models import reviews, search
-from ..models.database import Database
+from ..models import reviews
+from ..models.admin import search
+from ..models.postgres.database import Database
+from ..models.postgres.statement import Executor
 from ..models.reviews import ReviewRecord
-from ..models.statement import Executor
+from .base.redaction import redact
+from .base.text import person, storable
+from .base.waiting import page_size
+from .definitions.keys import stored_key
 from .errors import InvalidCall, NotFound, StaleDecision
-from .operations.keys import stored_key
-from .redaction import redact
-from .review import Review, ReviewKind, ReviewState, ReviewTokens
-from .text import person, storable
-from .waiting import page_size
+from .snapshots import Review, ReviewKind, ReviewState, ReviewTokens
 
 _STATES = get_args(ReviewState)
 _LONGEST_REASON = 100_000

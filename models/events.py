@@ -12,8 +12,8 @@ from typing import Any
 from sqlalchemy import BigInteger, Column, DateTime, Index, Table, Text, text
 from sqlalchemy.dialects.postgresql import JSONB
 
-from .metadata import metadata
-from .statement import Executor, Row, Statement
+from .postgres.metadata import metadata
+from .postgres.statement import Executor, Row, Statement
 
 PROVISIONAL = 2**62
 

@@ -15,8 +15,8 @@ from sqlalchemy import (
     text,
 )
 
-from .metadata import metadata
-from .statement import NOW, Executor, Row, Statement
+from .postgres.metadata import metadata
+from .postgres.statement import NOW, Executor, Row, Statement
 from .states import LIVE_STATES, State
 
 _Name = Text(collation="C")
@@ -43,9 +43,9 @@ operations = Table(
     Column("cancel_requested", Boolean, nullable=False),
     Column("overruled", Boolean, nullable=False),
     Column("has_waiters", Boolean, nullable=False),
-    Column("lane", _Name),
+    Column("lane", _Name),  # the concurrency key
     Column("lane_limit", Integer),  # its task's concurrency_limit when it was last parked
-    Column("slot", Integer),
+    Column("slot", Integer),  # its seat under that key, while it runs
     Column("due_at", _Time),
     Column("alive_until", _Time),
     Column("window_from", _Time),
@@ -95,7 +95,7 @@ class Record(NamedTuple):
     cancel_requested: bool
     overruled: bool  # a person ran it again, so an earlier revoke or expiry no longer counts
     has_waiters: bool
-    lane: str | None  # the concurrency key
+    concurrency_key: str | None
     due_at: datetime | None  # set exactly while it is pending, or while reconcile is being asked
     window_from: datetime | None
     unknown_since: datetime | None
@@ -122,7 +122,7 @@ class Record(NamedTuple):
         return self.due_at is not None and self.due_at <= self.now
 
 
-_STORED = Record._fields[:-1]
+_STORED = ["lane" if name == "concurrency_key" else name for name in Record._fields[:-1]]
 COLUMNS = ", ".join(_STORED)
 RECORD = f"{COLUMNS}, {NOW}"
 CONCLUDED = "(o.state NOT IN ('pending', 'awaiting_review', 'running') AND o.due_at IS NULL)"

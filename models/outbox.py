@@ -5,7 +5,7 @@
 | due    | is to be published                                                 | when         |
 | sent   | is in the broker                                                   | published    |
 | taken  | is in some process's hands, and due again unless that finishes it  | noticed      |
-| parked | waits for its operation, a review or room in its lane              | parked       |
+| parked | waits for its operation, a review or a seat                        | parked       |
 | kept   | was answered `failed` or unknown, and goes out again on a decision | answered     |
 
 `revision` is the operation's when the row was last redirected. It fences late bookkeeping.
@@ -17,10 +17,18 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Column, DateTime, Index, Integer, Table, Text, text
 
-from .metadata import metadata
 from .operations import CONCLUDED, Record
 from .payload import Payload
-from .statement import NEED_NOT_BE_DURABLE, NOW, WAKE_RELAYS, Executor, Statement, after, opaque
+from .postgres.metadata import metadata
+from .postgres.statement import (
+    NEED_NOT_BE_DURABLE,
+    NOW,
+    WAKE_RELAYS,
+    Executor,
+    Statement,
+    after,
+    opaque,
+)
 
 outbox = Table(
     "outbox",
@@ -144,39 +152,39 @@ _WAKE_DUPLICATES = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
-WAITING_IN_LANE = f"""
+WAITING_FOR_SEAT = f"""
     FROM {{schema}}.operations
-    WHERE lane = lanes.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
+    WHERE lane = concurrency_keys.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
     ORDER BY lane, id
 """
 _LIMIT = "greatest(lane_limit, %(at_least)s::int)"
 # Wakes those for which there is room, going by their own limits. Woken with none, a message would
 # be parked and woken without end. Whoever has locked a row is about to move it.
-_WAKE_LANES = Statement(f"""
+_WAKE_FOR_SEATS = Statement(f"""
     UPDATE {{schema}}.outbox SET state = 'due', since = {NOW} WHERE id = ANY(ARRAY(
         SELECT (
             SELECT id FROM {{schema}}.outbox
             WHERE key = next.key AND task_id = next.task_id AND state IS NOT DISTINCT FROM 'parked'
             FOR UPDATE SKIP LOCKED
         )
-        FROM unnest({opaque("lanes", "text[]")}) AS lanes(name), LATERAL (
-            SELECT count(*) FROM {{schema}}.operations WHERE lane = lanes.name AND slot IS NOT NULL
-        ) taken(slots), LATERAL (
-            SELECT {_LIMIT} {WAITING_IN_LANE} LIMIT 1
+        FROM unnest({opaque("concurrency_keys", "text[]")}) AS concurrency_keys(name), LATERAL (
+            SELECT count(*) FROM {{schema}}.operations WHERE lane = concurrency_keys.name AND slot IS NOT NULL
+        ) taken(seats), LATERAL (
+            SELECT {_LIMIT} {WAITING_FOR_SEAT} LIMIT 1
         ) head(most), LATERAL (
             SELECT *, row_number() OVER (ORDER BY id) AS place FROM (
                 SELECT id, key, task_id, {_LIMIT} AS most
-                {WAITING_IN_LANE} LIMIT greatest(head.most - slots, 0)
+                {WAITING_FOR_SEAT} LIMIT greatest(head.most - seats, 0)
             ) first
         ) next
-        WHERE slots + place <= next.most
+        WHERE seats + place <= next.most
     ))
     RETURNING {WAKE_RELAYS}::text
 """)
 
-_WAIT_IN_LANE = Statement(f"""
+_WAIT_FOR_SEAT = Statement(f"""
     WITH waiting AS (
-        UPDATE {{schema}}.operations SET lane_limit = %(lane_limit)s::int
+        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
         WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING task_id
     )
     UPDATE {{schema}}.outbox SET state = 'parked', since = {NOW}
@@ -212,10 +220,15 @@ def park_duplicate(executor: Executor, key: str, message: Message) -> bool:
     return bool(executor.run(_PARK_DUPLICATE, key=key, **message.fields()))
 
 
-def wait_in_lane(executor: Executor, seen: Record, lane_limit: int) -> bool:
+def wait_for_seat(executor: Executor, seen: Record, concurrency_limit: int) -> bool:
     """False if the operation has changed since it was seen."""
     return bool(
-        executor.run(_WAIT_IN_LANE, key=seen.key, revision=seen.revision, lane_limit=lane_limit)
+        executor.run(
+            _WAIT_FOR_SEAT,
+            key=seen.key,
+            revision=seen.revision,
+            concurrency_limit=concurrency_limit,
+        )
     )
 
 
@@ -246,9 +259,9 @@ def wake_duplicates(executor: Executor, keys: list[str]) -> None:
     executor.run(_WAKE_DUPLICATES, keys=keys)
 
 
-def wake_lanes(executor: Executor, lanes: list[str], at_least: int = 1) -> None:
+def wake_for_seats(executor: Executor, concurrency_keys: list[str], at_least: int = 1) -> None:
     """`at_least` is the limit in the code that runs now, which a deploy may have raised."""
-    executor.run(_WAKE_LANES, lanes=lanes, at_least=at_least)
+    executor.run(_WAKE_FOR_SEATS, concurrency_keys=concurrency_keys, at_least=at_least)
 
 
 def is_owed(executor: Executor, key: str, task_id: str) -> bool:

@@ -4,9 +4,17 @@ from datetime import datetime
 from typing import NamedTuple
 
 from .operations import CONCLUDED
-from .outbox import WAITING_IN_LANE, Message, Outgoing
+from .outbox import WAITING_FOR_SEAT, Message, Outgoing
 from .payload import Payload
-from .statement import NEED_NOT_BE_DURABLE, NOW, WAKE_RELAYS, Executor, Statement, after, opaque
+from .postgres.statement import (
+    NEED_NOT_BE_DURABLE,
+    NOW,
+    WAKE_RELAYS,
+    Executor,
+    Statement,
+    after,
+    opaque,
+)
 
 
 def _update(assignments: str, chosen: str) -> str:
@@ -112,12 +120,12 @@ _PARK_BEHIND_OTHERS = Statement(f"""
         FOR UPDATE SKIP LOCKED
     ), last_to_go AS MATERIALIZED (
         SELECT name, (
-            SELECT id {WAITING_IN_LANE} OFFSET {opaque("lane_limit", "int")} - 1 LIMIT 1
-        ) FROM (SELECT DISTINCT lane FROM fresh) lanes(name)
+            SELECT id {WAITING_FOR_SEAT} OFFSET {opaque("concurrency_limit", "int")} - 1 LIMIT 1
+        ) FROM (SELECT DISTINCT lane FROM fresh) concurrency_keys(name)
     ), behind AS (
         SELECT fresh.* FROM fresh JOIN last_to_go ON name = lane AND last_to_go.id < fresh.id
     ), waiting AS (
-        UPDATE {{schema}}.operations SET lane_limit = %(lane_limit)s::int
+        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
         WHERE key = ANY(ARRAY(SELECT key FROM behind))
     ), parked AS (
         {_update(f"state = 'parked', since = {NOW}", _STILL_OURS + _OF_FIRST_CALLERS)}
@@ -151,7 +159,7 @@ class Parked(NamedTuple):
     id: int
     key: str
     can_go: bool
-    lane: str | None
+    concurrency_key: str | None
 
 
 def take(executor: Executor, limit: int) -> Batch:
@@ -174,17 +182,17 @@ def mark_refused(executor: Executor, batch: Batch, id_: int, error: str, longest
 
 
 def park_behind_others(
-    executor: Executor, batch: Batch, rows: list[Outgoing], lane_limit: int
+    executor: Executor, batch: Batch, rows: list[Outgoing], concurrency_limit: int
 ) -> tuple[list[int], list[str]]:
-    """Parks those with a lane's worth of others before them. Returns their ids, and those lanes."""
-    [(ids, lanes)] = executor.run(
+    """Parks those for which no seat will be left. Returns their ids and concurrency keys."""
+    [(ids, concurrency_keys)] = executor.run(
         _PARK_BEHIND_OTHERS,
         ids=[row.id for row in rows],
         keys=[row.key for row in rows],
         taken_at=batch.taken_at,
-        lane_limit=lane_limit,
+        concurrency_limit=concurrency_limit,
     )
-    return ids, lanes
+    return ids, concurrency_keys
 
 
 def put_back(executor: Executor, batch: Batch) -> None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Column, DateTime, ForeignKeyConstraint, Index, Integer, Table, Text, text
 
-from .metadata import metadata
-from .statement import NOW, Executor, Row, Statement, after
+from .postgres.metadata import metadata
+from .postgres.statement import NOW, Executor, Row, Statement, after
 
 reviews = Table(
     "reviews",

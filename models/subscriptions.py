@@ -5,8 +5,8 @@ from typing import NamedTuple
 from sqlalchemy import BigInteger, Boolean, Column, Table, Text
 
 from .events import PROVISIONAL
-from .metadata import metadata
-from .statement import Executor, Statement
+from .postgres.metadata import metadata
+from .postgres.statement import Executor, Statement
 
 subscriptions = Table(
     "subscriptions",

@@ -10,14 +10,14 @@ from psycopg.errors import UniqueViolation
 from .operations import COLUMNS, RECORD, Record, has_state
 from .outbox import Message
 from .payload import Payload
-from .statement import NOW, WAKE_RELAYS, Executor, Statement, after
+from .postgres.statement import NOW, WAKE_RELAYS, Executor, Statement, after
 from .states import State
 
 
 class NewOperation(NamedTuple):
     key: str
     fingerprint: str | None
-    lane: str | None
+    concurrency_key: str | None
     message: Message
     delay: float = 0.0
     not_before: str | None = None  # an ISO 8601 time
@@ -76,7 +76,7 @@ _RECORD = Statement(f"""
             (key, task, task_id, fingerprint, lane, state, due_at, arguments_type, arguments)
         VALUES (
             %(key)s::text, %(task)s::text, %(task_id)s::text, %(fingerprint)s::text,
-            %(lane)s::text, 'pending',
+            %(concurrency_key)s::text, 'pending',
             greatest({after("%(delay)s::float8")}, %(not_before)s::text::timestamptz),
             %(body_type)s::text, %(body)s::text
         )
@@ -122,7 +122,7 @@ _RECORD_MANY = Statement(f"""
 """)
 
 _BIND = Statement("""
-    UPDATE {schema}.operations SET fingerprint = %(fingerprint)s::text, lane = %(lane)s::text
+    UPDATE {schema}.operations SET fingerprint = %(fingerprint)s::text, lane = %(concurrency_key)s::text
     WHERE key = %(key)s::text AND fingerprint IS NULL
 """)
 
@@ -131,7 +131,7 @@ def _fields(new: NewOperation) -> dict[str, Any]:
     return {
         "key": new.key,
         "fingerprint": new.fingerprint,
-        "lane": new.lane,
+        "concurrency_key": new.concurrency_key,
         "delay": new.delay,
         "not_before": new.not_before,
         **new.message.fields(),
@@ -149,17 +149,18 @@ def record_many(executor: Executor, batch: Sequence[NewOperation]) -> tuple[Any,
     # What many calls have in common is sent once.
     shared: dict[tuple[Any, ...], int] = {}
     calls = []
-    for key, fingerprint, lane, (task, task_id, queue, envelope, body), delay, not_before in batch:
+    for key, fingerprint, concurrency_key, message, delay, not_before in batch:
+        task, task_id, queue, envelope, body = message
         common = task, queue, envelope, body.content_type, delay, not_before
         place = shared.setdefault(common, len(shared))
-        calls.append((key, fingerprint, lane, task_id, body.text, place))
+        calls.append((key, fingerprint, concurrency_key, task_id, body.text, place))
     [row] = executor.run(_RECORD_MANY, calls=json.dumps(calls), shared=json.dumps(list(shared)))
     return row[0], row[1]
 
 
-def bind(executor: Executor, key: str, fingerprint: str, lane: str | None) -> None:
+def bind(executor: Executor, key: str, fingerprint: str, concurrency_key: str | None) -> None:
     """Adds what a sender without the task's code could not work out."""
-    executor.run(_BIND, key=key, fingerprint=fingerprint, lane=lane)
+    executor.run(_BIND, key=key, fingerprint=fingerprint, concurrency_key=concurrency_key)
 
 
 # Claims
@@ -210,13 +211,13 @@ _CLAIM_FIRST_OF_MANY = Statement(f"""
     SELECT key FROM claimed
 """)
 
-_TAKEN_SLOTS = "SELECT slot FROM {schema}.operations r WHERE r.lane = o.lane AND slot IS NOT NULL"
+_TAKEN_SEATS = "SELECT slot FROM {schema}.operations r WHERE r.lane = o.lane AND slot IS NOT NULL"
 
 _CLAIM_AS_SEEN = Statement(f"""
     WITH claimed AS (
         UPDATE {{schema}}.operations o SET {_CLAIM}, slot = CASE WHEN lane IS NOT NULL THEN (
-            SELECT min(n) FROM generate_series(1, %(lane_limit)s::int) n
-            WHERE n NOT IN ({_TAKEN_SLOTS})
+            SELECT min(n) FROM generate_series(1, %(concurrency_limit)s::int) n
+            WHERE n NOT IN ({_TAKEN_SEATS})
         ) END
         WHERE key = %(key)s::text AND revision = %(revision)s::int AND {has_state(State.PENDING)}
             AND (NOT %(needs_approval)s::bool OR EXISTS (
@@ -224,8 +225,8 @@ _CLAIM_AS_SEEN = Statement(f"""
                 WHERE r.key = o.key AND r.kind = 'operation' AND r.state = 'approved'
             ))
             AND (lane IS NULL OR (
-                (SELECT count(*) FROM ({_TAKEN_SLOTS}) taken) < %(lane_limit)s::int
-                AND (%(lane_limit)s::int > 1 OR %(out_of_turn)s::bool OR NOT EXISTS (
+                (SELECT count(*) FROM ({_TAKEN_SEATS}) taken) < %(concurrency_limit)s::int
+                AND (%(concurrency_limit)s::int > 1 OR %(out_of_turn)s::bool OR NOT EXISTS (
                     SELECT FROM {{schema}}.operations earlier
                     WHERE earlier.lane = o.lane AND earlier.id < o.id AND earlier.due_at <= {NOW}
                         AND earlier.state IS NOT DISTINCT FROM 'pending'
@@ -273,7 +274,7 @@ def record_and_claim(executor: Executor, new: NewOperation, claimant: Claimant) 
 
 
 def claim_first(executor: Executor, key: str, task_id: str, claimant: Claimant) -> bool:
-    """The first attempt of an enqueued operation that needs no review and has no lane."""
+    """The first attempt of an enqueued operation that needs neither a review nor a seat."""
     return bool(executor.run(_CLAIM_FIRST, key=key, task_id=task_id, **claimant._asdict()))
 
 
@@ -290,21 +291,21 @@ def claim(
     claimant: Claimant,
     *,
     needs_approval: bool,
-    lane_limit: int,
+    concurrency_limit: int,
     out_of_turn: bool,
 ) -> Record | None:
-    """None if it has changed since it was seen, lacks its approval, or must wait in its lane."""
+    """None if it has changed since it was seen, lacks its approval, or must wait for a seat."""
     try:
         rows = executor.run(
             _CLAIM_AS_SEEN,
             key=seen.key,
             revision=seen.revision,
             needs_approval=needs_approval,
-            lane_limit=lane_limit,
+            concurrency_limit=concurrency_limit,
             out_of_turn=out_of_turn,
             **claimant._asdict(),
         )
-    except UniqueViolation:  # another claim took the same slot at the same moment
+    except UniqueViolation:  # another claim took the same seat at the same moment
         return None
     return Record.of(rows[0]) if rows else None
 
@@ -425,7 +426,7 @@ _TOUCH = Statement(
 def write_receipt(
     executor: Executor, key: str, token: str, result: Payload, *, in_transaction: bool = False
 ) -> tuple[bool, str | None] | None:
-    """Whether duplicates wait, and the lane that it leaves. None if the claim is not held."""
+    """Whether duplicates wait, and its concurrency key. None if the claim is not held."""
     rows = executor.run(
         _RECEIPT_IN_TRANSACTION if in_transaction else _RECEIPT,
         key=key,
@@ -441,7 +442,7 @@ def write_receipts(
 ) -> dict[str, tuple[bool, str | None]]:
     """What `write_receipt` returns, for each key whose claim was still held."""
     rows = executor.run(_RECEIPTS, token=token, results=json.dumps(results))
-    return {key: (has_waiters, lane) for key, has_waiters, lane in rows}
+    return {key: (has_waiters, shared) for key, has_waiters, shared in rows}
 
 
 def move(

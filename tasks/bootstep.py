@@ -1,4 +1,4 @@
-"""Runs the relay, the sweeper and the supervisor inside every Celery worker."""
+"""Runs the relay, the sweeper and the pool watch inside every Celery worker."""
 
 from importlib import import_module
 from typing import Any
@@ -7,17 +7,18 @@ from celery import bootsteps, current_app, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
 from kombu.utils.compat import detect_environment
 
+from ..jobs.base.forks import fork_barrier
+from ..jobs.base.loops import Loop
+from ..jobs.base.sweeper import Sweeper
 from ..jobs.errors import OnceproofError
-from ..jobs.forks import fork_barrier
-from ..jobs.loops import Loop
 from ..jobs.outbox.listener import Listener
-from ..jobs.outbox.pump import Pump
-from ..jobs.sweeper import Sweeper
-from ..models.connections import Server
-from . import consumer, remote  # noqa: F401 - remote adds `celery inspect onceproof`
+from ..jobs.outbox.relay_loop import RelayLoop
+from ..models.postgres.connections import Server
+from . import inspect_command  # noqa: F401 - remote adds `celery inspect onceproof`
 from .names import APP_ATTRIBUTE
-from .once_task import onceproof_of
-from .supervisor import Supervisor
+from .task import onceproof_of
+from .worker import consumer
+from .worker.pool_watch import PoolWatch
 
 # Imported before the first fork, or each new child would import them inside its first attempt.
 _NEEDED_BY_CHILDREN = ("sqlalchemy.orm", "sqlalchemy.dialects.postgresql.psycopg")
@@ -44,34 +45,34 @@ class OnceproofStep(bootsteps.StartStopStep):
         self._sweeper = Sweeper([chore for chore in chores if chore.name != "recovery"])
         retry_after = min(settings.lease_ttl / 4, 1.0)
         self._loops = [
-            Loop("relay", Pump(relay, self._listener).run_once, retry_after, self._disconnect),
+            Loop("relay", RelayLoop(relay, self._listener).run_once, retry_after, self._disconnect),
             Loop("recovery", self._recovery.run_once, retry_after),
             Loop("sweeper", self._sweeper.run_once, retry_after),
         ]
-        self._supervisor = Supervisor(
+        self._pool_watch = PoolWatch(
             runtime.database,
             runtime.leases,
             runtime.new_recovery(),
             pool_has_processes=issubclass(worker.pool_cls, PreforkPool),
         )
-        if self._supervisor.pool_has_processes:
+        if self._pool_watch.pool_has_processes:
             for module in _NEEDED_BY_CHILDREN:
                 import_module(module)
         worker.onceproof = self
 
     def start(self, worker: Any) -> None:
-        self._runtime.supervisor = self._supervisor
+        self._runtime.pool_watch = self._pool_watch
         consumer.adapt(worker.consumer)
-        if self._supervisor.pool_has_processes:
+        if self._pool_watch.pool_has_processes:
             fork_barrier.get().hold_up_forks()
         elif detect_environment() == "gevent":
-            self._supervisor.vouch_for_greenlets()
+            self._pool_watch.vouch_for_greenlets()
         signals.worker_shutdown.connect(self._finish, sender=worker)
-        for loop in (*self._loops, *self._supervisor.loops):
+        for loop in (*self._loops, *self._pool_watch.loops):
             loop.start()
 
     def stop(self, worker: Any) -> None:
-        # The supervisor goes on: a warm shutdown has yet to wait for the running tasks.
+        # The pool watch goes on: a warm shutdown has yet to wait for the running tasks.
         for loop in self._loops:
             loop.stop(wait=0.2)
 
@@ -79,7 +80,7 @@ class OnceproofStep(bootsteps.StartStopStep):
 
     def report(self) -> dict[str, Any]:
         """How each loop is doing."""
-        loops = (*self._loops, *self._supervisor.loops)
+        loops = (*self._loops, *self._pool_watch.loops)
         return {
             **{loop.health.name: loop.health.report() for loop in loops},
             **self._recovery.report(),
@@ -91,8 +92,8 @@ class OnceproofStep(bootsteps.StartStopStep):
         self._broker.close()
 
     def _finish(self, **_: Any) -> None:
-        self._supervisor.finish()
-        self._runtime.supervisor = None
+        self._pool_watch.finish()
+        self._runtime.pool_watch = None
         self._runtime.flush()
 
 

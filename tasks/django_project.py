@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ..config.settings import Settings
 
 if TYPE_CHECKING:
-    from ..jobs.operations.attempts import Attempts
-    from ..models.django.database import DjangoDatabase
-    from .onceproof import Onceproof
+    from ..jobs.execution.attempt import Attempts
+    from ..models.postgres.django.database import DjangoDatabase
+    from .app import Onceproof
 
 
 def is_configured() -> bool:
@@ -29,13 +29,13 @@ def database(settings: Settings) -> "DjangoDatabase | None":
     # With a URL of our own, Django may yet be configured, and its transactions must be noticed.
     if not (is_configured() or (settings.database_url and _is_imported())):
         return None
-    from ..models.django.database import DjangoDatabase
+    from ..models.postgres.django.database import DjangoDatabase
 
     return DjangoDatabase(settings.database_url, settings.schema_name, settings.pool_size)
 
 
 def share_transactions(attempts: "Attempts", shared: "DjangoDatabase") -> None:
-    from ..jobs.operations.django_transaction import begin
+    from ..jobs.execution.django_transaction import begin
 
     attempts.begin = partial(begin, shared)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..jobs.errors import SetupError
-from ..jobs.event import Event
 from ..jobs.pipelines.evidence import Role
-from ..jobs.pipelines.todo import TodoState
+from ..jobs.pipelines.values import TodoState
+from ..jobs.snapshots import Event
 from ..models.states import State
-from .once_task import OnceTask
+from .task import OnceTask
 
 if TYPE_CHECKING:
     from .runtime import Runtime

@@ -5,38 +5,39 @@ from typing import TYPE_CHECKING, Any
 
 from ..config.settings import Settings
 from ..jobs import reviews
-from ..jobs.codec import Receipts
+from ..jobs.admin.operations import Operations
+from ..jobs.admin.overview import Overview
+from ..jobs.admin.retention import Retention
+from ..jobs.base.codec import Receipts
+from ..jobs.base.sweeper import Chore
+from ..jobs.definitions.task import Definition
 from ..jobs.errors import SetupError
 from ..jobs.events import EventLog, Subscribers
-from ..jobs.operations import reviewed
-from ..jobs.operations.attempts import Attempts
-from ..jobs.operations.control import Operations
-from ..jobs.operations.definition import Definition
-from ..jobs.operations.guard import Guard
-from ..jobs.operations.leases import Leases
-from ..jobs.operations.recovery import Recovery
+from ..jobs.execution.attempt import Attempts
+from ..jobs.execution.guard import Guard
+from ..jobs.liveness.leases import Leases
+from ..jobs.liveness.recovery import Recovery
+from ..jobs.operations import approval
 from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
-from ..jobs.overview import Overview
-from ..jobs.pipelines import plans
+from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
-from ..jobs.retention import Retention
-from ..jobs.sweeper import Chore
 from ..models import outbox
-from ..models.database import Database
-from ..models.statement import Executor
-from . import django_project, lease_store
-from .broker import KombuBroker
-from .calls import Calls
-from .composer import Composer
-from .copies import CeleryCopies
-from .once_task import OnceTask
+from ..models.postgres.database import Database
+from ..models.postgres.statement import Executor
+from . import django_project
+from .messages import redis_client
+from .messages.erasure import CeleryCopies
+from .messages.serialisation import KombuCodec
 from .pipelines.wiring import Pipelines
-from .serialisation import KombuCodec
+from .sending.compose import Composer
+from .sending.publisher import KombuBroker
+from .task import OnceTask
+from .worker.calls import Calls
 
 if TYPE_CHECKING:
-    from .supervisor import Supervisor
+    from .worker.pool_watch import PoolWatch
 
 
 class Runtime:
@@ -51,8 +52,8 @@ class Runtime:
         self.composer = Composer(app, codec)
         self.enqueuer = Enqueuer(self.receipts, self.replies)
         self.leases = Leases(
-            partial(lease_store.connect, app, settings),
-            lease_store.key_prefix(app, settings),
+            partial(redis_client.connect, app, settings),
+            redis_client.key_prefix(app, settings),
             settings.lease_ttl,
         )
         self.guard = Guard(Attempts(database, self.receipts), self.leases, self.replies)
@@ -64,15 +65,15 @@ class Runtime:
         self.overview = Overview(database, self.receipts, settings.max_page, settings.lease_ttl)
         self.pipelines = Pipelines(app, settings, database, self.composer, registry)
         self.review_kinds: dict[str, reviews.Subjects] = {
-            reviewed.KIND: reviewed.ReviewedOperations(),
-            plans.KIND: self.pipelines.plans,
+            approval.KIND: approval.ReviewedOperations(),
+            plan_review.KIND: self.pipelines.plans,
         }
         self.reviews = reviews.Reviews(database, self.review_kinds, settings.max_page)
         self.events = EventLog(database, settings.max_page)
         self.subscribers = Subscribers(
             database, self.events, self.enqueuer, self._call_for_event, self._is_guarded
         )
-        self.supervisor: Supervisor | None = None  # in a worker's main process
+        self.pool_watch: PoolWatch | None = None  # in a worker's main process
 
     def publish(self, executor: Executor, signature: object) -> None:
         timed = self.composer.plain(signature)
@@ -80,7 +81,7 @@ class Runtime:
 
     def check_worker(self) -> None:
         """Refuses what a worker could never work with."""
-        lease_store.lease_url(self.app, self.settings)
+        redis_client.lease_url(self.app, self.settings)
         self.pipelines.registry.all()
 
     def new_relay(self, worker: str) -> tuple[KombuBroker, Relay]:
@@ -115,13 +116,13 @@ class Runtime:
         ]
 
     def flush(self) -> None:
-        if keeper := self.guard.keeper.peek():
-            keeper.flush()
+        if heartbeats := self.guard.heartbeats.peek():
+            heartbeats.flush()
 
     def close(self) -> None:
         """Ends this process's threads and connections. They come back on the next use."""
-        if keeper := self.guard.keeper.forget():
-            keeper.stop()
+        if heartbeats := self.guard.heartbeats.forget():
+            heartbeats.stop()
         self.leases.close()
         self.database.close()
 

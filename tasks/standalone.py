@@ -2,7 +2,7 @@
 
 from celery import Celery
 
-from .onceproof import Onceproof
+from .app import Onceproof
 
 app = Celery("onceproof.standalone")
 once = Onceproof(app)

@@ -1,1 +1,1 @@
-"""Once: identity, policy, leases, the guard and recovery."""
+"""The states of an operation: the rules that move it, and what follows from a move."""

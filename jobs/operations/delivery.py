@@ -8,7 +8,7 @@ from typing import Any
 from ...models.operations import Record
 from ...models.outbox import Message
 from ...models.states import State
-from .definition import Definition, Identity
+from ..definitions.task import Definition, Identity
 
 
 class Mode(Enum):

@@ -7,10 +7,10 @@ from typing import Any
 from ...models.operations import Record
 from ...models.states import State
 from ...models.transitions import Move
+from ..base.text import describe
+from ..definitions.options import is_duration
+from ..definitions.policy import Effect, Policy
 from ..errors import NotApplied
-from ..text import describe
-from .options import is_duration
-from .policy import Effect, Policy
 
 CELERY_RETRY_DELAY = 180.0
 ASK_FOR = 3600.0

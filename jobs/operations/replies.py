@@ -7,11 +7,11 @@ from typing import Any
 
 from ...models import events
 from ...models.operations import Record
-from ...models.statement import Executor
+from ...models.postgres.statement import Executor
 from ...models.states import State
-from ..codec import Receipts
+from ..base.codec import Receipts
+from ..definitions.task import Definition
 from ..errors import InvalidCall, KeyConflict, OperationFailed, OutcomeUnknown, Unavailable
-from .definition import Definition
 
 
 class Replies:

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from ...models import events, operations, reviews, transitions
 from ...models.operations import Record
-from ...models.statement import Executor
+from ...models.postgres.statement import Executor
 from ...models.states import State
-from . import endings, moves
-from .policy import stored_policy
+from ..definitions.policy import stored_policy
+from . import apply, endings
 
 
 def withdraw(
@@ -34,4 +34,4 @@ def withdraw(
                 asked = transitions.move(transaction, asked, transitions.Move(State.PENDING, 0.0))
                 assert asked is not None
         to = endings.withdrawn(asked, stored_policy(asked.policy), wish)
-        return moves.move(transaction, asked, replace(to, data={"by": by}), in_hand=in_hand)
+        return apply.move(transaction, asked, replace(to, data={"by": by}), in_hand=in_hand)

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from ...models import operations, outbox, transitions
 from ...models.operations import Record
-from ...models.statement import Executor
+from ...models.postgres.statement import Executor
 from ...models.states import State
 from ...models.transitions import NewOperation
-from ..codec import Receipts
+from ..base.codec import Receipts
+from ..definitions.keys import idempotency_key
+from ..definitions.task import Definition
 from ..errors import InvalidCall, KeyConflict
-from ..operations.definition import Definition
-from ..operations.keys import idempotency_key
 from ..operations.replies import Replies
-from ..operations.snapshot import Operation, snapshot
+from ..snapshots import Operation, snapshot
 
 
 class Submission(NamedTuple):

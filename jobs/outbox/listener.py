@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psycopg
 
-from ...models.connections import Connection, Server, is_pooled
+from ...models.postgres.connections import Connection, Server, is_pooled
 from ..errors import Unavailable
 
 _RECONNECT_AFTER = 1.0

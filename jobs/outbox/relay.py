@@ -5,12 +5,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 
-from ...models import outbox, outbox_relay, turns
-from ...models.database import Database
+from ...models import chores, outbox, outbox_relay
 from ...models.outbox_relay import Batch, Parked
+from ...models.postgres.database import Database
+from ..base.text import describe
+from ..definitions.task import Definition
 from ..errors import Unavailable
-from ..operations.definition import Definition
-from ..text import describe
 from .broker import Broker
 
 logger = logging.getLogger("onceproof")
@@ -65,7 +65,7 @@ class Relay:
         """Makes due again whatever was lost. One relay does this for all, in turn."""
         # First, so that a relay that is cut off from the broker takes no turn from the others.
         self._look_at_broker()
-        if turns.take(self._database, "relay", self._worker, self.search_period * 0.9):
+        if chores.take_turn(self._database, "relay", self._worker, self.search_period * 0.9):
             self._note_missing()
             while (
                 outbox_relay.resend_abandoned(self._database, self._ttl, BATCH * 10) == BATCH * 10
@@ -82,16 +82,16 @@ class Relay:
         parked: set[int] = set()
         for task in {row.message.task for row in batch.messages}:
             definition = self._definition_of(task)
-            # A review is opened by a worker, and must not wait for its turn in the lane.
-            if definition is None or not definition.has_lane or definition.policy.review:
+            # A review is opened by a worker, and must not wait for a seat.
+            if definition is None or not definition.has_concurrency_key or definition.policy.review:
                 continue
             rows = [row for row in batch.messages if row.message.task == task]
-            ids, lanes = outbox_relay.park_behind_others(
+            ids, concurrency_keys = outbox_relay.park_behind_others(
                 self._database, batch, rows, definition.policy.concurrency_limit
             )
             parked.update(ids)
             if ids:  # those before them may have left just now
-                outbox.wake_lanes(self._database, lanes)
+                outbox.wake_for_seats(self._database, concurrency_keys)
         return batch._replace(messages=[row for row in batch.messages if row.id not in parked])
 
     def _mark(self, batch: Batch, fates: dict[int, str | Exception | None]) -> None:
@@ -146,5 +146,7 @@ class Relay:
         self._last_parked = parked[-1] if len(parked) == _PARKED_AT_ONCE else None
         if keys := list({row.key for row in parked if row.can_go}):
             outbox.wake_duplicates(self._database, keys)
-        if lanes := list({row.lane for row in parked if row.lane is not None}):
-            outbox.wake_lanes(self._database, lanes)
+        if concurrency_keys := list(
+            {row.concurrency_key for row in parked if row.concurrency_key is not None}
+        ):
+            outbox.wake_for_seats(self._database, concurrency_keys)

@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from .work import Check
+from .values import Check
 
 
 class Role(StrEnum):

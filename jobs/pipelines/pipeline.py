@@ -7,16 +7,15 @@ from functools import cached_property
 from typing import Any
 
 from ...config.pipeline_file import PIPELINE_NAME, CommandPipeline
+from ..base.redaction import redact
+from ..definitions.options import is_duration, runs_later
+from ..definitions.policy import Effect
 from ..errors import SetupError
-from ..operations.options import is_duration, runs_later
-from ..operations.policy import Effect
-from ..redaction import redact
 from .evidence import Role, Tree
-from .proofs import Proof
+from .judge.proofs import Proof
 from .python_runner import Planner, PythonRunner, Verifier, Worker
 from .runner import Runner
-from .todo import Run, Todo
-from .work import Check
+from .values import Check, Run, Todo
 
 Rule = Callable[[Run], Check]
 

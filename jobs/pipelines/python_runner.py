@@ -10,13 +10,12 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
-from ..redaction import Redactor
+from ..base.redaction import Redactor
 from .evidence import Findings, Outcome, Recorded, Result, Role, Tree, Trial
-from .placeholders import holds_substance, is_marker, is_placeholder
+from .judge.placeholders import holds_substance, is_marker, is_placeholder
 from .reports.naming import bounded_detail, bounded_id
 from .runner import Order
-from .todo import Assignment
-from .work import Check, Work
+from .values import Assignment, Check, Work
 
 Planner = Callable[[Assignment], str]
 Worker = Callable[[Assignment], Work]

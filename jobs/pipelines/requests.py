@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from ..base.text import storable
 from ..errors import InvalidCall
-from ..text import storable
 
 LONGEST_TITLE = 1000
 MOST_TEST_NAMES = 10_000

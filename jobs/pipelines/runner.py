@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..redaction import Redactor
+from ..base.redaction import Redactor
 from .evidence import Findings, Recorded
-from .proofs import Proof
-from .todo import Assignment
+from .judge.proofs import Proof
+from .values import Assignment
 
 
 class CannotStart(Exception):

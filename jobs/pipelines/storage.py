@@ -11,15 +11,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ...models import comments, evidence, runs, verdicts
-from ...models.evidence import EvidenceRecord
-from ...models.runs import RunRecord
-from ...models.statement import Executor
-from ...models.todos import TodoRecord
-from ..redaction import Redactor
-from ..text import storable
+from ...models.pipelines import comments, evidence, runs, verdicts
+from ...models.pipelines.evidence import EvidenceRecord
+from ...models.pipelines.runs import RunRecord
+from ...models.pipelines.todos import TodoRecord
+from ...models.postgres.statement import Executor
+from ..base.redaction import Redactor
+from ..base.text import storable
 from .evidence import Edit, Findings, Recorded, Result, Trial, merge
-from .todo import ChangedFile, Comment, Evidence, Run, Todo, TodoState
+from .values import ChangedFile, Comment, Evidence, Run, Todo, TodoState
 from .verdict import Verdict
 
 

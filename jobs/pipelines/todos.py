@@ -10,24 +10,25 @@ from typing import Any
 
 from ...config.pipeline_file import PIPELINE_NAME, nearest
 from ...config.settings import Settings
-from ...models import comments, evidence, reviews, runs, todos
-from ...models.database import Database
-from ...models.runs import RunRecord
-from ...models.statement import Executor
+from ...models import reviews
+from ...models.pipelines import comments, evidence, runs, todos
+from ...models.pipelines.runs import RunRecord
+from ...models.pipelines.todos import NewTodo, TodoRecord
+from ...models.postgres.database import Database
+from ...models.postgres.statement import Executor
 from ...models.states import State
-from ...models.todos import NewTodo, TodoRecord
+from ..base.text import person, storable
+from ..base.waiting import page_size, wait_for
+from ..definitions.keys import valid_key
 from ..errors import InvalidCall, NotFound, Unavailable
-from ..operations.keys import valid_key
 from ..operations.withdrawal import withdraw
-from ..text import person, storable
-from ..waiting import page_size, wait_for
-from .dispatch import Dispatch, new_id
 from .evidence import Role
+from .flow.dispatch import Dispatch, new_id
+from .flow.unserved import holdup_of
 from .pipeline import Registry
 from .requests import dump_request, valid_title
 from .storage import run_of, todo_of, whole_todos
-from .todo import Todo, TodoState
-from .unserved import holdup_of
+from .values import Todo, TodoState
 
 logger = logging.getLogger("onceproof")
 

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 import click
 
+from ...jobs.base.phrases import counted, either
+from ...jobs.base.redaction import redact
 from ...jobs.errors import InvalidCall, NotFound, StaleDecision
-from ...jobs.operations.snapshot import Operation
-from ...jobs.phrases import counted, either
-from ...jobs.redaction import redact
+from ...jobs.snapshots import Operation
 from ...models.states import State
-from . import consent, options, screen
-from .failures import BadUsage
-from .selection import Selection, in_bulk
+from . import consent
+from .arguments import options
+from .arguments.selection import Selection, in_bulk
+from .output import screen
+from .output.failures import BadUsage
 from .target import Target, current_target
 
 _SHOWN = 10
@@ -39,7 +41,7 @@ class Change:
 
 
 @dataclass
-class Tally:
+class EventCounter:
     changed: dict[str, str] = field(default_factory=dict)  # the state now, by key
     refused: dict[str, str] = field(default_factory=dict)  # why, by key
 
@@ -49,7 +51,7 @@ def carry_out(
 ) -> None:
     if selection.keys_from == "-" and not (yes or dry_run):
         raise BadUsage("Standard input holds the keys, so pass --dry-run or --yes.")
-    target, tally = current_target(), Tally()
+    target, tally = current_target(), EventCounter()
     found = selection.find(target, change.states, with_steps=change.with_steps)
     chosen = _fitting(change, selection, found, tally)
     asks = change.always_asks or selection.is_bulk
@@ -70,7 +72,7 @@ def carry_out(
 
 
 def _fitting(
-    change: Change, selection: Selection, found: list[Operation], tally: Tally
+    change: Change, selection: Selection, found: list[Operation], tally: EventCounter
 ) -> list[Operation]:
     for each in found:
         if each.state not in (*change.states, change.done_in):
@@ -112,7 +114,7 @@ def _preview(
 
 
 def _apply(
-    change: Change, target: Target, chosen: list[Operation], tally: Tally, *, is_bulk: bool
+    change: Change, target: Target, chosen: list[Operation], tally: EventCounter, *, is_bulk: bool
 ) -> None:
     with screen.progress(change.action, len(chosen)) as advance:
         for each in chosen:
@@ -125,7 +127,7 @@ def _apply(
             advance()
 
 
-def _report(change: Change, tally: Tally) -> None:
+def _report(change: Change, tally: EventCounter) -> None:
     states = Counter(tally.changed.values()).most_common()
     if len(tally.changed) == 1:
         them = repr(next(iter(tally.changed)))
@@ -142,7 +144,7 @@ def _report(change: Change, tally: Tally) -> None:
             screen.hint(f"  and {len(tally.refused) - _SHOWN:,} more; --json lists all.")
 
 
-def _shape(change: Change, chosen: list[Operation], tally: Tally, dry_run: bool) -> object:
+def _shape(change: Change, chosen: list[Operation], tally: EventCounter, dry_run: bool) -> object:
     return {
         "action": change.action,
         "dry_run": dry_run,

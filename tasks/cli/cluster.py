@@ -6,13 +6,14 @@ from typing import Any
 
 import redis
 
-from ...jobs.doctor import Finding, Level, fine, or_else, problem
-from ...jobs.phrases import counted, listed
-from ...jobs.pipelines.todo import TodoState
-from ...jobs.text import describe
-from ...models import vitals
+from ...jobs.admin.doctor import Finding, Level, fine, or_else, problem
+from ...jobs.base.phrases import counted, listed
+from ...jobs.base.text import describe
+from ...jobs.pipelines.values import TodoState
+from ...models.admin import diagnostics
 from ...models.states import State
-from .. import lease_store, remote
+from .. import inspect_command
+from ..messages import redis_client
 from ..runtime import Runtime
 
 Reports = Mapping[str, Mapping[str, Any]]
@@ -44,8 +45,8 @@ class Servers:
 
     def leases(self) -> Finding:
         def ask() -> str:
-            client = lease_store.connect(self._app, self._runtime.settings)
-            prefix = lease_store.key_prefix(self._app, self._runtime.settings)
+            client = redis_client.connect(self._app, self._runtime.settings)
+            prefix = redis_client.key_prefix(self._app, self._runtime.settings)
             client.set(f"{prefix}:doctor", "", px=1)
             return f"Redis at {self._note(client)} takes writes."
 
@@ -97,7 +98,9 @@ def _tried(check: str, what: str, ask: Callable[[], str], fix: str) -> Finding:
 
 def workers(runtime: Runtime, timeout: float) -> list[Finding]:
     try:
-        replies = runtime.app.control.inspect(timeout=timeout)._request(remote.COMMAND) or {}
+        replies = (
+            runtime.app.control.inspect(timeout=timeout)._request(inspect_command.COMMAND) or {}
+        )
     except Exception as error:  # not every broker has remote control
         return [Finding("workers", Level.NOTE, f"They cannot be asked: {describe(error)}")]
     ours, installation = {}, runtime.database.verify()
@@ -155,7 +158,7 @@ def _unserved(runtime: Runtime, reports: Reports) -> Iterator[Finding]:
         if not task.startswith("onceproof."):
             message = f"Operations wait for the guarded task {task!r}, which no worker knows."
             yield problem("tasks", message, "Deploy it, or cancel them with `ops cancel --task`.")
-    for queue in sorted(vitals.queues_sent_to(runtime.database) - _all_of(reports, "queues")):
+    for queue in sorted(diagnostics.queues_sent_to(runtime.database) - _all_of(reports, "queues")):
         message = f"Operations wait in the queue {queue!r}, which no worker consumes."
         yield problem("queues", message, f"Start a worker with -Q {queue}.")
 

@@ -4,8 +4,8 @@ import sys
 
 import click
 
-from . import screen
-from .failures import Refusal
+from .output import screen
+from .output.failures import Refusal
 
 
 def is_given(question: str, *, yes: bool, dry_run: bool) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from .. import remote  # noqa: F401 - the `celery inspect` command must know it too
+from .. import inspect_command  # noqa: F401 - the `celery inspect` command must know it too
 
 # Each is the attribute of that name in the module of that name.
 _COMMANDS = (
@@ -33,7 +33,9 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"{__package__}.{cmd_name}"), cmd_name)
+        command: click.Command = getattr(
+            import_module(f".commands.{cmd_name}", __package__), cmd_name
+        )
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
@@ -44,7 +46,7 @@ class LazyGroup(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        from .failures import explained
+        from .output.failures import explained
 
         if os.environ.get("NO_COLOR") or getattr(ctx.obj, "no_color", False):
             ctx.color = False

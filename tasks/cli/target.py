@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...config.local.stack import running_variables
+from ...jobs.base.escaping import quoted
+from ...jobs.base.text import describe
 from ...jobs.errors import OnceproofError, SetupError
-from ...jobs.text import describe
 from .. import django_project
 from ..names import APP_ATTRIBUTE
-from .failures import BadUsage
-from .harmless import quoted
+from .output.failures import BadUsage
 
 if TYPE_CHECKING:
-    from ..onceproof import Onceproof
+    from ..app import Onceproof
     from ..runtime import Runtime
 
 _STANDALONE = "onceproof.tasks.standalone"

@@ -1,6 +1,6 @@
 """The second promise: only checked work is done."""
 
-from ...jobs.pipelines.todo import Todo
+from ...jobs.pipelines.values import Todo
 from . import repository, shop
 from .narrator import Narrator
 from .stage import PATIENCE, Stage

@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from ...jobs.admin.ask_reconcile import ask_reconcile
 from ...jobs.errors import InvalidCall, NotFound, StaleDecision, Unavailable
-from ...jobs.operations.inquiry import ask_reconcile
 from . import seen
 from .handler import TabHandler
 from .pages import criteria_of

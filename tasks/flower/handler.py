@@ -11,18 +11,12 @@ from urllib.parse import urlencode
 from flower.views import BaseHandler
 from tornado import web
 
-from ...jobs.errors import (
-    NotFound,
-    OnceproofError,
-    SetupError,
-    StaleDecision,
-    Unavailable,
-)
-from ...jobs.redaction import redact
+from ...jobs.base.redaction import redact
+from ...jobs.errors import NotFound, OnceproofError, SetupError, StaleDecision, Unavailable
 from . import wording
 
 if TYPE_CHECKING:
-    from ..onceproof import Onceproof
+    from ..app import Onceproof
     from ..runtime import Runtime
 
 T = TypeVar("T")

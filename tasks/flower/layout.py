@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 from tornado.escape import xhtml_escape
 from tornado.template import Loader, Template
 
-from ..cli.harmless import paragraphs
-from ..companions import warn_of_misfit
+from ...jobs.base.escaping import paragraphs
+from ..plugins import warn_of_misfit
 from .task_rows import key_of
 
 _OURS = "onceproof/"

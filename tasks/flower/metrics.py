@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from flower.views.monitor import Metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ...jobs.pipelines.todo import TodoState
-from ...jobs.tally import Tally
-from ...jobs.text import describe
-from ..once_task import OnceTask
+from ...jobs.admin.event_counter import EventCounter
+from ...jobs.base.text import describe
+from ...jobs.pipelines.values import TodoState
+from ..task import OnceTask
 
 if TYPE_CHECKING:
-    from ..onceproof import Onceproof
+    from ..app import Onceproof
 
 logger = logging.getLogger("onceproof")
 
@@ -39,7 +39,7 @@ class Readings:
     def __init__(self, once: "Onceproof") -> None:
         self._once = once
         tasks = once.app.tasks.items()
-        self._tally = Tally([name for name, task in tasks if isinstance(task, OnceTask)])
+        self._counter = EventCounter([name for name, task in tasks if isinstance(task, OnceTask)])
         self._thread = ThreadPoolExecutor(1, "onceproof-metrics")
         self._reading: asyncio.Future[list[Metric]] | None = None
         self._asked_at = 0.0
@@ -84,17 +84,17 @@ class Readings:
         yield _gauge("relay_live", "Whether any worker's relay is running.", status.relay_is_live)
 
     def _counters(self) -> Iterator[Metric]:
-        tally = self._tally
-        tally.catch_up(self._once._runtime.database)
+        counted = self._counter
+        counted.catch_up(self._once._runtime.database)
         # Zeros too: Prometheus cannot see the first rise of a series that did not exist.
         for name, (event_type, meaning) in _COUNTED.items():
             counter = CounterMetricFamily(f"onceproof_{name}", meaning, labels=["task"])
-            for task in sorted(tally.tasks):
-                counter.add_metric([task], tally.by_type_and_task[event_type, task])
+            for task in sorted(counted.tasks):
+                counter.add_metric([task], counted.by_type_and_task[event_type, task])
             yield counter
         verdicts = CounterMetricFamily("onceproof_verdicts", "Judged runs.", labels=["verdict"])
-        verdicts.add_metric(["passed"], tally.verdicts[True])
-        verdicts.add_metric(["failed"], tally.verdicts[False])
+        verdicts.add_metric(["passed"], counted.verdicts[True])
+        verdicts.add_metric(["failed"], counted.verdicts[False])
         yield verdicts
 
 

@@ -4,11 +4,11 @@ from collections import Counter
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from ...jobs.admin.overview import Criteria
+from ...jobs.admin.todos import StepView
 from ...jobs.errors import NotFound
-from ...jobs.overview import Criteria
 from ...jobs.pipelines.evidence import Role
-from ...jobs.pipelines.inspection import StepView
-from ...jobs.pipelines.todo import TodoState
+from ...jobs.pipelines.values import TodoState
 from ...models.states import State
 from . import seen
 from .handler import TabHandler
@@ -89,9 +89,9 @@ class OperationPage(Page):
     template, section = "operation", "operations"
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
-        story = runtime.overview.story(self.query("key"))
-        is_moving = story.operation.state in (State.PENDING, State.RUNNING)
-        return {"story": story, "operation": story.operation, "is_moving": is_moving}
+        history = runtime.overview.history(self.query("key"))
+        is_moving = history.operation.state in (State.PENDING, State.RUNNING)
+        return {"history": history, "operation": history.operation, "is_moving": is_moving}
 
 
 class ReviewList(Page):

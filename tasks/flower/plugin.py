@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..companions import warn_of_misfit
+from ..plugins import warn_of_misfit
 
 if TYPE_CHECKING:
-    from ..onceproof import Onceproof
+    from ..app import Onceproof
 
 _THREADS = 4
 

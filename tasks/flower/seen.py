@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...jobs.admin.operations import Operations
 from ...jobs.errors import InvalidCall, NotFound
-from ...jobs.operations.control import Operations
-from ...jobs.operations.snapshot import Operation
+from ...jobs.snapshots import Operation
 
 
 class Seen(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 
 from celery import states
 
-from ..envelope import KEY_HEADER
-from ..visibility import KEY_PREFIX, Shown
+from ..messages.envelope import KEY_HEADER
+from ..worker.announcements import KEY_PREFIX, Shown
 
 _KEY = re.compile(re.escape(KEY_PREFIX) + r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _SUBJECTS = frozenset(Shown)

@@ -6,13 +6,13 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from ...jobs.event import Event
-from ...jobs.overview import Count
+from ...jobs.admin.overview import Count
+from ...jobs.admin.todos import StepView
+from ...jobs.base.redaction import redact
+from ...jobs.base.text import shortened
 from ...jobs.pipelines.evidence import FAILURES, SEVERITY, Outcome, Result, Role, Tree, Trial
-from ...jobs.pipelines.inspection import StepView
 from ...jobs.pipelines.verdict import Verdict
-from ...jobs.redaction import redact
-from ...jobs.text import shortened
+from ...jobs.snapshots import Event
 
 _LONGEST_TEXT = 50_000
 _MOST_DIFF_LINES = 3_000

@@ -8,10 +8,10 @@ from pathlib import Path
 from ...config.errors import SetupError
 from ...config.local.stack import Stack
 from ...config.pipeline_file import load_pipeline_file
-from .. import routes
 from ..cli.target import Target
+from ..messages import routes
 from ..pipelines.canvas import queue_of
-from ..pipelines.definitions import DEFAULT_FILE
+from ..pipelines.from_file import DEFAULT_FILE
 
 # The `celery` command lets these override the variables that they stand for.
 _ALIASES = {"BROKER_URL": "CELERY_BROKER_URL", "RESULT_BACKEND": "CELERY_RESULT_BACKEND"}

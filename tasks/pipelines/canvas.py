@@ -4,10 +4,10 @@ from typing import Any
 
 from celery import Signature, chain, chord
 
-from ...jobs.pipelines.dispatch import Canvas, StepCall
 from ...jobs.pipelines.evidence import Role
+from ...jobs.pipelines.flow.dispatch import Canvas, StepCall
 from ...jobs.pipelines.pipeline import Pipeline
-from .. import routes
+from ..messages import routes
 from .steps import task_name
 
 # After the soft limit, which lets a step record where it hung.

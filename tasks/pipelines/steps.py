@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from celery.exceptions import Ignore, TaskPredicate
 
+from ...jobs.definitions.policy import Effect
 from ...jobs.errors import OnceproofError, Unavailable
-from ...jobs.operations.context import current_operation
-from ...jobs.operations.policy import Effect
-from ..once_task import OnceTask, onceproof_of
+from ...jobs.execution.context import current_operation
+from ..task import OnceTask, onceproof_of
 
 if TYPE_CHECKING:
     from .wiring import Pipelines

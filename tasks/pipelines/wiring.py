@@ -4,25 +4,25 @@ from functools import partial
 from typing import Any
 
 from ...config.settings import Settings
+from ...jobs.admin.todos import Inspection
+from ...jobs.base.sweeper import Chore
 from ...jobs.outbox.broker import Broker
-from ...jobs.pipelines import unserved
-from ...jobs.pipelines.commands.clean_up import CleanUp
-from ...jobs.pipelines.conclusion import Conclusion
-from ...jobs.pipelines.dispatch import Canvas, Dispatch, StepCall
-from ...jobs.pipelines.inspection import Inspection
-from ...jobs.pipelines.mending import Mender
+from ...jobs.pipelines.checkouts.clean_up import CleanUp
+from ...jobs.pipelines.flow import unserved
+from ...jobs.pipelines.flow.advance import Progress
+from ...jobs.pipelines.flow.conclusion import Conclusion
+from ...jobs.pipelines.flow.dispatch import Canvas, Dispatch, StepCall
+from ...jobs.pipelines.flow.plan_review import Plans
+from ...jobs.pipelines.flow.stalled import StalledRuns
+from ...jobs.pipelines.flow.step import StepAttempt
+from ...jobs.pipelines.flow.validate import Validation
 from ...jobs.pipelines.pipeline import Registry
-from ...jobs.pipelines.plans import Plans
-from ...jobs.pipelines.progress import Progress
-from ...jobs.pipelines.step_attempt import StepAttempt
 from ...jobs.pipelines.todos import Todos
-from ...jobs.pipelines.validation import Validation
-from ...jobs.sweeper import Chore
-from ...models.database import Database
 from ...models.outbox import Message
-from ..composer import Composer
+from ...models.postgres.database import Database
+from ..sending.compose import Composer
 from .canvas import queue_of, signature_of
-from .definitions import workspace_of
+from .from_file import workspace_of
 
 
 class Pipelines:
@@ -58,10 +58,12 @@ class Pipelines:
     def chores(self, broker: Broker, period: float) -> list[Chore]:
         queue = partial(queue_of, self._app)
         ttl = self._settings.lease_ttl
-        mender = Mender(self._database, self.registry, self._dispatch, broker, queue, ttl)
+        stalled_runs = StalledRuns(
+            self._database, self.registry, self._dispatch, broker, queue, ttl
+        )
         clean_up = CleanUp(self._database, workspace_of(self._settings))
         return [
-            Chore("stalled runs", period, mender.run_once),
+            Chore("stalled runs", period, stalled_runs.run_once),
             Chore("worktree clean-up", period, clean_up.run_once),
         ]
 

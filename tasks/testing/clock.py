@@ -1,7 +1,7 @@
 """The clock of a test's schema, which every rule about time reads."""
 
-from ...models.database import Database
-from ...models.statement import Statement
+from ...models.postgres.database import Database
+from ...models.postgres.statement import Statement
 
 
 class Clock:

@@ -8,11 +8,11 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from ...jobs.definitions.policy import Effect
 from ...jobs.errors import InvalidCall
-from ...jobs.operations.policy import Effect
-from ...jobs.operations.snapshot import Operation
+from ...jobs.snapshots import Operation
 from ...models.states import State
-from ..once_task import OnceTask, onceproof_of
+from ..task import OnceTask, onceproof_of
 from .death import Executioner, Point
 from .isolation import current_worker
 from .worker import InlineWorker

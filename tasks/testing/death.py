@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
 from ...jobs.errors import Unavailable
-from ...jobs.operations.context import is_inside
+from ...jobs.execution.context import is_inside
 from ..runtime import Runtime
 
 _CHECKPOINTS = {
@@ -97,15 +97,15 @@ class Executioner:
 
     def _strike(self) -> NoReturn:
         self.has_struck = True
-        if keeper := self._runtime.guard.keeper.forget():
-            keeper.stop()
+        if heartbeats := self._runtime.guard.heartbeats.forget():
+            heartbeats.stop()
         self._while_dead.enter_context(
             patch.multiple(self._runtime.database, run=self._die, atomic=self._die)
         )
         raise Death
 
     def _die(self, *_: object, **__: object) -> NoReturn:
-        # The keeper may be in mid-pass, and pytest reports a thread that ends with an exception.
+        # A loop may be in mid-pass, and pytest reports a thread that ends with an exception.
         if threading.current_thread() is not self._thread:
             raise Unavailable("This process was made to crash.")
         raise Death

@@ -10,12 +10,12 @@ from unittest.mock import patch
 
 from celery import _state
 
+from ...jobs.definitions.options import is_duration
 from ...jobs.errors import InvalidCall, SetupError
-from ...jobs.operations.options import is_duration
-from ...jobs.operations.snapshot import Operation
-from .. import lease_store
+from ...jobs.snapshots import Operation
+from ..app import Onceproof
+from ..messages import redis_client
 from ..names import APP_ATTRIBUTE
-from ..onceproof import Onceproof
 from ..runtime import Runtime
 from .broker import captured_messages, separate_results
 from .schemas import django_blocks, temporary_schema
@@ -55,7 +55,7 @@ def isolated(once: Onceproof | None = None, /, **settings: Any) -> Iterator[Isol
         chosen = {"workspace": workspace, **settings, **private, "schema": schema}
         sent = stack.enter_context(captured_messages(once.app))
         runtime = stack.enter_context(_fresh_runtime(once, chosen))
-        redis_url = lease_store.lease_url(once.app, runtime.settings)
+        redis_url = redis_client.lease_url(once.app, runtime.settings)
         stack.enter_context(
             separate_results(
                 once.app, f"{schema}:", redis_url, is_apps_own="lease_url" not in chosen

@@ -8,9 +8,9 @@ from typing import Any
 
 from psycopg import errors
 
+from ...jobs.admin.migrate import migrate
 from ...jobs.errors import Unavailable
-from ...jobs.migration import migrate
-from ...models.connections import Server
+from ...models.postgres.connections import Server
 from ..runtime import Runtime
 
 # A transaction that outlasts its test, as that of Django's TestCase does, keeps its schema in use.

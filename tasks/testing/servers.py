@@ -14,8 +14,9 @@ from ...config.local.redis import LocalRedis
 from ...config.local.server import LocalServer
 from ...config.settings import Settings, load_settings
 from ...jobs.errors import SetupError
-from .. import django_project, lease_store
-from ..onceproof import Onceproof
+from .. import django_project
+from ..app import Onceproof
+from ..messages import redis_client
 
 
 def server_settings(once: Onceproof, given: Mapping[str, Any]) -> dict[str, str]:
@@ -26,7 +27,7 @@ def server_settings(once: Onceproof, given: Mapping[str, Any]) -> dict[str, str]
         "lease_url": None,
     }
     with suppress(SetupError):
-        named["lease_url"] = lease_store.lease_url(once.app, settings)
+        named["lease_url"] = redis_client.lease_url(once.app, settings)
     kinds = {"database_url": LocalPostgres, "lease_url": LocalRedis}
     return {
         name: _private(kind).url
@@ -39,7 +40,7 @@ def database_url(settings: Settings) -> str:
     """As a URL, also where it was given in libpq's keywords or comes from Django."""
     conninfo = settings.database_url
     if conninfo is None:
-        from ...models.django.address import default_conninfo
+        from ...models.postgres.django.address import default_conninfo
 
         conninfo = default_conninfo()
     if conninfo.startswith("postgresql://"):

@@ -15,11 +15,11 @@ from celery.utils.time import maybe_make_aware
 from celery.worker import state
 
 from ...jobs.errors import SetupError
-from ...jobs.operations.snapshot import Operation
-from ..envelope import KEY_HEADER, is_from_outbox
-from ..once_task import OnceTask, Supervised
-from ..request import GuardedRequest
+from ...jobs.snapshots import Operation
+from ..messages.envelope import KEY_HEADER, is_from_outbox
 from ..runtime import Runtime
+from ..task import OnceTask, WatchedTask
+from ..worker.request import GuardedRequest
 from .broker import CONTROL_QUEUE, Sent
 from .clock import Clock
 from .death import Death
@@ -108,7 +108,7 @@ class InlineWorker:
     def _deliver(self, message: Any) -> None:
         task = self._task_for(message.headers)
         self._last_task = task.name
-        kind = GuardedRequest if isinstance(task, Supervised) else symbol_by_name(task.Request)
+        kind = GuardedRequest if isinstance(task, WatchedTask) else symbol_by_name(task.Request)
         # Decoded for each delivery, as the one before may have changed its arguments.
         message._decoded_cache = None
         request = kind(message, app=self._app, task=task, hostname=NAME)
@@ -125,7 +125,7 @@ class InlineWorker:
         refusal = getattr(refusal, "exc", refusal)
         if isinstance(refusal, Reject) and refusal.requeue:
             self._sent.append((NAME, message))
-            if isinstance(task, Supervised):
+            if isinstance(task, WatchedTask):
                 raise SetupError(f"The guard could not run {task.name}: {refusal.reason}")
 
     def _task_for(self, headers: dict[str, Any]) -> Any:

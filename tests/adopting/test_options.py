@@ -9,7 +9,7 @@ from kombu import Exchange, Queue, binding
 from kombu.common import Broadcast
 
 from onceproof import Onceproof
-from onceproof.tasks.routes import queue_behind
+from onceproof.tasks.messages.routes import queue_behind
 
 QUEUES = ("usual", "urgent", "reports", "elsewhere")
 # These name the sender or the operation.

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from psycopg.errors import InsufficientPrivilege, InvalidParameterValue, UniqueViolation
 
 from onceproof import InvalidCall, InvalidKey, Onceproof
-from onceproof.jobs.operations.keys import valid_key
+from onceproof.jobs.definitions.keys import valid_key
 from support.waiting import eventually
 
 CHARGE, ECHO = "apps.orders.charge", "apps.orders.echo"

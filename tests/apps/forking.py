@@ -6,8 +6,8 @@ import time
 from celery import Celery, signals
 
 from onceproof import Onceproof
-from onceproof.jobs.sweeper import Chore
-from onceproof.models.statement import Statement
+from onceproof.jobs.base.sweeper import Chore
+from onceproof.models.postgres.statement import Statement
 from support.ledger import Ledger
 
 app = Celery("forking")

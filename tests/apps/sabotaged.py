@@ -4,7 +4,7 @@ import os
 
 from apps.fragile import app
 from onceproof.models import outbox_relay, transitions
-from onceproof.models.statement import Statement
+from onceproof.models.postgres.statement import Statement
 
 __all__ = ["app"]
 

@@ -11,7 +11,7 @@ from celery import Celery
 import onceproof
 import onceproof.testing
 from onceproof.config.settings import Settings
-from onceproof.jobs.operations import options
+from onceproof.jobs.definitions import options
 from onceproof.jobs.pipelines.evidence import Role
 from onceproof.tasks import events
 from support.pages import ROOT, Page

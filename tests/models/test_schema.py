@@ -12,17 +12,17 @@ from sqlalchemy import MetaData
 
 import onceproof.models
 from onceproof import SetupError, State
-from onceproof.jobs.migration import migrate
-from onceproof.models import wire
-from onceproof.models.database import Database
-from onceproof.models.metadata import metadata
+from onceproof.jobs.admin.migrate import migrate
 from onceproof.models.migrations.versions import HEAD
-from onceproof.models.statement import Statement
+from onceproof.models.postgres import pool
+from onceproof.models.postgres.database import Database
+from onceproof.models.postgres.metadata import metadata
+from onceproof.models.postgres.statement import Statement
 
 MODULES = [
-    importlib.import_module(f"onceproof.models.{module.name}")
-    for module in pkgutil.iter_modules(onceproof.models.__path__)
-    if not module.ispkg and "django" not in module.name
+    importlib.import_module(module.name)
+    for module in pkgutil.walk_packages(onceproof.models.__path__, "onceproof.models.")
+    if not module.ispkg and "django" not in module.name and "migrations" not in module.name
 ]
 STATEMENTS = {
     f"{module.__name__.rpartition('.')[2]}.{name}": value
@@ -94,7 +94,7 @@ def test_no_plan_made_on_empty_tables_reads_a_whole_index_to_find_a_row(sandbox)
     )
     found = set()
     with psycopg.connect(sandbox.database_url, autocommit=True) as connection:
-        connection.execute(wire._SESSION_SETTINGS + b"; SET plan_cache_mode = force_generic_plan")
+        connection.execute(pool._SESSION_SETTINGS + b"; SET plan_cache_mode = force_generic_plan")
         for number, (name, statement) in enumerate(STATEMENTS.items()):
             sql, names = statement.numbered(sandbox.schema)
             connection.pgconn.prepare(b"p%d" % number, sql)

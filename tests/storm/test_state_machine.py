@@ -6,7 +6,7 @@ import pytest
 
 from onceproof.jobs.operations import endings
 from onceproof.models import outbox_relay, transitions
-from onceproof.models.statement import Statement
+from onceproof.models.postgres.statement import Statement
 from storm.machine.explore import explore
 from storm.machine.rules import Machine, prepare
 from storm.machine.timing import KEY_WINDOW, RETRY_DELAY, SETTLE_TIME

@@ -16,7 +16,7 @@ import onceproof
 import onceproof.testing
 from onceproof.config.pipeline_file import CommandPipeline, PassedVariables
 from onceproof.config.settings import Settings
-from onceproof.jobs.operations import options
+from onceproof.jobs.definitions import options
 from onceproof.tasks import events
 from onceproof.tasks.cli.entry import main
 from onceproof.tasks.flower import changes, pages

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from ..checkouts.git import Entry, Git
 from ..evidence import Edit, Result
+from ..judge.id_matching import canonical, enclosing
 from ..reports.naming import SOURCE_FILE
-from ..selection import canonical, enclosing
-from .git import Entry, Git
 
 _DEFINITION = re.compile(
     r"""\b(?:def|func|fn|fun|function|void|Task)\s+(?P<name>\w+)"""

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
-from ...redaction import Redactor
+from ...base.redaction import Redactor
+from ..checkouts.workspace import Workspace
 from ..evidence import Role
+from ..judge.wording import last_words
+from ..processes.output import Output
+from ..processes.process import Exit, run_command
 from ..runner import Order
-from ..wording import last_words
 from . import task_file
-from .output import Output
-from .process import Exit, run_command
-from .workspace import Workspace
 
 # Where programs and their settings are. Anything else is passed only if `env` names it.
 _INHERITED = re.compile(

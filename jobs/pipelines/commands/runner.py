@@ -5,19 +5,19 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from ....config.pipeline_file import CommandPipeline
-from ...redaction import Redactor
+from ...base.redaction import Redactor
+from ..checkouts.git import GitError
+from ..checkouts.mirror import Mirror
+from ..checkouts.workspace import Workspace, locked
+from ..checkouts.worktree import Worktree
 from ..evidence import Findings, Recorded, Role, Tree
+from ..judge.wording import last_words, short
+from ..processes.output import Output
 from ..runner import CannotStart, Order
-from ..wording import last_words, short
-from .delivery import describe
-from .git import GitError
+from .changes import describe
+from .file_roles import Layout
 from .launcher import Launcher, redactor_for
-from .layout import Layout
-from .mirror import Mirror
-from .output import Output
 from .trials import Trials
-from .workspace import Workspace, locked
-from .worktree import Worktree
 
 # An attempt that was given up notices within seconds, unless its process is frozen.
 _LOCK_GRACE_SECONDS = 30

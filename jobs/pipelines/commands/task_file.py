@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from ....config.pipeline_file import ProofKind
 from ..evidence import Role
-from ..proofs import Proof
-from ..todo import Assignment
+from ..judge.proofs import Proof
+from ..values import Assignment
 
 _NO_REGRESSION = "Every test that passes now must still pass, also as it is written now."
 _DEMANDS = {

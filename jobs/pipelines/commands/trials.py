@@ -5,18 +5,18 @@ from functools import cached_property
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
+from ..checkouts.git import Entry, Git
+from ..checkouts.mirror import Mirror
+from ..checkouts.workspace import Workspace
 from ..evidence import FAILURES, Findings, Result, Role, Tree, Trial, merge
+from ..judge.standing import DESCRIPTIONS, Standing
+from ..judge.wording import listing, short
 from ..reports.errors import BadReport
 from ..reports.reader import read_report
 from ..runner import Order
-from ..standing import DESCRIPTIONS, Standing
-from ..wording import listing, short
 from .edits import find_edits
-from .git import Entry, Git
+from .file_roles import Layout
 from .launcher import Launcher
-from .layout import Layout
-from .mirror import Mirror
-from .workspace import Workspace
 
 _DETAILS_KEPT = 1000
 

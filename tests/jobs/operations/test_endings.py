@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from onceproof import NotApplied, State
+from onceproof.jobs.definitions.policy import Effect, Policy, stored_policy
 from onceproof.jobs.operations import endings
 from onceproof.jobs.operations.endings import RetryRequested, after_attempt, classify
-from onceproof.jobs.operations.policy import Effect, Policy, stored_policy
 from onceproof.models.operations import Record
 
 NOW = dt.datetime(2026, 1, 1, tzinfo=dt.UTC)

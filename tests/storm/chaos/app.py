@@ -68,7 +68,7 @@ def do_job(kind, key, seconds, mishap, lane):
         return {"receipt": key}
     if lane is None:
         return call_provider(kind.effect, key, seconds, mishap)
-    outside.diary.record("entered lane", key=key, lane=lane, limit=kind.lane_limit)
+    outside.diary.record("entered lane", key=key, lane=lane, limit=kind.concurrency_limit)
     try:
         return call_provider(kind.effect, key, seconds, mishap)
     finally:
@@ -81,8 +81,8 @@ def define_task(name, kind):
         options |= reconciling(kind)
     if kind.effect != "at_most_once":
         options["autoretry_for"] = (TimeoutError,)
-    if kind.lane_limit:
-        options |= {"concurrency_key": "{lane}", "concurrency_limit": kind.lane_limit}
+    if kind.concurrency_limit:
+        options |= {"concurrency_key": "{lane}", "concurrency_limit": kind.concurrency_limit}
 
     # With no limit on retries, a job that ends `failed` for no fault of its own has been lost.
     @once.task(name=name, key="{key}", max_retries=None, default_retry_delay=0.2, **options)

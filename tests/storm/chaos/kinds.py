@@ -8,7 +8,7 @@ class Kind(NamedTuple):
     share: int  # of the storm's jobs
     reconciles: bool = False
     batch: int | None = None
-    lane_limit: int | None = None
+    concurrency_limit: int | None = None
     steps: tuple[str, ...] = ()  # each is named for its effect
 
 
@@ -20,8 +20,8 @@ KINDS = {
     "credit": Kind("transactional", 10),
     "bulk_charge": Kind("idempotent", 25, batch=10),
     "bulk_credit": Kind("transactional", 15, batch=10),
-    "sync": Kind("at_most_once", 3, reconciles=True, lane_limit=1),
-    "upload": Kind("idempotent", 3, lane_limit=2),
+    "sync": Kind("at_most_once", 3, reconciles=True, concurrency_limit=1),
+    "upload": Kind("idempotent", 3, concurrency_limit=2),
     "ship": Kind("steps", 3, steps=("idempotent", "at_most_once")),
     "order": Kind(
         "steps", 3, reconciles=True, steps=("at_most_once", "transactional", "idempotent")

@@ -86,7 +86,7 @@ def _jobs(dice):
                 key=f"{task}:{next(numbers)}",
                 seconds=_weighted(dice, _SECONDS_OF_WORK),
                 mishap=_weighted(dice, _MISHAPS),
-                lane=f"{task}-{dice.randrange(_LANES)}" if kind.lane_limit else None,
+                lane=f"{task}-{dice.randrange(_LANES)}" if kind.concurrency_limit else None,
                 through_outbox=bool(kind.batch) or dice.random() < 0.75,
             )
 

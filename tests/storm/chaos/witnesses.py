@@ -6,7 +6,7 @@ import time
 from celery import signals
 from celery.backends.redis import RedisBackend
 
-from onceproof.tasks.names import BATCH_TASK
+from onceproof.tasks.names import PACK_TASK
 
 
 def watch(app, diary):
@@ -38,7 +38,7 @@ def watch(app, diary):
 
 
 def _keys(task, args):
-    if task == BATCH_TASK:
+    if task == PACK_TASK:
         return [member[0] for member in args[1]]
     if task.startswith("onceproof.") and len(args) == 4:
         return ["run:{}:{}:{}".format(*args[1:])]

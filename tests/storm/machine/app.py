@@ -6,7 +6,7 @@ from celery import Celery
 from sqlalchemy import text
 
 from onceproof import Onceproof, current_operation
-from onceproof.jobs.operations.steps import GivenUp
+from onceproof.jobs.execution.steps import GivenUp
 from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
 
 app = Celery("machine")

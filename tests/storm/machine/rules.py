@@ -6,7 +6,7 @@ import psycopg
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from onceproof.jobs.operations.inquiry import ask_reconcile
+from onceproof.jobs.admin.ask_reconcile import ask_reconcile
 from onceproof.models.states import State
 from storm.machine.promises import Promises
 from storm.machine.provider import SCRIPT_LINES

@@ -8,9 +8,9 @@ import psycopg
 import redis
 
 from onceproof import Unavailable
-from onceproof.jobs.operations.leases import Leases
-from onceproof.jobs.operations.transaction import SessionTransaction
-from onceproof.models.connections import Interrupted
+from onceproof.jobs.execution.transaction import SessionTransaction
+from onceproof.jobs.liveness.leases import Leases
+from onceproof.models.postgres.connections import Interrupted
 from storm.machine.process import reach, take_mishap
 from storm.machine.timing import LEASE_TTL
 

@@ -7,17 +7,19 @@ from typing import NamedTuple
 from unittest import mock
 
 from onceproof import InvalidCall, StaleDecision, Unavailable
-from onceproof.jobs.loops import Health
-from onceproof.jobs.operations import guard, keeper, persistence
-from onceproof.jobs.operations.attempts import Attempts
-from onceproof.jobs.operations.control import Operations
+from onceproof.jobs.admin.operations import Operations
+from onceproof.jobs.base import persistence
+from onceproof.jobs.base.loops import Health
+from onceproof.jobs.definitions.policy import Effect
+from onceproof.jobs.execution import guard
+from onceproof.jobs.execution.attempt import Attempts
+from onceproof.jobs.liveness import heartbeats
+from onceproof.jobs.liveness.recovery import CutOff, Recovery
 from onceproof.jobs.operations.delivery import Delivery, Verb
 from onceproof.jobs.operations.endings import RetryRequested
-from onceproof.jobs.operations.policy import Effect
-from onceproof.jobs.operations.recovery import CutOff, Recovery
 from onceproof.jobs.outbox.relay import Relay
 from onceproof.models.outbox import Message
-from onceproof.tasks.parcels import Packer
+from onceproof.tasks.sending.packing import Packer
 from storm.machine import wires
 from storm.machine.process import Process, current, reach
 from storm.machine.provider import Provider
@@ -68,9 +70,9 @@ class World:
         self._idle = defaultdict(list)
         self._numbers = itertools.count(1)
         self._patches = ExitStack()
-        for real in (guard, keeper, persistence):
+        for real in (guard, heartbeats, persistence):
             self._patches.enter_context(mock.patch.object(real, "time", self.clock))
-        self._patches.enter_context(mock.patch.object(keeper, "Loop", _HeldLoop))
+        self._patches.enter_context(mock.patch.object(heartbeats, "Loop", _HeldLoop))
 
     def close(self):
         with self._patches:
@@ -180,7 +182,7 @@ class World:
                 deliveries[0].is_followed = True
                 answers = [own_guard.run(deliveries[0])]
             else:
-                answers = own_guard.run_batch(deliveries)
+                answers = own_guard.run_pack(deliveries)
         except Unavailable:
             self.queue.letters.append(letter)
             return
@@ -192,7 +194,7 @@ class World:
             if answer.let_go:
                 answer.let_go()
             self.acknowledged.add((delivery.key, delivery.task_id))
-        own_guard.keeper.get().flush()
+        own_guard.heartbeats.get().flush()
 
     def _delivery(self, call, token, withdrawn):
         message = call.message
@@ -215,9 +217,13 @@ class World:
 
     def _body(self, task, identity, args, retries):
         policy, process = task._definition.policy, current()
-        process.in_body_of = identity.lane
-        together = [p for p in self.living() if p.in_body_of == identity.lane and not p.was_frozen]
-        if identity.lane and len(together) > policy.concurrency_limit:
+        process.in_body_of = identity.concurrency_key
+        together = [
+            p
+            for p in self.living()
+            if p.in_body_of == identity.concurrency_key and not p.was_frozen
+        ]
+        if identity.concurrency_key and len(together) > policy.concurrency_limit:
             self.crowded.append(identity)
         try:
             return task.run(*args)

@@ -7,9 +7,9 @@ from celery import Celery
 from onceproof import Onceproof
 from onceproof.config.local.ports import free_port
 from onceproof.config.settings import NAMES
-from onceproof.jobs import doctor
+from onceproof.jobs.admin import doctor
 from onceproof.models import events
-from onceproof.models.vitals import ServerFacts
+from onceproof.models.admin.diagnostics import ServerFacts
 from support.commands import Commands
 from support.waiting import PATIENCE, eventually
 

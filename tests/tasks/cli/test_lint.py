@@ -6,7 +6,7 @@ from pathlib import Path
 
 from celery import Celery
 
-from onceproof.tasks.cli.repeats import exposures
+from onceproof.tasks.cli.unguarded import exposures
 
 TESTS = Path(__file__).parents[2]
 

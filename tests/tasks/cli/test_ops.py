@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from onceproof import OutcomeUnknown
-from onceproof.tasks.cli.harmless import line, quoted
+from onceproof.jobs.base.escaping import line, quoted
 from support.commands import Commands
 from support.waiting import PATIENCE, eventually
 

@@ -172,6 +172,6 @@ def test_flower_goes_on_while_postgres_is_stalled_or_away(flowers, proxy, module
 def test_other_commands_load_none_of_the_tab(module_sandbox):
     code = "import sys, flower.command, apps.backoffice; print(*sys.modules)"
     loaded = module_sandbox.run("python", "-c", code).stdout.split()
-    assert "onceproof.tasks.companions" in loaded
-    heavy = ("onceproof.tasks.flower", "onceproof.tasks.beat", "sqlalchemy")
+    assert "onceproof.tasks.plugins" in loaded
+    heavy = ("onceproof.tasks.flower", "onceproof.tasks.sending.beat", "sqlalchemy")
     assert not [name for name in loaded if name.startswith(heavy)]

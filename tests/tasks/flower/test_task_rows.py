@@ -7,7 +7,7 @@ import pytest
 from celery.events.state import Task
 
 from onceproof.tasks.flower.task_rows import key_of, with_guards_word
-from onceproof.tasks.visibility import kwargs_with_key, sends_events
+from onceproof.tasks.worker.announcements import kwargs_with_key, sends_events
 
 RECEIVED = {"name": "charge", "kwargs": "{'operation_key': 'charge:7'}"}
 FIELDS = {"received": RECEIVED, "started": {}, "succeeded": {}, "failed": {}, "retried": {}}

@@ -1,0 +1,1 @@
+"""Operating: what the API, the commands and the tab read and decide."""

@@ -1,0 +1,188 @@
+"""What will hurt later, as far as Postgres can tell. Each finding says how to mend it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from ...models.admin import diagnostics
+from ...models.admin.diagnostics import ServerFacts
+from ...models.migrations.versions import HEAD
+from ...models.pipelines import runs
+from ...models.postgres.database import Database
+from ..base.phrases import counted, listed, span
+from ..errors import OnceproofError, SetupError
+from ..pipelines.flow.unserved import explain
+from .overview import Overview, Status
+
+# Spells a command line, from its words and its options.
+Command = Callable[..., str]
+
+_LATE_RESULTS_FOR = 7 * 86_400.0
+_LONGEST_WAIT_FOR_RELAY = 60.0
+_LONGEST_WAIT_IN_BROKER = 3_600.0
+
+
+class Level(StrEnum):
+    OK = "ok"
+    NOTE = "note"
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Level
+    message: str
+    fix: str | None = None
+
+
+def fine(check: str, message: str) -> Finding:
+    return Finding(check, Level.OK, message)
+
+
+def problem(check: str, message: str, fix: str) -> Finding:
+    return Finding(check, Level.PROBLEM, message, fix)
+
+
+def or_else(findings: Iterable[Finding], otherwise: Finding) -> list[Finding]:
+    return list(findings) or [otherwise]
+
+
+def reach(database: Database, command: Command) -> list[Finding]:
+    """Nothing else can be asked of Postgres unless none of these is a problem."""
+    address = database.server.address
+    try:
+        database.server.connect().close()
+    except OnceproofError as error:
+        cause, _, fix = str(error).rpartition(". ")
+        return [problem("postgres", f"{cause}.", fix)]
+    reached = fine("postgres", f"{address} answers.")
+    try:
+        version = diagnostics.schema_version(database)
+    except SetupError as error:
+        cause, _, fix = str(error).rpartition(". ")
+        fix = command("migrate") if "migrate" in fix else fix
+        return [reached, problem("migrations", f"{cause}.", fix)]
+    if version > HEAD:
+        newer = f"The schema is at {version}, and this code knows {HEAD}."
+        return [reached, Finding("migrations", Level.NOTE, newer, "Upgrade Onceproof here.")]
+    return [reached, fine("migrations", f"The schema {database.schema} is up to date.")]
+
+
+def examine(database: Database, overview: Overview, command: Command) -> list[Finding]:
+    facts, status = diagnostics.server_facts(database), overview.status()
+    return [
+        *or_else(durability(facts), fine("durability", "Commits are flushed to disk.")),
+        replicas(facts),
+        *vacuum(facts),
+        relay(status),
+        *or_else(
+            outbox(status, diagnostics.refused_messages(database)),
+            fine("outbox", "No message is overdue."),
+        ),
+        late_results(diagnostics.late_results(database, _LATE_RESULTS_FOR), command),
+        unknowns(status, command),
+    ]
+
+
+def durability(facts: ServerFacts) -> Iterator[Finding]:
+    if facts.is_standby or facts.is_read_only:
+        message = "This server is a standby, or read-only, so nothing can be claimed."
+        yield problem("durability", message, "Point database_url at the writable primary.")
+    for name in ("fsync", "synchronous_commit", "full_page_writes"):
+        if getattr(facts, name) == "off":
+            yield problem(
+                "durability",
+                f"{name} is off, so commits are not durable: after a crash, an effect can repeat.",
+                f"Set {name} = on in Postgres, and reload it.",
+            )
+    for table in facts.unlogged_tables:
+        message = f"The table {table} is unlogged, so a crash empties it."
+        yield problem("durability", message, f"ALTER TABLE {table} SET LOGGED")
+
+
+def replicas(facts: ServerFacts) -> Finding:
+    if not facts.replicas:
+        return fine("replicas", "No replica is connected.")
+    if facts.synchronous_standby_names and facts.synchronous_commit not in ("off", "local"):
+        return fine("replicas", "Commits wait for a replica.")
+    return problem(
+        "replicas",
+        f"Replication to {counted(facts.replicas, 'replica')} is asynchronous. "
+        "A failover would forget the latest claims, and their effects could repeat.",
+        "Set synchronous_standby_names, with synchronous_commit = on. "
+        "If no replica is ever promoted, pass --ignore replicas.",
+    )
+
+
+def vacuum(facts: ServerFacts) -> Iterator[Finding]:
+    if facts.autovacuum == "off":
+        message = "autovacuum is off, so the outbox grows and the relay slows down."
+        yield problem("vacuum", message, "Set autovacuum = on in Postgres, and reload it.")
+
+
+def relay(status: Status) -> Finding:
+    if status.relay_seen is None:
+        message = "No relay has ever run here."
+    elif status.relay_is_live:
+        return fine("relay", f"{status.relay_worker} relayed {span(status.relay_seen)} ago.")
+    else:
+        message = f"No relay has run for {span(status.relay_seen)}."
+    return problem(
+        "relay",
+        f"{message} Enqueued work waits, and lost attempts are not recovered.",
+        "Start a Celery worker of this app: each one runs a relay. If one is up, read its log.",
+    )
+
+
+def outbox(status: Status, refused: list[diagnostics.Refused]) -> Iterator[Finding]:
+    if (due := status.oldest_due or 0) > _LONGEST_WAIT_FOR_RELAY:
+        yield problem(
+            "outbox",
+            f"A message has waited {span(due)} in the outbox.",
+            "See that a worker is up, and that it can write to the broker.",
+        )
+    if (sent := status.oldest_sent or 0) > _LONGEST_WAIT_IN_BROKER:
+        yield problem(
+            "outbox",
+            f"A message has waited {span(sent)} in the broker.",
+            "See that a worker consumes its queue, or add workers.",
+        )
+    for task, messages, error in refused:
+        yield problem(
+            "outbox",
+            f"{counted(messages, 'message')} of {task} cannot be published: {error}",
+            "Mend the cause. The relay keeps trying.",
+        )
+
+
+def late_results(keys: list[str], command: Command) -> Finding:
+    if not keys:
+        return fine("late-results", f"None in {span(_LATE_RESULTS_FOR)}.")
+    return problem(
+        "late-results",
+        f"An attempt that had been given up succeeded after another took over: {listed(keys)}. "
+        "The effect may have been applied twice.",
+        f"Check with the provider, and raise lease_ttl if workers stall. "
+        f"See: {command('ops', 'show', keys[0])}",
+    )
+
+
+def turned_away(database: Database, command: Command) -> Iterator[Finding]:
+    """What workers have left word of, so it holds even while they are too busy to answer."""
+    for idle in runs.turned_away(database):
+        holdup = explain(idle)
+        message = f"The todo {idle.todo_key!r} was turned away. {holdup.cause}"
+        cancel = command("todos", "cancel", idle.todo_key)
+        yield problem("pipelines", message, f"{holdup.fix} To cancel: {cancel}")
+
+
+def unknowns(status: Status, command: Command) -> Finding:
+    if not (number := status.operations["outcome_unknown"].number):
+        return fine("unknowns", "No outcome is unknown.")
+    return Finding(
+        "unknowns",
+        Level.NOTE,
+        f"{counted(number, 'unknown outcome')} to settle.",
+        command("ops", "list", options="--state outcome_unknown"),
+    )

@@ -1,0 +1,194 @@
+"""`once.operations`: looking at operations, and deciding about them."""
+
+from datetime import datetime
+
+from ...models import operations, transitions
+from ...models.admin import search
+from ...models.operations import Record
+from ...models.payload import Payload
+from ...models.postgres.database import Database
+from ...models.postgres.statement import Executor
+from ...models.states import State
+from ...models.transitions import Move
+from ..base.codec import Receipts
+from ..base.text import describe, person, storable
+from ..base.waiting import page_size, wait_for
+from ..definitions.keys import stored_key
+from ..errors import InvalidCall, NotFound, StaleDecision
+from ..operations import apply
+from ..operations.withdrawal import withdraw
+from ..snapshots import Operation, snapshot
+from .retention import Retention
+
+OUTCOMES = ("applied", "not_applied", "run_again")
+
+
+class Operations:
+    def __init__(
+        self, database: Database, receipts: Receipts, max_page: int, retention: Retention
+    ) -> None:
+        self._database = database
+        self._receipts = receipts
+        self._max_page = max_page
+        self._retention = retention
+
+    def get(self, key: str) -> Operation | None:
+        record = operations.read(self._database, stored_key(key))
+        return record and snapshot(record, self._receipts)
+
+    def list(
+        self,
+        state: str | None = None,
+        task: str | None = None,
+        since: datetime | None = None,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> list[Operation]:
+        """Newest first. `since` is about creation; `after` is the last key of the page before."""
+        if state is not None and state not in list(State):
+            raise InvalidCall(f"{state!r} is not a state. They are: {', '.join(State)}.")
+        if since is not None and not isinstance(since, datetime):
+            raise InvalidCall(f"`since` must be a datetime, not {type(since).__name__}.")
+        if after is not None:
+            self._existing(self._database, after)
+        criteria = search.Criteria(
+            state=State(state) if state else None,
+            task=None if task is None else storable(str(getattr(task, "name", task))),
+            since=since and since.astimezone(),
+        )
+        records = search.matching(self._database, criteria, page_size(limit, self._max_page), after)
+        return [snapshot(record, self._receipts) for record in records]
+
+    def wait(self, key: str, timeout: float | None = None) -> Operation:
+        """Until it has ended or is unknown. A key that no worker has seen yet is waited for too."""
+        stored_key(key)
+
+        def concluded() -> Record | None:
+            record = operations.read(self._database, key)
+            return record if record and record.is_concluded else None
+
+        return snapshot(wait_for(concluded, timeout, f"{key!r} has not ended"), self._receipts)
+
+    def cancel(self, key: str, by: str | None = None, *, session: object = None) -> Operation:
+        """Ends an operation that is waiting. One that is running is only asked to stop."""
+        by = None if by is None else person(by)
+        executor = self._database.on(session)
+        if parent := self._existing(executor, key).parent:
+            raise InvalidCall(f"{key!r} is a step. Cancel its parent, {parent!r}.")
+        record = withdraw(executor, key, State.CANCELLED, by)
+        return snapshot(record or self._existing(executor, key), self._receipts)
+
+    def resolve(
+        self,
+        operation: Operation,
+        outcome: str,
+        by: str,
+        result: object = None,
+        *,
+        session: object = None,
+    ) -> Operation:
+        """Settles an unknown outcome, provided that it is still as `operation` shows it."""
+        if outcome not in OUTCOMES:
+            raise InvalidCall(f"The outcome must be one of {', '.join(OUTCOMES)}; not {outcome!r}.")
+        if result is not None and outcome != "applied":
+            raise InvalidCall('Only the outcome "applied" takes a result.')
+        data = {"by": person(by), "outcome": outcome}
+        if outcome == "applied":
+            to = Move(State.SUCCEEDED, result=self._receipt(result), in_doubt=False, data=data)
+        elif outcome == "not_applied":
+            to = Move(State.FAILED, in_doubt=False, data=data)
+        else:
+            to = Move(State.PENDING, 0.0, restarts_window=True, overrules=True, data=data)
+        with self._database.on(session).atomic() as transaction:
+            record = self._unchanged(transaction, operation, State.OUTCOME_UNKNOWN)
+            if steps := apply.unknown_steps(transaction, record.key):
+                names = ", ".join(repr(step.key) for step in steps)
+                raise InvalidCall(f"Settle the step {names}, and {record.key!r} goes on by itself.")
+            return self._apply(transaction, record, to)
+
+    def retry(
+        self, operation: Operation, by: str | None = None, *, session: object = None
+    ) -> Operation:
+        """Runs a failed operation again, provided that it is still as `operation` shows it."""
+        data = {"by": None if by is None else person(by)}
+
+        def again(record: Record) -> Move:
+            # A provider would replay its refusal under the old key; but only the old key
+            # protects an effect that may have been applied.
+            fresh = not record.in_doubt
+            return Move(
+                State.PENDING,
+                0.0,
+                overrules=True,
+                new_generation=fresh,
+                restarts_window=fresh,
+                data=data,
+            )
+
+        with self._database.on(session).atomic() as transaction:
+            record = self._unchanged(transaction, operation, State.FAILED)
+            for step in operations.unfinished_steps(transaction, record.key):
+                if step.state is State.FAILED:
+                    transitions.move(transaction, step, again(step))
+            return self._apply(transaction, record, again(record))
+
+    def forget(self, key: str, by: str | None = None, *, session: object = None) -> Operation:
+        """Erases the arguments, result and errors of one that has ended. Its key stays used."""
+        executor = self._database.on(session)
+        self._retention.forget(executor, self._existing(executor, key), by)
+        return snapshot(self._existing(executor, key), self._receipts)
+
+    def _apply(self, executor: Executor, record: Record, to: Move) -> Operation:
+        if to.state is State.PENDING:
+            whole = self._existing(executor, record.parent) if record.parent else record
+            if whole.arguments is None:
+                raise InvalidCall(f"{whole.key!r} cannot run again: its arguments were erased.")
+            if record.parent and whole.state not in (
+                State.FAILED,
+                State.OUTCOME_UNKNOWN,
+                State.RUNNING,
+                State.PENDING,
+            ):
+                raise InvalidCall(f"{record.key!r} cannot run again: its parent is {whole.state}.")
+        moved = (
+            apply.move_step(executor, record, to)
+            if record.parent
+            else apply.move(executor, record, to)
+        )
+        if moved is None:
+            raise _stale(record.key)
+        return snapshot(moved, self._receipts)
+
+    def _receipt(self, result: object) -> Payload:
+        try:
+            receipt = self._receipts.codec.dump_result(result)
+        except Exception as error:
+            raise InvalidCall(f"The result cannot be serialised ({describe(error)}).") from None
+        if receipt.size > self._receipts.max_bytes:
+            raise InvalidCall(f"The result is larger than {self._receipts.max_bytes} bytes.")
+        return receipt
+
+    def _unchanged(self, executor: Executor, seen: Operation, needed: State) -> Record:
+        if not isinstance(seen, Operation):
+            raise InvalidCall(
+                "Pass the Operation that you looked at, from once.operations.get(key), "
+                f"not a {type(seen).__name__}."
+            )
+        record = self._existing(executor, seen.key)
+        # Parents are locked before their steps, everywhere.
+        operations.read(executor, record.parent or record.key, lock=True)
+        if (record.revision, record.task_id) != (seen.revision, seen.task_id):
+            raise _stale(seen.key)
+        if record.state is not needed:
+            raise StaleDecision(f"{seen.key!r} is {record.state}, and only {needed} allows this.")
+        return record
+
+    def _existing(self, executor: Executor, key: str) -> Record:
+        record = operations.read(executor, stored_key(key))
+        if record is None:
+            raise NotFound(f"No operation has the key {key!r}.")
+        return record
+
+
+def _stale(key: str) -> StaleDecision:
+    return StaleDecision(f"{key!r} has changed since you looked at it. Look again, then decide.")

@@ -1,0 +1,128 @@
+"""What the command line, Flower and the metrics show. Nothing here writes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from ...models import operations, reviews
+from ...models.admin import counts, search
+from ...models.admin.counts import Cause, Count
+from ...models.admin.search import Criteria
+from ...models.postgres.database import Database
+from ...models.reviews import ReviewRecord
+from ...models.states import State
+from ..base.codec import Receipts
+from ..base.text import storable
+from ..base.waiting import page_size
+from ..definitions.keys import stored_key
+from ..errors import InvalidCall, NotFound
+from ..snapshots import Operation, snapshot
+from .history import History, tell
+
+__all__ = ["REVIEW_STATES", "Cause", "Count", "Criteria", "Overview", "Status"]
+
+REVIEW_STATES = ("open", "approved", "denied", "superseded", "expired")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """Ages are in seconds, and None when there is no such thing."""
+
+    at: datetime
+    operations: dict[str, Count]
+    outbox: dict[str, Count]
+    open_reviews: int
+    oldest_due: float | None  # how long a message has waited for a relay
+    oldest_sent: float | None  # how long one has been in the broker
+    relay_seen: float | None
+    relay_worker: str | None
+    relay_is_live: bool
+
+
+class Overview:
+    def __init__(
+        self, database: Database, receipts: Receipts, max_page: int, lease_ttl: float
+    ) -> None:
+        self._database = database
+        self._receipts = receipts
+        self._max_page = max_page
+        # A relay takes a turn three times in a lease; the rest is for a busy machine.
+        self._longest_silence = 2 * lease_ttl + 5
+
+    def status(self, *, exactly: bool = False) -> Status:
+        """Large counts are estimates, unless asked for `exactly`, which reads every row."""
+        ages = counts.ages(self._database)
+        return Status(
+            at=ages.now,
+            operations=counts.operations_by_state(self._database, exactly=exactly),
+            outbox=counts.messages_by_state(self._database, exactly=exactly),
+            open_reviews=counts.open_reviews(self._database),
+            oldest_due=ages.oldest_due,
+            oldest_sent=ages.oldest_sent,
+            relay_seen=ages.relay_seen,
+            relay_worker=ages.relay_worker,
+            relay_is_live=ages.relay_seen is not None and ages.relay_seen < self._longest_silence,
+        )
+
+    def causes(self, state: State = State.OUTCOME_UNKNOWN, limit: int = 10) -> list[Cause]:
+        """Unknown or failed operations, grouped by task and type of error."""
+        return counts.causes(self._database, state, limit)
+
+    def find(
+        self, criteria: Criteria, limit: int = 100, after: str | None = None
+    ) -> list[Operation]:
+        """Newest first; with a prefix, by key. `after` is the last key of the page before."""
+        limit = page_size(limit, self._max_page)
+        if after is not None and operations.read(self._database, stored_key(after)) is None:
+            raise NotFound(f"No operation has the key {after!r}, so no page follows it.")
+        records = search.matching(self._database, _checked(criteria), limit, after)
+        return [snapshot(record, self._receipts) for record in records]
+
+    def find_all(self, criteria: Criteria) -> Iterator[Operation]:
+        page = self.find(criteria, self._max_page)
+        while page:
+            yield from page
+            is_full = len(page) == self._max_page
+            page = self.find(criteria, self._max_page, page[-1].key) if is_full else []
+
+    def task_names(self) -> list[str]:
+        return search.task_names(self._database)
+
+    def keys_of_task_id(self, task_id: str) -> list[str]:
+        return search.keys_of_task_id(self._database, storable(task_id))
+
+    def history(self, key: str) -> History:
+        return tell(self._database, self._receipts, key)
+
+    def reviews(
+        self, state: str | None = "open", limit: int = 100, after: str | None = None
+    ) -> list[ReviewRecord]:
+        """Open ones come oldest first, others newest first. `after` is `KEY@VERSION`."""
+        if state is not None and state not in REVIEW_STATES:
+            raise InvalidCall(f"{state!r} is not a state. They are: {', '.join(REVIEW_STATES)}.")
+        place = None
+        if after is not None:
+            key, _, version = after.rpartition("@")
+            history = self.review_history(key) if key else []
+            if version not in [str(each.version) for each in history]:
+                raise NotFound(f"No review is {after!r}. Give the last one as KEY@VERSION.")
+            place = key, int(version)
+        return search.reviews_in(self._database, state, page_size(limit, self._max_page), place)
+
+    def review_history(self, key: str) -> list[ReviewRecord]:
+        """Every version, oldest first."""
+        return reviews.history(self._database, stored_key(key))
+
+
+def _checked(criteria: Criteria) -> Criteria:
+    if criteria.state is not None and criteria.state not in list(State):
+        raise InvalidCall(f"{criteria.state!r} is not a state. They are: {', '.join(State)}.")
+    return replace(
+        criteria,
+        state=criteria.state and State(criteria.state),
+        task=criteria.task and storable(criteria.task),
+        prefix=criteria.prefix and storable(criteria.prefix),
+        error=criteria.error and storable(criteria.error),
+        since=criteria.since and criteria.since.astimezone(),
+        until=criteria.until and criteria.until.astimezone(),
+    )

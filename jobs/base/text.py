@@ -1,0 +1,37 @@
+"""Text from users and from exceptions, made fit to be stored."""
+
+import re
+
+from ..errors import InvalidCall
+from .redaction import redact
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_LONGEST_ERROR = 2_000
+# Redaction reads this far past the cut, so that no secret is cut in two and missed.
+_MARGIN = 10_000
+
+
+def storable(text: str) -> str:
+    """Postgres refuses NUL, and UTF-8 has no lone surrogates."""
+    return _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def shortened(text: str, longest: int = _LONGEST_ERROR) -> str:
+    """Storable, free of secrets, and of bounded length."""
+    clean = storable(redact(text[: longest + _MARGIN]))
+    return clean if len(clean) <= longest else f"{clean[:longest]}..."
+
+
+def describe(error: BaseException) -> str:
+    try:
+        detail = str(error)
+    except Exception:
+        detail = ""
+    name = type(error).__name__
+    return shortened(f"{name}: {detail}" if detail else name)
+
+
+def person(by: object) -> str:
+    if not isinstance(by, str) or not by.strip() or len(by) > 255:
+        raise InvalidCall("`by` must name who decides, in 1 to 255 characters.")
+    return storable(by)

@@ -1,0 +1,1 @@
+"""What a guarded task declares: its key, its effect and its options."""

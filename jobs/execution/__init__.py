@@ -1,0 +1,1 @@
+"""Running a job. `guard.py` has its whole path."""

@@ -1,0 +1,123 @@
+"""What a body or a `reconcile` knows about the operation that it serves."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from ..definitions.keys import idempotency_key
+from ..errors import NotFound, SetupError
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+
+@dataclass(frozen=True)
+class Applied:
+    """Returned by `reconcile` when it has found the effect. `result` becomes the receipt."""
+
+    result: Any = None
+
+
+class CurrentOperation:
+    """What `current_operation()` returns, and what a step is given. Only the guard makes one."""
+
+    __slots__ = (
+        "_cancel_requested",
+        "_generation",
+        "_outer",
+        "_session",
+        "_step",
+        "attempt",
+        "key",
+        "slot",
+    )
+
+    def __init__(
+        self, key: str, attempt: int, generation: int, cancel_requested: Callable[[str], bool]
+    ) -> None:
+        self.key = key
+        self.attempt = attempt
+        self.slot = current_slot.get()
+        self._generation = generation
+        self._cancel_requested = cancel_requested
+        self._session: Callable[[], Session] | None = None
+        self._step: Callable[..., Any] | None = None
+        self._outer = _current.get()
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt. Give it to the provider."""
+        return idempotency_key(self.key, self._generation)
+
+    @property
+    def session(self) -> "Session":
+        """A SQLAlchemy session whose writes commit together with the receipt."""
+        if self._session is None:
+            raise SetupError(f'{self.key!r} has no session. Declare effect="transactional".')
+        return self._session()
+
+    @property
+    def cancel_requested(self) -> bool:
+        """Asks Postgres. To stop without an unknown outcome, raise `NotApplied`."""
+        return self._cancel_requested(self.key)
+
+    def step(self, name: str, fn: Callable[["CurrentOperation"], Any], **options: Any) -> Any:
+        """Runs `fn(step)` as an operation of its own, or returns the receipt that it has.
+
+        The options are `effect`, `reconcile`, `not_applied_on`, `settle_time` and `key_window`.
+        """
+        if self._step is None:
+            raise SetupError(
+                f'{self.key!r} cannot have steps. Call step() in the body of an effect="steps" '
+                "task, and not inside another step."
+            )
+        return self._step(name, fn, options)
+
+    def __repr__(self) -> str:
+        return f"<CurrentOperation {self.key!r}, attempt {self.attempt}>"
+
+
+_current: ContextVar[CurrentOperation | None] = ContextVar("onceproof_operation", default=None)
+# The moment for which beat scheduled the call that is passing through the guard.
+current_slot: ContextVar[datetime | None] = ContextVar("onceproof_slot", default=None)
+
+
+def current_operation() -> CurrentOperation:
+    operation = _current.get()
+    if operation is None:
+        raise NotFound(
+            "No operation is running here. Call current_operation() in the body of a guarded "
+            "task or in its reconcile, on the thread that Celery called."
+        )
+    return operation
+
+
+def current_key() -> str | None:
+    operation = _current.get()
+    return operation.key if operation else None
+
+
+def is_inside(key: str) -> bool:
+    operation = _current.get()
+    while operation is not None and operation.key != key:
+        operation = operation._outer
+    return operation is not None
+
+
+def serve(
+    operation: CurrentOperation,
+    function: Callable[[CurrentOperation], Any],
+    *,
+    session: Callable[[], Any] | None = None,
+    step: Callable[..., Any] | None = None,
+) -> Any:
+    """Calls the function with this operation as the current one."""
+    operation._session, operation._step = session, step
+    reset = _current.set(operation)
+    try:
+        return function(operation)
+    finally:
+        _current.reset(reset)
+        operation._session = operation._step = None

@@ -1,0 +1,136 @@
+"""A transactional body in a Django project: the ORM's writes commit with the receipt."""
+
+import logging
+import re
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from django.conf import settings as django_settings
+from django.db import Error, connections, transaction
+
+from ...models.postgres.django.database import DjangoDatabase
+from ...models.postgres.django.executor import DjangoExecutor, is_held, with_sqlstate
+from ...models.postgres.django.sqlalchemy_bridge import bridge_engine
+from ...models.postgres.statement import Executor
+from ..base.text import describe
+from ..errors import SetupError, Unavailable
+from .transaction import BodyTransaction, SessionTransaction, end_session, new_session
+
+logger = logging.getLogger("onceproof")
+
+_HARMLESS = re.compile(
+    r"(?>(\s|\(|/\*.*?\*/|--[^\n]*\n)*)"
+    r"(SELECT|SHOW|SET|BEGIN|SAVEPOINT|RELEASE|ROLLBACK|PRAGMA"
+    r"|WITH(?!.*\b(INSERT|UPDATE|DELETE|MERGE)\b))\b",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def begin(database: DjangoDatabase) -> BodyTransaction:
+    try:
+        shared = database.shared_connection()
+        inner = (
+            DjangoTransaction(shared, database.schema) if shared else SessionTransaction(database)
+        )
+    except Error as error:
+        for connection in connections.all(initialized_only=True):
+            connection.close_if_unusable_or_obsolete()
+        raise Unavailable(f"Django cannot reach its database ({describe(error)}).") from None
+    return _Fenced(inner, shared)
+
+
+class DjangoTransaction:
+    def __init__(self, connection: Any, schema: str) -> None:
+        self._connection = connection
+        self._schema = schema
+        self._session: Any = None
+        self._bridge: Any = None
+        self._is_outermost = not is_held(connection)
+        self._block = ExitStack()
+        self._block.enter_context(transaction.atomic(using=connection.alias))
+        self._is_open = True
+        self._driver = connection.connection
+        self._has_committed = False
+        if self._is_outermost:
+            connection.on_commit(self._note_commit)
+
+    def session(self) -> Any:
+        if self._session is None:
+            self._bridge = bridge_engine(self._connection.alias, self._schema).connect().begin()
+            self._session = new_session(self._bridge.connection)
+        return self._session
+
+    def finish_body(self) -> Executor:
+        if self._session is not None:
+            end_session(self._session, self._bridge)
+        return DjangoExecutor(self._connection, self._schema)
+
+    def commit(self) -> None:
+        self._is_open = False
+        try:
+            with with_sqlstate():
+                self._block.close()
+        except Exception:
+            if not self._has_committed:
+                raise
+            logger.exception("An on_commit callback raised. Its operation has succeeded.")
+        if self._is_outermost and not self._connection.get_autocommit():
+            self._connection.commit()  # AUTOCOMMIT is off, so the block was only a savepoint
+
+    def close(self) -> bool:
+        connection = self._connection
+        if self._session is not None:
+            with suppress(Exception):
+                self._session.reset()
+            with suppress(Exception):
+                self._bridge.connection.close()
+        with suppress(Exception):
+            if self._is_open:
+                connection.set_rollback(True)
+                self._block.close()
+        is_intact = not self._driver.closed
+        if self._is_outermost and not is_intact:
+            with suppress(Exception):
+                connection.close()
+        return is_intact
+
+    def _note_commit(self) -> None:
+        self._has_committed = True
+
+
+class _Fenced:
+    """Refuses the body's writes to Django's other databases, which would commit apart."""
+
+    def __init__(self, inner: BodyTransaction, shared: Any) -> None:
+        self._inner = inner
+        self._fences = ExitStack()
+        for connection in connections.all() if django_settings.configured else ():
+            if connection is not shared:
+                self._fences.enter_context(connection.execute_wrapper(_refuse_writes))
+
+    def session(self) -> Any:
+        return self._inner.session()
+
+    def finish_body(self) -> Executor:
+        self._fences.close()
+        return self._inner.finish_body()
+
+    def commit(self) -> None:
+        self._inner.commit()
+
+    def close(self) -> bool:
+        self._fences.close()
+        return self._inner.close()
+
+
+def _refuse_writes(
+    execute: Callable[..., Any], sql: Any, parameters: Any, many: bool, context: dict[str, Any]
+) -> Any:
+    if not (isinstance(sql, str) and _HARMLESS.match(sql)):
+        raise SetupError(
+            f"A transactional task wrote to Django's database {context['connection'].alias!r}, "
+            "which is not Onceproof's, so the write cannot commit with its receipt. Leave "
+            "database_url out to use Django's default database, or declare another effect."
+        )
+    return execute(sql, parameters, many, context)

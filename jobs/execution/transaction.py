@@ -1,0 +1,101 @@
+"""The transaction that a transactional body shares with its receipt."""
+
+from functools import cache
+from typing import Any, Protocol
+
+from psycopg.pq import TransactionStatus
+from sqlalchemy import Connection, Transaction, event
+
+from ...models.postgres.database import Database
+from ...models.postgres.sessions import PsycopgExecutor
+from ...models.postgres.statement import Executor
+from ..errors import SetupError
+
+
+class BodyTransaction(Protocol):
+    def session(self) -> Any:
+        """For the body. Its `commit()` is only a savepoint."""
+
+    def finish_body(self) -> Executor:
+        """Flushes what the body left unwritten, and returns where to write the receipt."""
+        ...
+
+    def commit(self) -> None: ...
+
+    def close(self) -> bool:
+        """Rolls back what is not committed, and never raises. False if the connection broke."""
+        ...
+
+
+class SessionTransaction:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        with database.explained():
+            self._connection = database.engine.connect()
+        self._driver: Any = self._connection.connection.driver_connection
+        self._transaction = self._connection.begin()
+        self._session: Any = None
+        self._ours_to_commit = False
+        event.listen(self._connection, "commit", self._refuse_early_commit)
+
+    def session(self) -> Any:
+        if self._session is None:
+            self._session = new_session(self._connection)
+        return self._session
+
+    def finish_body(self) -> Executor:
+        if self._session is not None:
+            end_session(self._session, self._transaction)
+        return PsycopgExecutor(self._driver, self._database.schema)
+
+    def commit(self) -> None:
+        self._ours_to_commit = True
+        self._transaction.commit()
+
+    def close(self) -> bool:
+        try:
+            if self._session is not None:
+                self._session.reset()
+            self._transaction.close()
+            if self._driver.pgconn.transaction_status != TransactionStatus.IDLE:
+                self._driver.rollback()
+        except Exception:
+            self._connection.invalidate()
+        intact = not self._driver.closed
+        self._connection.close()
+        return intact
+
+    def _refuse_early_commit(self, _connection: object) -> None:
+        if not self._ours_to_commit:
+            raise SetupError(
+                "A transactional body commits with its receipt. "
+                "Call commit() on the session, never on its connection."
+            )
+
+
+def new_session(connection: Connection) -> Any:
+    return _body_session_class()(connection, join_transaction_mode="create_savepoint")
+
+
+@cache
+def _body_session_class() -> Any:
+    from sqlalchemy.orm import Session
+
+    class BodySession(Session):
+        def close(self) -> None:
+            """Closing would roll the body's writes back, and leave its receipt to commit alone."""
+
+        def __exit__(self, kind: Any, *_: Any) -> None:
+            if kind is not None:
+                self.rollback()
+
+    return BodySession
+
+
+def end_session(session: Any, shared: Transaction) -> None:
+    session.commit()
+    if not shared.is_active:
+        raise SetupError(
+            "The body ended the transaction that it shares with its receipt. "
+            "Call commit() and rollback() on the session, never on its connection."
+        )

@@ -1,0 +1,1 @@
+"""Telling a live attempt from a dead one: leases, heartbeats and recovery."""

@@ -1,0 +1,158 @@
+"""Keeps a process's attempts alive, and does their bookkeeping off the hot path.
+
+Redis and Postgres each get a thread, so that one being out of reach never silences the other.
+"""
+
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ...models import outbox, transitions
+from ...models.postgres.database import Database
+from ..base.loops import Health, Loop
+from ..errors import Unavailable
+from .leases import Lease, Leases
+
+T = TypeVar("T")
+
+_GATHER_FOR = 0.25
+_MOST_AT_ONCE = 2_000
+
+
+class Hold:
+    """The leases of one delivery. They are renewed and its claims get heartbeats."""
+
+    __slots__ = ("has_ended", "keys", "refusal", "since", "succeeded", "token")
+
+    def __init__(self, token: str) -> None:
+        self.token = token
+        self.keys: set[str] = set()
+        self.succeeded: set[str] = set()
+        self.refusal: Unavailable | None = None
+        self.since = time.monotonic()
+        self.has_ended = False
+
+
+class Heartbeats:
+    def __init__(self, database: Database, leases: Leases) -> None:
+        self._database = database
+        self._leases = leases
+        self._period = leases.ttl / 4
+        self._holds: dict[str, Hold] = {}
+        self._to_release: deque[Lease] = deque()
+        self._to_clear: deque[tuple[str, str]] = deque()
+        self._renewed_at = self._beaten_at = 0.0
+        self._acquiring = Health("lease store")
+        retry_after = min(self._period, 0.5)
+        self._redis = Loop("leases", self._tend_leases, retry_after)
+        self._postgres = Loop("heartbeats", self._tend_claims, retry_after)
+
+    def take(self, keys: list[str], token: str) -> Hold:
+        """Never fails: the hold says which of the leases it got."""
+        self._redis.start()
+        self._postgres.start()
+        hold = Hold(token)
+        try:
+            if len(keys) == 1:
+                taken = [self._leases.acquire(keys[0], token)]
+            else:
+                taken = self._leases.hold([(key, token) for key in keys])
+        except Unavailable as refusal:
+            hold.refusal = refusal
+            self._acquiring.failed(refusal)
+        else:
+            hold.keys = {key for key, got in zip(keys, taken, strict=True) if got}
+            self._acquiring.passed()
+        self._holds[token] = hold
+        return hold
+
+    def stop_renewing(self, hold: Hold) -> None:
+        self._holds.pop(hold.token, None)
+
+    def let_go(self, hold: Hold) -> None:
+        self.stop_renewing(hold)
+        hold.has_ended = True
+        # Nobody needs the lease of an operation that has succeeded, so those go in batches.
+        later = hold.keys & hold.succeeded
+        if urgent := hold.keys - later:
+            try:
+                self._leases.release([(key, hold.token) for key in urgent])
+            except Unavailable:
+                later = hold.keys
+        if later:
+            _queue(self._to_release, [(key, hold.token) for key in later], self._redis)
+
+    def clear_soon(self, key: str, task_id: str) -> None:
+        _queue(self._to_clear, [(key, task_id)], self._postgres)
+
+    def flush(self) -> None:
+        """What is left undone only costs a replay, or a lease that lapses by itself."""
+        with suppress(Unavailable):
+            while self._to_clear:
+                self._clear()
+            while self._to_release:
+                self._release()
+
+    def stop(self) -> None:
+        self._redis.stop()
+        self._postgres.stop()
+        self.flush()
+
+    def report(self) -> dict[str, Any]:
+        return {loop.health.name: loop.health.report() for loop in (self._redis, self._postgres)}
+
+    def _tend_leases(self) -> float:
+        if time.monotonic() - self._renewed_at >= self._period / 2:
+            holds = self._long_holds()
+            self._leases.hold([(key, hold.token) for hold in holds for key in hold.keys])
+            self._renewed_at = time.monotonic()
+            for hold in holds:
+                if hold.has_ended:  # meanwhile, so its leases may have been written again
+                    self._to_release.extend((key, hold.token) for key in hold.keys)
+        return self._work_off(self._to_release, self._release)
+
+    def _tend_claims(self) -> float:
+        if time.monotonic() - self._beaten_at >= self._period / 2:
+            if holds := self._long_holds():
+                tokens = [hold.token for hold in holds]
+                transitions.heartbeat(self._database, tokens, self._leases.ttl)
+            self._beaten_at = time.monotonic()
+        return self._work_off(self._to_clear, self._clear)
+
+    def _work_off(self, waiting: deque[Any], work: Any) -> float:
+        if waiting:
+            if len(waiting) < _MOST_AT_ONCE:
+                time.sleep(min(_GATHER_FOR, self._period))
+            work()
+        return 0.0 if waiting else self._period
+
+    def _long_holds(self) -> list[Hold]:
+        young = time.monotonic() - self._period
+        return [hold for hold in self._holds.copy().values() if hold.since <= young]
+
+    def _release(self) -> None:
+        self._leases.release(_drain(self._to_release))
+
+    def _clear(self) -> None:
+        answered = _drain(self._to_clear)
+        try:
+            outbox.clear(self._database, answered)
+        except Unavailable:
+            self._to_clear.extendleft(answered)
+            raise
+
+
+def _queue(waiting: deque[T], items: list[T], loop: Loop) -> None:
+    was_empty = not waiting
+    waiting.extend(items)
+    if was_empty:
+        loop.wake()
+
+
+def _drain(waiting: deque[T]) -> list[T]:
+    items: list[T] = []
+    with suppress(IndexError):
+        while len(items) < _MOST_AT_ONCE:
+            items.append(waiting.popleft())
+    return items

@@ -1,0 +1,105 @@
+"""Leases in Redis. Each names its attempt, and only that attempt can renew or release it."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import redis
+
+from ...config.per_process import PerProcess
+from ..base.text import describe
+from ..errors import Unavailable
+
+Lease = tuple[str, str]  # a key, and the token of the attempt that holds it
+
+# KEYS are leases, ARGV[1] is the time to live in milliseconds, and ARGV[2] has their tokens.
+# The answer has a digit for each: the client's cost goes by the number of words, both ways.
+_FOR_EACH = """
+local answers = {}
+for token in string.gmatch(ARGV[2], '[^ ]+') do
+    local lease = KEYS[#answers + 1]
+    local holder = redis.call('GET', lease)
+    answers[#answers + 1] = (%s) and '1' or '0'
+end
+return table.concat(answers)
+"""
+_HOLD = (
+    _FOR_EACH % "(holder == token or not holder) and redis.call('SET', lease, token, 'PX', ARGV[1])"
+)
+_EXTEND = _FOR_EACH % "holder == token and redis.call('PEXPIRE', lease, ARGV[1])"
+_RELEASE = _FOR_EACH % "holder == token and redis.call('DEL', lease)"
+
+
+class Leases:
+    def __init__(self, connect: Callable[[], redis.Redis], prefix: str, ttl: float) -> None:
+        self.ttl = ttl
+        self._client = PerProcess(connect)
+        self._kept: PerProcess[deque[Any]] = PerProcess(deque)
+        self._prefix = f"{prefix}:lease:"
+        self._milliseconds = max(1, round(ttl * 1000))
+
+    def acquire(self, key: str, token: str) -> bool:
+        command = "SET", self._prefix + key, token, "NX", "PX", self._milliseconds
+        # The ordinary way connects again, and explains what is wrong.
+        with suppress(redis.RedisError, OSError):
+            return bool(self._ask_quickly(command))
+        return self.hold([(key, token)])[0]
+
+    def hold(self, leases: Sequence[Lease]) -> list[bool]:
+        """Renews each lease, or writes it if nobody has it."""
+        return self._for_each(_HOLD, leases)
+
+    def extend(self, leases: Sequence[Lease]) -> None:
+        """Renews those that are still there."""
+        self._for_each(_EXTEND, leases)
+
+    def release(self, leases: Sequence[Lease]) -> None:
+        self._for_each(_RELEASE, leases)
+
+    def are_held(self, leases: Sequence[Lease]) -> list[bool]:
+        holders = self._ask("MGET", *(self._prefix + key for key, _ in leases))
+        return [
+            holder in (token, token.encode())
+            for holder, (_, token) in zip(holders, leases, strict=True)
+        ]
+
+    def close(self) -> None:
+        for connection in self._kept.forget() or ():
+            connection.disconnect()
+        if client := self._client.forget():
+            client.connection_pool.disconnect()
+
+    def _for_each(self, script: str, leases: Sequence[Lease]) -> list[bool]:
+        if not leases:
+            return []
+        names = [self._prefix + key for key, _ in leases]
+        tokens = " ".join([token for _, token in leases])
+        answers = self._ask("EVAL", script, len(names), *names, self._milliseconds, tokens)
+        return [answer in ("1", ord("1")) for answer in answers]  # text or bytes, as the URL asks
+
+    def _ask_quickly(self, command: tuple[Any, ...]) -> Any:
+        """Keeps its connections, because the client's pool costs as much as the command."""
+        kept = self._kept.get()
+        try:
+            connection = kept.pop()
+        except IndexError:
+            connection = self._client.get().connection_pool.make_connection()
+        try:
+            connection.send_command(*command)
+            answer = connection.read_response()
+        except BaseException:
+            connection.disconnect()
+            raise
+        finally:
+            kept.append(connection)
+        return answer
+
+    def _ask(self, *command: Any) -> Any:
+        try:
+            return self._client.get().execute_command(*command)  # type: ignore[no-untyped-call]
+        except (redis.RedisError, OSError) as error:
+            raise Unavailable(
+                f"Redis cannot keep leases ({describe(error)}). "
+                "Check the server, or correct the lease_url setting."
+            ) from None

@@ -1,0 +1,162 @@
+"""Ending the attempts of workers that have died."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from typing import NamedTuple
+
+from ...models import operations, outbox, outbox_relay, transitions
+from ...models.operations import Record
+from ...models.postgres.database import Database
+from ...models.states import FINAL_STATES, State
+from ..definitions.policy import stored_policy
+from ..errors import Unavailable
+from ..operations import apply, endings
+from ..operations.withdrawal import withdraw
+from .leases import Lease, Leases
+
+logger = logging.getLogger("onceproof")
+
+_MOST_AT_ONCE = 5_000
+
+
+class CutOff(NamedTuple):
+    """A delivery whose process died, or was stopped, before it had answered."""
+
+    token: str
+    reason: str
+    task_id: str | None  # None for a batch, whose members are all in the outbox
+    key: str | None  # known only if the message came from the outbox
+    is_redelivered: bool
+
+
+class Recovery:
+    def __init__(self, database: Database, leases: Leases) -> None:
+        self._database = database
+        self._leases = leases
+        self._missing_since: dict[Lease, datetime] = {}
+
+    def run_once(self) -> int:
+        """Gives up attempts that have been silent in Postgres and in Redis. Returns how many.
+
+        A lease that is missing may only have been flushed, so it must stay missing for a whole
+        `lease_ttl` during which this process could see both servers.
+        """
+        watched, self._missing_since = self._missing_since, {}
+        silent = operations.silent_attempts(self._database, _MOST_AT_ONCE)
+        if not silent:
+            return 0
+        held = self._leases.are_held([(key, token) for key, token, _ in silent])
+        missing_since = {
+            (key, token): watched.get((key, token), now)
+            for (key, token, now), is_held in zip(silent, held, strict=True)
+            if not is_held
+        }
+        now = silent[0][2]
+        given_up = sum(
+            self._give_up(lease)
+            for lease, since in missing_since.items()
+            if (now - since).total_seconds() >= self._leases.ttl
+        )
+        self._missing_since = missing_since
+        return given_up
+
+    def after_death(self, token: str, reason: str) -> bool:
+        """For a pool process that is known to be gone: there is no need to wait for its silence.
+
+        Returns whether it held any claim.
+        """
+        had_claims = False
+        while records := operations.claimed_with(self._database, token):
+            had_claims = True
+            # First, or the retry could find its lease still taken.
+            self._release([record.key for record in records], token)
+            for record in records:
+                apply.end_attempt(self._database, record, endings.lost(reason))
+        return had_claims
+
+    def after_cut_off(self, cut_off: CutOff) -> bool:
+        """Whether the outbox sends the message again. If not, the broker must."""
+        if self.after_death(cut_off.token, cut_off.reason) or cut_off.task_id is None:
+            return True
+        key = cut_off.key or self._key_of(cut_off.task_id)
+        record = operations.read(self._database, key) if key else None
+        if record is None:
+            return False  # it died before its claim, and is the only trace of the call
+        self._release([record.key], cut_off.token)
+        if record.claim == cut_off.token:
+            if record.is_concluded:  # it died before it could answer
+                outbox.postpone(self._database, record, 0.0)
+            return True
+        if record.task_id == cut_off.task_id and _is_being_reconciled(record):
+            self._ask_again_later(record)
+            return True
+        # One that kills every process that takes it is left to the relay, which backs off.
+        return cut_off.is_redelivered
+
+    def revoke(self, task_ids: list[str]) -> set[str]:
+        """Celery keeps a revoke in memory only, and a message may wait here for much longer.
+
+        Returns the ids whose operations have come too far to be cancelled.
+        """
+        spared = set()
+        for key, task_id in outbox.with_task_ids(self._database, task_ids):
+            record = operations.read(self._database, key) if key else None
+            if record is None:
+                outbox.drop_plain(self._database, task_id)
+            elif record.task_id == task_id:
+                record = withdraw(self._database, record.key, State.CANCELLED, "celery")
+                if record and record.state is not State.CANCELLED:
+                    spared.add(task_id)
+            else:
+                # A duplicate. Only a worker that drops its message can tell its chord.
+                outbox_relay.unpark(self._database, record.key, task_id)
+        return spared
+
+    def refuse(self, key: str, task_id: str, reason: str) -> None:
+        """Ends an operation whose message can never be run."""
+        record = operations.read(self._database, key)
+        if record and record.task_id == task_id and record.state is State.PENDING:
+            stop = endings.stopped(record.in_doubt, stored_policy(record.policy), reason)
+            record = apply.move(self._database, record, replace(stop, delay=None), in_hand=True)
+        if record and record.task_id == task_id and record.state not in FINAL_STATES:
+            outbox.keep(self._database, record)
+        else:
+            outbox.clear(self._database, [(key, task_id)])
+
+    def _key_of(self, task_id: str) -> str | None:
+        return next((key for key, _ in outbox.with_task_ids(self._database, [task_id])), None)
+
+    def _release(self, keys: list[str], token: str) -> None:
+        with suppress(Unavailable):  # they lapse by themselves
+            self._leases.release([(key, token) for key in keys])
+
+    def _ask_again_later(self, record: Record) -> None:
+        """A `reconcile` that is cut off has answered "cannot tell"."""
+        delay = endings.delay_before_asking_again(record, stored_policy(record.policy))
+        if moved := transitions.ask_again(self._database, record, delay):
+            apply.wake_waiters(self._database, moved)
+
+    def _give_up(self, lease: Lease) -> bool:
+        key, token = lease
+        try:
+            record = operations.read(self._database, key)
+            if record is None or record.state is not State.RUNNING or record.claim != token:
+                return False
+            silence = endings.lost("its worker went silent")
+            ended = apply.end_attempt(self._database, record, silence, if_silent=True)
+        except Unavailable:
+            raise
+        except Exception:
+            logger.exception("Could not recover %r; the others go on.", key)
+            return False
+        if ended:
+            logger.warning(
+                "Attempt %d of %r was lost. It is now %s.", ended.attempt, key, ended.state
+            )
+        return ended is not None
+
+
+def _is_being_reconciled(record: Record) -> bool:
+    return record.state is State.OUTCOME_UNKNOWN and record.is_due and not apply.has_steps(record)

@@ -1,0 +1,1 @@
+"""The git repositories that command pipelines keep on a host."""

@@ -1,0 +1,1 @@
+"""A run's way from its first step to its verdict."""

@@ -1,0 +1,1 @@
+"""Judging: from evidence to a verdict. Pure, with no I/O."""

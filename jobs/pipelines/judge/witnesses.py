@@ -1,0 +1,71 @@
+"""Finds the tests which show that the worker's source changed something that is tested."""
+
+from collections.abc import Collection, Mapping
+
+from ..evidence import Edit, Outcome, Result, Tree
+from .standing import Standing
+from .wording import listing
+
+
+class WitnessSearch:
+    """A witness passes on head, and on control fails or sits in a file that fails to load."""
+
+    def __init__(
+        self, trees: Mapping[Tree, Standing], edits: Mapping[str, Edit], may_break: Collection[str]
+    ) -> None:
+        self._baseline, self._control = trees[Tree.BASELINE], trees[Tree.CONTROL]
+        self._recheck, self._head = trees[Tree.RECHECK], trees[Tree.HEAD]
+        self._edits = edits
+        self._may_break = may_break
+
+    def run(self) -> tuple[list[str], str]:
+        """The witnesses, and why there is none."""
+        if self._control is self._head:
+            return [], "the worker changed only tests, so they pass with or without its work"
+        if self._control_is_wrecked():
+            return [], (
+                "the worker's test files break every test on the base's source, even unedited "
+                "ones, so failing there shows nothing"
+            )
+        witnesses, refused = [], []
+        for test in self._head.results.values():
+            if test.id in self._head.passed and self._fails_on_control(test):
+                if objection := self._objection(test.id):
+                    refused.append(f"{test.id} ({objection})")
+                else:
+                    witnesses.append(test.id)
+        why = "no test both fails without the worker's source and passes with it"
+        return witnesses, f"{why}. These do not count: {listing(refused)}" if refused else why
+
+    def _fails_on_control(self, test: Result) -> bool:
+        edit = self._edits.get(test.id)
+        return test.id in self._control.failed or self._control.could_not_load(
+            test, edit.file if edit else ""
+        )
+
+    def _control_is_wrecked(self) -> bool:
+        """Whether all of the base's tests fail on control, some for no change of their own."""
+        baseline = self._baseline
+        old = [
+            test
+            for test in baseline.results.values()
+            if test.outcome is not Outcome.SKIPPED and test.id in self._head.results
+        ]
+        return all(map(self._fails_on_control, old)) and any(
+            test.id not in self._edits
+            and (test.id in baseline.passed or self._control.could_not_load(test))
+            for test in old
+        )
+
+    def _objection(self, test: str) -> str | None:
+        if test in self._baseline.passed:
+            edit = self._edits.get(test)
+            # One new import stops a whole file from loading, which says nothing of its old tests.
+            if edit is None or not (edit.own_lines or test in self._control.failed):
+                return "unedited, and it passed on the base"
+        elif test in self._baseline.ever_failed:
+            if test in self._recheck.ever_failed and test not in self._may_break:
+                return "as the base has it, it still fails"
+            if test not in self._baseline.failed and test not in self._edits:
+                return "it passes on the base at times"
+        return None

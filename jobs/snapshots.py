@@ -1,0 +1,102 @@
+"""Operations, events and reviews as callers see them."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal
+
+from ..models.states import State
+from .base.codec import OMITTED, Receipts
+from .definitions.keys import idempotency_key
+
+if TYPE_CHECKING:
+    from ..models.operations import Record
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Operation:
+    key: str
+    task: str
+    task_id: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    state: State
+    attempt: int
+    revision: int
+    idempotency_key: str
+    result: Any
+    error: str | None
+    maybe_applied: bool
+    created_at: datetime
+    updated_at: datetime
+    created: bool = False
+
+
+def snapshot(record: "Record", receipts: Receipts) -> Operation:
+    arguments = receipts.arguments(record.arguments_type, record.arguments)
+    if arguments is None and record.arguments is not None:
+        arguments = [], {OMITTED: f"{record.arguments_type} cannot be read here"}
+    args, kwargs = arguments or ([], {})
+    return Operation(
+        key=record.key,
+        task=record.task,
+        task_id=record.task_id,
+        args=args,
+        kwargs=kwargs,
+        state=record.state,
+        attempt=record.attempt,
+        revision=record.revision,
+        idempotency_key=idempotency_key(record.key, record.generation),
+        result=receipts.unpack(record.result_type, record.result),
+        error=record.error,
+        maybe_applied=record.maybe_applied,
+        created_at=record.created_at,
+        updated_at=record.updated_at,
+    )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    cursor: int
+    type: str
+    key: str
+    at: datetime
+    data: dict[str, Any]
+
+
+def event_of(row: tuple[Any, ...]) -> Event:
+    return Event(cursor=row[0], type=row[1], key=row[2], at=row[3], data=json.loads(row[4]))
+
+
+def as_plain_data(event: Event) -> dict[str, Any]:
+    return {
+        "cursor": event.cursor,
+        "type": event.type,
+        "key": event.key,
+        "at": event.at.isoformat(),
+        "data": event.data,
+    }
+
+
+ReviewKind = Literal["operation", "todo"]
+ReviewState = Literal["open", "approved", "denied", "superseded", "expired"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Review:
+    key: str
+    version: int
+    kind: ReviewKind
+    state: ReviewState
+    subject: str
+    opened_at: datetime
+    expires_at: datetime | None
+    decided_at: datetime | None
+    decided_by: str | None
+    reason: str | None  # why it was denied, sent back or opened again
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReviewTokens:
+    approve: str = field(repr=False)
+    deny: str = field(repr=False)

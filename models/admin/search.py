@@ -1,0 +1,226 @@
+"""Finding operations, reviews and what belongs to one key, without reading the whole history."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Select, exists, func, literal_column, select, tuple_
+
+from ..events import EVENT
+from ..operations import RECORD, Record, operations
+from ..postgres.database import Database
+from ..postgres.statement import NOW, Executor, Row, Statement
+from ..reviews import ReviewRecord, reviews
+from ..states import State
+
+_LAST_CHARACTER = "\U0010ffff"
+_LAST_ID = 2**63 - 1
+# Ids follow creation times, give or take the length of a statement or a step of the clock.
+_DISORDER = timedelta(minutes=5)
+_CLOSE_ENOUGH = 5_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Criteria:
+    """`since` and `until` are about creation. `error` is text that the error holds."""
+
+    state: State | None = None
+    task: str | None = None
+    prefix: str | None = None
+    error: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    with_steps: bool = True
+
+
+class Waiting(NamedTuple):
+    """A message in the outbox, without its contents."""
+
+    task_id: str
+    state: str
+    since: datetime
+    queue: str | None
+    resends: int
+    error: str | None
+
+
+# Bisects the ids, because an index on created_at would slow every claim and receipt.
+_IDS_AROUND = Statement(f"""
+    WITH RECURSIVE span(low, high) AS (
+        SELECT 0::bigint, coalesce(max(id), 0) FROM {{schema}}.operations
+        UNION ALL
+        SELECT CASE WHEN is_before THEN middle ELSE low END,
+            CASE WHEN is_before THEN high ELSE middle END
+        FROM span, LATERAL (SELECT (low + high) / 2 AS middle) half, LATERAL (
+            SELECT created_at < %(moment)s::timestamptz AS is_before FROM {{schema}}.operations
+            WHERE id >= middle ORDER BY id LIMIT 1
+        ) probe
+        WHERE high - low > {_CLOSE_ENOUGH}
+    )
+    SELECT max(low), CASE WHEN min(high) < max(high) THEN (
+        SELECT min(id) FROM {{schema}}.operations WHERE id >= (SELECT min(high) FROM span)
+    ) END FROM span
+""")
+_ID = Statement("SELECT id FROM {schema}.operations WHERE key = %(key)s::text")
+_TASKS = Statement("""
+    WITH RECURSIVE found(name) AS (
+        SELECT min(task) FROM {schema}.operations
+        UNION ALL
+        SELECT (SELECT min(task) FROM {schema}.operations WHERE task > name)
+        FROM found WHERE name IS NOT NULL
+    )
+    SELECT name FROM found WHERE name IS NOT NULL
+""")
+_STEPS = Statement(f"""
+    WITH steps AS MATERIALIZED (SELECT * FROM {{schema}}.operations WHERE parent = %(key)s::text)
+    SELECT {RECORD} FROM steps ORDER BY id
+""")
+_LATEST_EVENTS = Statement(f"""
+    WITH of_key AS MATERIALIZED (SELECT * FROM {{schema}}.events WHERE key = %(key)s::text)
+    SELECT {EVENT}, count(*) OVER () FROM of_key ORDER BY position DESC LIMIT %(limit)s::int
+""")
+_MESSAGES = Statement(f"""
+    SELECT {", ".join(Waiting._fields)} FROM {{schema}}.outbox WHERE key = %(key)s::text
+    ORDER BY key, task_id LIMIT %(limit)s::int
+""")
+
+
+def ids_around(executor: Executor, moment: datetime) -> tuple[int, int]:
+    """Operations with lower ids were all created before `moment`; with higher ones, after it."""
+    [(low, _)] = executor.run(_IDS_AROUND, moment=moment - _DISORDER)
+    [(_, high)] = executor.run(_IDS_AROUND, moment=moment + _DISORDER)
+    return low, high or _LAST_ID
+
+
+def matching(database: Database, criteria: Criteria, limit: int, after: str | None) -> list[Record]:
+    """Newest first; with a prefix, in the order of the keys. `after` is an existing key."""
+    column = operations.c
+    query = select(*(column[name] for name in Record._fields[:-1]), func.now())
+    query = query.where(*_conditions(criteria))
+    low = ids_around(database, criteria.since)[0] if criteria.since else 0
+    high = ids_around(database, criteria.until)[1] if criteria.until else _LAST_ID
+    if criteria.prefix:
+        query = query.where(
+            column.key >= criteria.prefix,
+            column.key < criteria.prefix + _LAST_CHARACTER * 2,
+            column.key > (after or ""),
+            *_equalities(criteria.state, criteria.task),
+        ).order_by(column.key)
+    else:
+        if after is not None:
+            high = min([high, *(last - 1 for (last,) in database.run(_ID, key=after))])
+        query = _newest_first(query, criteria)
+    rows = database.query(query.where(column.id.between(low, high)).limit(limit))
+    return [Record.of(row) for row in rows]
+
+
+def _conditions(criteria: Criteria) -> list[ColumnElement[bool]]:
+    column, conditions = operations.c, []
+    if criteria.since is not None:
+        conditions.append(column.created_at >= criteria.since)
+    if criteria.until is not None:
+        conditions.append(column.created_at < criteria.until)
+    if not criteria.with_steps:
+        conditions.append(column.parent.is_(None))
+    if criteria.error:
+        conditions.append(column.error.icontains(criteria.error, autoescape=True))
+    return conditions
+
+
+def _equalities(state: State | None, task: str | None) -> list[ColumnElement[bool]]:
+    column = operations.c
+    # A literal, so that the planner can see that the partial index covers it.
+    by_state = [column.state == literal_column(f"'{State(state)}'")] if state else []
+    return by_state + ([column.task == task] if task is not None else [])
+
+
+def _newest_first(query: Select[Any], criteria: Criteria) -> Select[Any]:
+    """A range of one value makes the planner use that column's index.
+
+    Given `=`, it would walk back through all ids, and hope that the matches are recent.
+    """
+    column, state, task = operations.c, criteria.state, criteria.task
+    if state not in (None, State.SUCCEEDED):
+        leading, value = column.state, str(state)
+        query = query.where(column.state != literal_column("'succeeded'"), *_equalities(None, task))
+    elif task is not None:
+        leading, value = column.task, task
+        query = query.where(*_equalities(state, None))
+    else:
+        return query.where(*_equalities(state, None)).order_by(column.id.desc())
+    query = query.where(leading >= value, leading <= value)
+    return query.order_by(leading.desc(), column.id.desc())
+
+
+def task_names(executor: Executor) -> list[str]:
+    return [name for (name,) in executor.run(_TASKS)]
+
+
+def keys_of_task_id(database: Database, task_id: str) -> list[str]:
+    """No index helps here, so this reads the whole table."""
+    column = operations.c
+    query = select(column.key).where(column.task_id == task_id, column.parent.is_(None))
+    return [key for (key,) in database.query(query)]
+
+
+def steps(executor: Executor, key: str) -> list[Record]:
+    return [Record.of(row) for row in executor.run(_STEPS, key=key)]
+
+
+def latest_events(executor: Executor, key: str, limit: int) -> tuple[list[Row], int]:
+    """Oldest first, and how many there are in all. Their positions may be provisional."""
+    rows = executor.run(_LATEST_EVENTS, key=key, limit=limit)
+    return [row[:-1] for row in reversed(rows)], rows[0][-1] if rows else 0
+
+
+def messages(executor: Executor, key: str, limit: int) -> list[Waiting]:
+    return [Waiting(*row) for row in executor.run(_MESSAGES, key=key, limit=limit)]
+
+
+def reviews_in(
+    database: Database, state: str | None, limit: int, after: tuple[str, int] | None
+) -> list[ReviewRecord]:
+    """The longest waiting first if `state` is open, else the newest first."""
+    column, query = reviews.c, _reviews(database, state)
+    order = (column.opened_at, column.key, column.version)
+    if after is not None:
+        last = reviews.alias().c
+        opened_at = select(last.opened_at).where(last.key == after[0], last.version == after[1])
+        place, mark = tuple_(*order), tuple_(opened_at.scalar_subquery(), *after)
+        query = query.where(place > mark if state == "open" else place < mark)
+    query = query.order_by(*(order if state == "open" else (each.desc() for each in order)))
+    return [ReviewRecord(*row) for row in database.query(query.limit(limit))]
+
+
+def latest_reviews(
+    database: Database,
+    state: str | None,
+    since: datetime | None,
+    limit: int,
+    after: tuple[datetime, str] | None,
+) -> list[ReviewRecord]:
+    """The latest version of each key, newest first. `after` is a time of opening and a key."""
+    column, later = reviews.c, reviews.alias().c
+    query = _reviews(database, state).where(
+        ~exists().where(later.key == column.key, later.version > column.version)
+    )
+    if since is not None:
+        query = query.where(column.opened_at >= since)
+    if after is not None:
+        query = query.where(tuple_(column.opened_at, column.key) < after)
+    query = query.order_by(column.opened_at.desc(), column.key.desc())
+    return [ReviewRecord(*row) for row in database.query(query.limit(limit))]
+
+
+def _reviews(database: Database, state: str | None) -> Select[Any]:
+    """One that is overdue counts as expired, also before a sweeper has closed it."""
+    column = reviews.c
+    now = literal_column(Statement(NOW).sql(database.schema), column.opened_at.type)
+    is_open = column.state == literal_column("'open'")
+    is_overdue = func.coalesce(is_open & (column.expires_at <= now), False)
+    query = select(*(column[name] for name in ReviewRecord._fields[:-1]), is_overdue)
+    if state == "open":
+        return query.where(is_open, ~is_overdue)
+    if state == "expired":
+        return query.where((column.state == state) | is_overdue)
+    return query if state is None else query.where(column.state == state)

@@ -1,0 +1,1 @@
+"""The tables of todos and their runs."""

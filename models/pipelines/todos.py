@@ -1,0 +1,154 @@
+"""The todos table. Each change of state appends its own event, and a trigger checks it."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import BigInteger, Column, DateTime, Index, Select, Table, Text, select
+
+from ..postgres.metadata import metadata
+from ..postgres.statement import NOW, Executor, Row, Statement
+
+_Name = Text(collation="C")
+
+todos = Table(
+    "todos",
+    metadata,
+    Column("id", _Name, primary_key=True),
+    Column("position", BigInteger, nullable=False),
+    Column("key", _Name, nullable=False, unique=True),
+    Column("title", Text, nullable=False),
+    Column("pipeline", _Name, nullable=False),
+    Column("state", _Name, nullable=False),
+    Column("request", Text, nullable=False),
+    Column("follows", _Name),
+    Column("follow_up", _Name),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("updated_at", DateTime(timezone=True), nullable=False),
+    Index("todos_in_order", "position"),
+    Index("todos_by_state", "state", "position"),
+)
+
+
+class NewTodo(NamedTuple):
+    id: str
+    key: str
+    title: str
+    pipeline: str
+    state: str
+    request: str
+    follows: str | None = None
+
+
+class TodoRecord(NamedTuple):
+    id: str
+    key: str
+    title: str
+    pipeline: str
+    state: str
+    request: str  # JSON: the body, params, must_pass and may_break
+    follows: str | None
+    follow_up: str | None
+    created_at: datetime
+    updated_at: datetime
+
+
+RECORD = ", ".join(f"t.{name}" for name in TodoRecord._fields)
+
+
+def _logged(change: str) -> Statement:
+    return Statement(f"""
+        WITH t AS ({change} RETURNING *), logged AS (
+            INSERT INTO {{schema}}.events (type, key, data)
+            SELECT 'todo.' || state, key, jsonb_strip_nulls(%(data)s::text::jsonb
+                || jsonb_build_object('pipeline', pipeline, 'follow_up', follow_up)) FROM t
+        )
+        SELECT {RECORD} FROM t
+    """)
+
+
+_INSERT = _logged(f"""
+    INSERT INTO {{schema}}.todos ({", ".join(NewTodo._fields)})
+    VALUES ({", ".join(f"%({name})s::text" for name in NewTodo._fields)})
+    ON CONFLICT (key) DO NOTHING
+""")
+_MOVE = _logged(f"""
+    UPDATE {{schema}}.todos
+    SET state = %(state)s::text, follow_up = %(follow_up)s::text, updated_at = {NOW}
+    WHERE id = %(id)s::text AND state IS NOT DISTINCT FROM %(was)s::text
+""")
+_BY_KEY = f"SELECT {RECORD} FROM {{schema}}.todos t WHERE key = %(key)s::text"
+_READ = Statement(_BY_KEY)
+_LOCK = Statement(f"{_BY_KEY} FOR NO KEY UPDATE")
+_STATE = Statement("SELECT state FROM {schema}.todos WHERE key = %(key)s::text")
+_STATES = Statement("SELECT id, state FROM {schema}.todos WHERE id = ANY(%(ids)s::text[])")
+_COUNTS = Statement("SELECT pipeline, state, count(*) FROM {schema}.todos GROUP BY 1, 2")
+
+
+def _one(rows: list[Row]) -> TodoRecord | None:
+    return TodoRecord(*rows[0]) if rows else None
+
+
+def insert(executor: Executor, new: NewTodo) -> TodoRecord | None:
+    """None if the key is in use."""
+    return _one(executor.run(_INSERT, **new._asdict(), data="{}"))
+
+
+def move(
+    executor: Executor,
+    seen: TodoRecord,
+    state: str,
+    data: Mapping[str, Any] = {},
+    follow_up: str | None = None,
+) -> TodoRecord | None:
+    """None if the todo is no longer as it was seen."""
+    changes = {"state": state, "follow_up": follow_up, "data": json.dumps(dict(data))}
+    return _one(executor.run(_MOVE, id=seen.id, was=seen.state, **changes))
+
+
+def read(executor: Executor, key: str, *, lock: bool = False) -> TodoRecord | None:
+    """Whoever changes a todo, its runs or its review takes this lock first."""
+    return _one(executor.run(_LOCK if lock else _READ, key=key))
+
+
+def state_of(executor: Executor, key: str) -> str | None:
+    rows = executor.run(_STATE, key=key)
+    return rows[0][0] if rows else None
+
+
+def states_by_id(executor: Executor, ids: list[str]) -> dict[str, str]:
+    return {row[0]: row[1] for row in executor.run(_STATES, ids=ids)}
+
+
+def counts(executor: Executor) -> dict[tuple[str, str], int]:
+    return {(pipeline, state): count for pipeline, state, count in executor.run(_COUNTS)}
+
+
+def newest_first(
+    *,
+    state: str | None,
+    pipeline: str | None,
+    since: datetime | None,
+    after: str | None,
+    search: str | None,
+    limit: int,
+) -> Select[Any]:
+    columns = todos.c
+    query = select(*(columns[name] for name in TodoRecord._fields))
+    if state is not None:
+        query = query.where(columns.state == state)
+    if pipeline is not None:
+        query = query.where(columns.pipeline == pipeline)
+    if since is not None:
+        query = query.where(columns.created_at >= since)
+    if search is not None:
+        query = query.where(
+            columns.key.contains(search, autoescape=True)
+            | columns.title.icontains(search, autoescape=True)
+        )
+    if after is not None:
+        last = todos.alias()
+        position = select(last.c.position).where(last.c.key == after).scalar_subquery()
+        query = query.where(columns.position < position)
+    return query.order_by(columns.position.desc()).limit(limit)

@@ -1,0 +1,1 @@
+"""Connections to Postgres, ours and callers', and the statements that run on them."""

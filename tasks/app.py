@@ -1,0 +1,219 @@
+"""`Onceproof`: the object that an application holds. It only wires, and stays light until used."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import islice
+from typing import TYPE_CHECKING, Any, overload
+
+from celery import Celery
+
+from ..config.settings import Settings, load_settings
+from ..jobs.collector import collector_paused
+from ..jobs.errors import InvalidCall, SetupError
+from ..jobs.snapshots import Operation
+from . import django_project
+from .events import Events
+from .messages.serialisation import KombuCodec
+from .names import APP_ATTRIBUTE, PACK_TASK
+from .patches.hidden_settings import hide_urls
+from .pipelines import steps
+from .plugins import join_beat_and_flower
+from .task import OnceTask, WatchedTask, define
+from .worker.log_records import add_key_to_records
+
+if TYPE_CHECKING:
+    from ..jobs.admin.operations import Operations
+    from ..jobs.pipelines.pipeline import Registry, Rule
+    from ..jobs.pipelines.python_runner import Planner, Verifier, Worker
+    from ..jobs.pipelines.todos import Todos
+    from ..jobs.reviews import Reviews
+    from .runtime import Runtime
+
+
+class Onceproof:
+    def __init__(self, app: Celery, **settings: Any) -> None:
+        if not isinstance(app, Celery):
+            raise SetupError(f"Onceproof(app) takes your Celery app, not a {type(app).__name__}.")
+        if hasattr(app, APP_ATTRIBUTE):
+            raise SetupError("This Celery app has an Onceproof already. Import that one.")
+        # Reading the configuration of an app that has not loaded it yet would load it too early.
+        early = load_settings(settings, app.conf if app.configured else {})
+        if early.pipeline_file is not None:
+            from ..config.pipeline_file import load_pipeline_file
+
+            load_pipeline_file(early.pipeline_file)
+        self.app = app
+        self.events = Events(lambda: self._runtime)
+        self._keywords = settings
+        self._made: dict[str, Any] = {}
+        setattr(app, APP_ATTRIBUTE, self)
+        hide_urls()
+        add_key_to_records()
+        join_beat_and_flower()
+        app.steps["worker"].add("onceproof.tasks.bootstep:OnceproofStep")
+        app.task(name=PACK_TASK, base=WatchedTask, bind=True, shared=False, ignore_result=True)(
+            _run_pack
+        )
+        steps.register(app)
+        django_project.attach(self)
+
+    @overload
+    def task(self, function: Callable[..., Any], /, **options: Any) -> OnceTask: ...
+
+    @overload
+    def task(
+        self, function: None = None, /, **options: Any
+    ) -> Callable[[Callable[..., Any]], OnceTask]: ...
+
+    def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        """Like `app.task`, for a task whose effect is applied once for each key."""
+
+        def decorate(function: Callable[..., Any]) -> Any:
+            base = _guarded(options.get("base") or self.app.Task)
+            name = options.get("name") or self.app.gen_task_name(
+                function.__name__, function.__module__
+            )
+            # Celery makes the task later; a mistake should be reported on the line that holds it.
+            define(name, function, base, options, is_method=bool(options.get("bind")))
+            return self.app.task(**{"shared": False, **options, "base": base})(function)
+
+        if function is not None and not callable(function):
+            raise SetupError(f"@once.task takes keywords. Write @once.task(key={function!r}).")
+        return decorate if function is None else decorate(function)
+
+    def pipeline(
+        self,
+        name: str,
+        workers: "Sequence[Worker]",
+        verifier: "Verifier",
+        *,
+        planner: "Planner | None" = None,
+        rules: "Sequence[Rule]" = (),
+        effect: str = "at_most_once",
+        max_runs: int = 1,
+        queue: str | None = None,
+        review_timeout: float | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Defines work that is done only when the verifier's checks, and the rules, pass."""
+        from ..jobs.pipelines.pipeline import of_functions
+
+        pipeline = of_functions(
+            name,
+            workers=workers,
+            verifier=verifier,
+            planner=planner,
+            rules=rules,
+            effect=effect,
+            max_runs=max_runs,
+            queue=queue,
+            review_timeout=review_timeout,
+            timeout=timeout,
+        )
+        self._pipelines.add(pipeline)
+
+    def migrate(self) -> None:
+        """Creates or upgrades the tables. Any number of processes may call it at once."""
+        from ..jobs.admin.migrate import migrate
+
+        migrate(self._runtime.database)
+
+    def enqueue(self, signature: Any, key: str | None = None, session: object = None) -> Operation:
+        """Records an operation and its message, in the transaction of `session` if one is given.
+
+        Returns the operation, new or existing. With `key`, the sender needs no task code.
+        """
+        runtime = self._runtime
+        submission = runtime.composer.submission(signature, key)
+        return runtime.enqueuer.enqueue(runtime.database.on(session), submission)
+
+    async def enqueue_async(
+        self, signature: Any, key: str | None = None, session: object = None
+    ) -> Operation:
+        """`enqueue` for a coroutine, whose `session` is an `AsyncSession` or `AsyncConnection`."""
+        from .sending.async_enqueue import enqueue
+
+        return await enqueue(self, signature, key, session)
+
+    def enqueue_many(self, signatures: Iterable[Any], session: object = None) -> list[Operation]:
+        """Like `enqueue` for a batch: all of it, or nothing."""
+        runtime = self._runtime
+        most = runtime.settings.max_batch
+        if isinstance(signatures, dict) or not isinstance(signatures, Iterable):
+            raise InvalidCall("enqueue_many takes a list of signatures.")
+        given = list(islice(signatures, most + 1))
+        if len(given) > most:
+            raise InvalidCall(
+                f"A batch may hold {most} operations. Split it, or raise the max_batch setting."
+            )
+        with collector_paused():
+            batch = runtime.composer.submissions(given)
+        return runtime.enqueuer.enqueue_many(runtime.database.on(session), batch)
+
+    def publish(self, signature: Any, session: object = None) -> None:
+        """Hands a plain task or a canvas to the broker after the commit, at least once."""
+        runtime = self._runtime
+        runtime.publish(runtime.database.on(session), signature)
+
+    @property
+    def operations(self) -> "Operations":
+        return self._runtime.operations
+
+    @property
+    def reviews(self) -> "Reviews":
+        return self._runtime.reviews
+
+    @property
+    def todos(self) -> "Todos":
+        return self._runtime.pipelines.todos
+
+    @property
+    def _pipelines(self) -> "Registry":
+        from .pipelines.from_file import new_registry
+
+        registry: Registry = self._lazily("pipelines", lambda: new_registry(lambda: self._settings))
+        return registry
+
+    @property
+    def _settings(self) -> Settings:
+        settings: Settings = self._lazily(
+            "settings", lambda: load_settings(self._keywords, self.app.conf)
+        )
+        return settings
+
+    @property
+    def _codec(self) -> KombuCodec:
+        codec: KombuCodec = self._lazily("codec", lambda: KombuCodec(self.app, self._settings))
+        return codec
+
+    @property
+    def _runtime(self) -> "Runtime":
+        runtime: Runtime = self._lazily("runtime", self._new_runtime)
+        return runtime
+
+    def _new_runtime(self) -> "Runtime":
+        from .runtime import Runtime
+
+        runtime = Runtime(self.app, self._settings, self._codec, self._pipelines)
+        self.events._attach(runtime)
+        return runtime
+
+    def _lazily(self, name: str, make: Callable[[], Any]) -> Any:
+        # No lock, which a forked child could inherit held. A thread that loses drops its own.
+        return self._made[name] if name in self._made else self._made.setdefault(name, make())
+
+
+@cache
+def _guarded(base: type) -> type:
+    return (
+        base
+        if issubclass(base, OnceTask)
+        else type("OnceTask", (OnceTask, base), {"abstract": True})
+    )
+
+
+def _run_pack(carrier: Any, name: str, members: list[list[str]]) -> dict[str, int]:
+    from .worker.packs import run_pack
+
+    runtime = getattr(carrier.app, APP_ATTRIBUTE)._runtime
+    return run_pack(runtime.calls, runtime.codec, carrier, name, members)

@@ -1,0 +1,75 @@
+"""From what a person typed to the one thing that it names. Nothing is ever guessed."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ....jobs.base.phrases import listed
+from ....jobs.errors import NotFound
+from ....models.admin.search import Criteria
+from ..output.failures import Refusal
+from ..target import Target
+
+if TYPE_CHECKING:
+    from ....jobs.snapshots import Operation
+
+_CANDIDATES = 6
+_SEARCHED = 200
+_CELERY_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def operation_named(target: Target, name: str) -> "Operation":
+    """By its key, or by the Celery id of its first call. Never by a part: 7 is not 70."""
+    runtime = target.runtime
+    found = runtime.operations.get(name)
+    if found is None and _CELERY_ID.fullmatch(name):
+        keys = runtime.overview.keys_of_task_id(name)
+        found = runtime.operations.get(_only(name, keys, "operation")) if keys else None
+    if found is None:
+        like = runtime.overview.find(Criteria(prefix=name), _page(target, _CANDIDATES))
+        raise _missing("operation", name, [each.key for each in like])
+    return found
+
+
+def task_named(target: Target, name: str) -> str:
+    """By its full name, or by the end of it: `charge` for `shop.tasks.charge`."""
+    known = target.runtime.overview.task_names()
+    endings = [task for task in known if task.endswith(f".{name}")]
+    return name if name in known or not endings else _only(name, endings, "task")
+
+
+def todo_named(target: Target, name: str) -> str:
+    """The key of the todo with this key, or else with this title."""
+    inspection = target.runtime.pipelines.inspection
+    try:
+        return inspection.summary(name).key
+    except NotFound:
+        like = inspection.summaries(search=name, limit=_SEARCHED)
+    titled = [todo.key for todo in like if todo.title == name]
+    if titled and (len(titled) > 1 or len(like) < _SEARCHED):
+        return _only(name, titled, "todo")
+    raise _missing("todo", name, [todo.key for todo in like])
+
+
+def review_named(target: Target, name: str) -> str:
+    overview = target.runtime.overview
+    if overview.review_history(name):
+        return name
+    waiting = overview.reviews("open", _page(target, _SEARCHED))
+    raise _missing("review", name, [each.key for each in waiting if name in each.key])
+
+
+def _only(name: str, candidates: Sequence[str], kind: str) -> str:
+    if len(candidates) > 1:
+        raise Refusal(f"{name!r} names more than one {kind}: {listed(candidates)}. Give one.")
+    return candidates[0]
+
+
+def _missing(kind: str, name: str, like: Sequence[str]) -> NotFound:
+    shown = ", ".join(like[: _CANDIDATES - 1]) + (", ..." if len(like) >= _CANDIDATES else "")
+    hint = f" Give a whole key: {shown}" if like else ""
+    return NotFound(f"No {kind} has the key {name!r}.{hint}")
+
+
+def _page(target: Target, size: int) -> int:
+    return min(size, target.runtime.settings.max_page)

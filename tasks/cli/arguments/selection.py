@@ -1,0 +1,149 @@
+"""Which operations a command is about: by keys, by a file of keys, or by filters."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from datetime import datetime
+
+import click
+
+from ....jobs.base.phrases import counted, either, listed
+from ....jobs.errors import InvalidKey, NotFound
+from ....jobs.snapshots import Operation
+from ....models.admin.search import Criteria
+from ....models.states import State
+from ..output import screen
+from ..output.failures import BadUsage
+from ..target import Target
+from . import options
+from .naming import operation_named, task_named
+
+_PROVIDER_KEY = "op1_"
+
+filters = options.together(
+    click.option(
+        "--state", type=click.Choice(list(map(str, State))), metavar="STATE", help=", ".join(State)
+    ),
+    click.option("--task", metavar="NAME", help="The task's name, or the end of it."),
+    click.option("--prefix", metavar="TEXT", help="The key begins with this."),
+    click.option("--error", metavar="TEXT", help="The error holds this, in any case."),
+    options.since,
+    click.option("--until", type=options.moment, metavar="WHEN", help="Created before then."),
+)
+in_bulk = options.together(
+    filters,
+    click.option("--all", "everything", is_flag=True, help="All that this command applies to."),
+    click.option(
+        "--keys-from",
+        metavar="FILE",
+        help="Keys or provider keys, one on each line; - is standard input.",
+    ),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filters:
+    state: str | None
+    task: str | None
+    prefix: str | None
+    error: str | None
+    since: datetime | None
+    until: datetime | None
+
+    def __post_init__(self) -> None:
+        # An unset variable in a script must not widen a change to everything.
+        for name in ("task", "prefix", "error"):
+            if getattr(self, name) == "":
+                raise BadUsage(f"--{name} is empty. Give it a value, or leave it out.")
+
+    @property
+    def are_given(self) -> bool:
+        return any(getattr(self, each.name) is not None for each in fields(Filters))
+
+    def criteria(self, target: Target) -> Criteria:
+        return Criteria(
+            state=State(self.state) if self.state else None,
+            task=self.task and task_named(target, self.task),
+            prefix=self.prefix,
+            error=self.error,
+            since=self.since,
+            until=self.until,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection(Filters):
+    keys: Sequence[str]
+    keys_from: str | None
+    everything: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        ways = [bool(self.keys), self.keys_from is not None, self.everything or self.are_given]
+        if not any(ways):
+            raise BadUsage("Say which: a KEY, --keys-from, a filter such as --task, or --all.")
+        if sum(ways) > 1:
+            raise BadUsage("Give keys, --keys-from or filters: only one of the three.")
+
+    @property
+    def is_bulk(self) -> bool:
+        return len(self.keys) != 1
+
+    @property
+    def is_by_name(self) -> bool:
+        return bool(self.keys) or self.keys_from is not None
+
+    def find(self, target: Target, states: Sequence[State], *, with_steps: bool) -> list[Operation]:
+        """Named ones in any state; filtered ones in `states`, oldest first."""
+        if self.keys_from is not None:
+            return _listed_in(target, self.keys_from)
+        if self.keys:
+            return list({each.key: each for each in _named(target, self.keys)}.values())
+        if self.state is not None and self.state not in states:
+            raise BadUsage(f"This applies to {either(states)}, and not to {self.state}.")
+        criteria = replace(self.criteria(target), with_steps=with_steps)
+        found = [
+            _light(each)
+            for state in ([State(self.state)] if self.state else states)
+            for each in target.runtime.overview.find_all(replace(criteria, state=state))
+        ]
+        found = list({each.key: each for each in found}.values())
+        return sorted(found, key=lambda each: (each.created_at, each.key))
+
+
+def _named(target: Target, names: Sequence[str]) -> Iterator[Operation]:
+    return (_light(operation_named(target, name)) for name in names)
+
+
+def _listed_in(target: Target, path: str) -> list[Operation]:
+    """A line that names nothing stops all: the rest of a wrong list cannot be trusted."""
+    lines = dict.fromkeys(each for each in options.read_text(path).split("\n") if each.strip())
+    if not lines:
+        raise NotFound("The list of keys is empty. Check that the export worked.")
+    runtime, found = target.runtime, {}
+    for each in lines:
+        # A key may itself begin or end with a space or a quote.
+        for name in dict.fromkeys([each, each.strip(), each.strip().strip('"')]):
+            with suppress(InvalidKey):
+                if operation := runtime.operations.get(name):
+                    found[each] = _light(operation)
+                    break
+    missing = {each.strip().strip('"'): each for each in lines if each not in found}
+    # A provider key is a hash, so the only way back is to try every operation.
+    for state in dict.fromkeys([State.OUTCOME_UNKNOWN, *State]):
+        wanted = sum(name.startswith(_PROVIDER_KEY) for name in missing)
+        if wanted and state is State.SUCCEEDED:
+            screen.hint(f"Looking for {counted(wanted, 'provider key')} among all operations...")
+        for operation in runtime.overview.find_all(Criteria(state=state)) if wanted else ():
+            if operation.idempotency_key in missing:
+                found[missing.pop(operation.idempotency_key)] = _light(operation)
+                if not (wanted := wanted - 1):
+                    break
+    if missing:
+        names = listed([repr(name[:100]) for name in missing])
+        raise NotFound(f"No operation has the key {names}. Nothing was changed.")
+    return list({found[each].key: found[each] for each in lines if each in found}.values())
+
+
+def _light(operation: Operation) -> Operation:
+    return replace(operation, args=[], kwargs={}, result=None)

@@ -1,0 +1,152 @@
+"""`onceproof status`."""
+
+from collections import Counter
+
+import click
+
+from ....jobs.admin.overview import Cause, Count, Status
+from ....jobs.base.escaping import quoted
+from ....jobs.base.phrases import counted, span
+from ....jobs.pipelines.values import TodoState
+from ....models.states import State
+from ..arguments import options
+from ..output import screen, shapes
+from ..target import Target, current_target
+
+_OUTBOX = {
+    "due": "to publish",
+    "sent": "in the broker",
+    "taken": "in hand",
+    "parked": "parked",
+    "kept": "kept for a decision",
+}
+
+
+@click.command()
+@click.option("--exact", is_flag=True, help="Count every row, where large counts are estimated.")
+@options.json_flag
+def status(exact: bool, as_json: bool) -> None:
+    """Show what there is, and what needs a person.
+
+    \b
+    onceproof -A shop status
+    """
+    target = current_target()
+    runtime = target.runtime
+    now = runtime.overview.status(exactly=exact)
+    causes = runtime.overview.causes()
+    todos: Counter[str] = Counter(dict.fromkeys(map(str, TodoState), 0))
+    for (_, state), number in runtime.pipelines.inspection.counts().items():
+        todos[state] += number
+    if as_json:
+        screen.as_json(_shape(now, causes, todos))
+        return
+    screen.table(
+        [
+            (screen.styled(name, bold=True), text)
+            for name, text in (
+                ("Operations", _counts(now.operations)),
+                ("Todos", _counts({state: Count(number) for state, number in todos.items()})),
+                ("Reviews", f"{now.open_reviews:,} open"),
+                ("Outbox", _outbox(now)),
+                ("Relay", _relay(now)),
+            )
+        ],
+        whole=True,
+    )
+    if causes:
+        screen.heading("Unknown outcomes, which may or may not have been applied")
+        screen.table(map(_cause_row, causes), ("count", "task", "from", "to", "error"), indent="  ")
+    screen.commands(_next(target, now, causes, todos))
+
+
+def _counts(counts: dict[str, Count]) -> screen.Styled:
+    said = [f"{_number(n)} {screen.state(state)}" for state, n in counts.items() if n.number]
+    return screen.Styled(", ".join(said) or "none")
+
+
+def _number(count: Count) -> str:
+    return f"{count.number:,}" if count.is_exact else f"about {float(f'{count.number:.2g}'):,.0f}"
+
+
+def _outbox(now: Status) -> str:
+    ages = {"due": now.oldest_due, "sent": now.oldest_sent}
+    parts = [
+        f"{_number(count)} {_OUTBOX[state]}"
+        + ("" if (age := ages.get(state)) is None else f" (the oldest for {span(age)})")
+        for state, count in now.outbox.items()
+        if count.number
+    ]
+    return ", ".join(parts) or "empty"
+
+
+def _relay(now: Status) -> str:
+    if now.relay_seen is None:
+        return screen.styled("none has ever run; start a worker", fg="red")
+    if now.relay_is_live:
+        return f"live on {now.relay_worker}"
+    return screen.styled(f"none for {span(now.relay_seen)}; start a worker", fg="red")
+
+
+def _cause_row(it: Cause) -> tuple[object, ...]:
+    times = screen.moment(it.first_at), screen.moment(it.last_at)
+    return f"{it.operations:,}", it.task, *times, it.example_error
+
+
+def _next(
+    target: Target, now: Status, causes: list[Cause], todos: Counter[str]
+) -> list[tuple[str, str]]:
+    choices = []
+    if causes:
+        commonest = f"--state outcome_unknown --task {quoted(causes[0].task)}"
+        choices += [
+            ("See one, and how to settle it", target.command("ops", "show", causes[0].example_key)),
+            ("List those of its task", target.command("ops", "list", options=commonest)),
+            ("Settle many at once", target.command("ops", "resolve", options="--help")),
+        ]
+    if now.open_reviews:
+        waiting = counted(now.open_reviews, "open review")
+        choices.append((f"Decide {waiting}", target.command("reviews", "list")))
+    if now.operations[State.FAILED].number:
+        failed = target.command("ops", "list", options="--state failed")
+        choices.append(("List the failed operations", failed))
+    if todos[TodoState.OPEN]:
+        unstarted = target.command("todos", "list", options="--state open")
+        choices.append(("List the todos that wait to be started", unstarted))
+    if not now.relay_is_live:
+        choices.append(("Check the set-up", target.command("doctor")))
+    return choices
+
+
+def _shape(now: Status, causes: list[Cause], todos: Counter[str]) -> shapes.Shape:
+    counts = {"operations": now.operations, "outbox": now.outbox}
+    return {
+        "at": shapes.time(now.at),
+        "operations": {state: count.number for state, count in now.operations.items()},
+        "todos": dict(todos),
+        "reviews": {"open": now.open_reviews},
+        "outbox": {
+            **{state: count.number for state, count in now.outbox.items()},
+            "oldest_due_seconds": now.oldest_due,
+            "oldest_sent_seconds": now.oldest_sent,
+        },
+        "relay": {
+            "live": now.relay_is_live,
+            "worker": now.relay_worker,
+            "seconds_since_seen": now.relay_seen,
+        },
+        "unknown_causes": [
+            {
+                **cause._asdict(),
+                "first_at": shapes.time(cause.first_at),
+                "last_at": shapes.time(cause.last_at),
+            }
+            for cause in causes
+        ],
+        "estimated": [
+            f"{table}.{state}"
+            for table, by_state in counts.items()
+            for state, count in by_state.items()
+            if not count.is_exact
+        ],
+    }

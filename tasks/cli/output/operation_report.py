@@ -1,0 +1,177 @@
+"""`ops show`: what happened to an operation, what that means, and the commands that can follow."""
+
+from dataclasses import replace
+
+from ....jobs.admin.history import History
+from ....jobs.base.phrases import counted, span
+from ....jobs.definitions.policy import Effect
+from ....jobs.snapshots import Event
+from ....models.events import PROVISIONAL
+from ....models.states import State
+from ..target import Target
+from . import screen, shapes
+
+_LONGEST_VALUE = 2_000
+_MEANINGS = {
+    State.PENDING: "It waits for a worker, or for its next attempt.",
+    State.AWAITING_REVIEW: "It runs only after a person approves it.",
+    State.RUNNING: "An attempt is under way.",
+    State.OUTCOME_UNKNOWN: "It may or may not have been applied, so nothing runs it again.",
+    State.FAILED: "It ended without a receipt, and is safe to run again.",
+    State.SUCCEEDED: "It was applied. A duplicate gets its receipt.",
+    State.DENIED: "A person denied it. Nothing was applied.",
+    State.EXPIRED: "It expired before it ran. Nothing was applied.",
+    State.CANCELLED: "It was cancelled. Nothing was applied.",
+}
+_ACTIONS = {
+    "reconcile": ("Have its reconcile function ask again", "ops reconcile"),
+    "applied": ("If it was applied (--result JSON sets what callers get)", "ops resolve"),
+    "run_again": ("If it was not, and should run now", "ops resolve"),
+    "not_applied": ("If it was not, and should not run now", "ops resolve"),
+    "retry": ("Run it again", "ops retry"),
+    "review": ("Approve or deny it", "reviews show"),
+    "cancel": ("Stop it", "ops cancel"),
+    "forget": ("Erase its arguments, result and errors", "ops forget"),
+}
+_WORDS = {
+    "operation.running": "attempt {attempt} began",
+    "operation.replayed": "a duplicate was not run",
+    "operation.conflict": "another call with this key was refused",
+    "operation.late_result": "attempt {attempt} succeeded after it was given up",
+    "operation.reconcile": "reconcile was asked for",
+}
+
+
+def tell(target: Target, history: History) -> None:
+    it = history.operation
+    screen.say(screen.styled(it.key, bold=True), " is ", screen.state(it.state))
+    screen.say(_meaning(history))
+    screen.say()
+    has_result = it.state is State.SUCCEEDED
+    screen.fields(
+        [
+            ("Task", it.task),
+            ("Step of", history.parent),
+            ("Arguments", None if history.parent else _arguments(history)),
+            ("Effect", _effect(history)),
+            ("Provider key", it.idempotency_key),
+            ("Celery id", it.task_id),
+            ("Attempts", it.attempt),
+            ("Result", _cut(shapes.spelled(it.result)) if has_result else None),
+            ("Error", shapes.plain(it.error)),
+            ("Created", screen.when(it.created_at)),
+            ("Updated", screen.when(it.updated_at)),
+            ("Due", history.due_at and screen.when(history.due_at)),
+            ("Message", _message(history)),
+        ]
+    )
+    if history.steps:
+        screen.heading("Steps")
+        rows = [(s.key, screen.state(s.state), s.idempotency_key, s.error) for s in history.steps]
+        screen.table(rows, indent="  ")
+    if history.events:
+        screen.heading("History")
+        if history.earlier_events:
+            screen.say(f"  ({counted(history.earlier_events, 'earlier event')} left out)")
+        screen.table(map(_history_row, history.events), indent="  ")
+    screen.commands([(purpose, command) for _, purpose, command in _next(target, history)])
+
+
+def shape(target: Target, history: History) -> shapes.Shape:
+    return {
+        **shapes.operation(history.operation),
+        "effect": history.policy and history.policy.effect,
+        "parent": history.parent,
+        "due_at": shapes.time(history.due_at),
+        "cancel_requested": history.cancel_requested,
+        "erased": history.is_erased,
+        "steps": [shapes.operation(step) for step in history.steps],
+        "reviews": [shapes.review(review) for review in history.reviews],
+        "events": [
+            {**shapes.event(event), "cursor": event.cursor if event.cursor < PROVISIONAL else None}
+            for event in history.events
+        ],
+        "next": [{"action": action, "command": line} for action, _, line in _next(target, history)],
+    }
+
+
+def details(event: Event) -> str:
+    """An event's data, in a line. The error comes last, where it may be cut."""
+    data = {name: value for name, value in shapes.plain(event.data).items() if value is not None}
+    error = data.pop("error", None)
+    said = ", ".join(f"{name} {value}" for name, value in data.items())
+    return ": ".join(str(part) for part in (said, error) if part)
+
+
+def _meaning(history: History) -> str:
+    it, meaning = history.operation, _MEANINGS[history.operation.state]
+    if history.unknown_steps:
+        return f"{meaning} Settle its unknown step, and it goes on by itself."
+    if it.state is State.OUTCOME_UNKNOWN:
+        asking = " Its reconcile function is still asking." if history.due_at else ""
+        return meaning + (asking or " Ask the provider, then settle it.")
+    if it.state is State.FAILED and history.is_erased:
+        return "It ended without a receipt, and cannot run again: its arguments were erased."
+    if it.state is State.FAILED and it.maybe_applied:
+        return f"{meaning} An attempt may have reached the outside."
+    if history.cancel_requested and it.state is State.RUNNING:
+        return f"{meaning} It has been asked to stop."
+    return meaning
+
+
+def _arguments(history: History) -> str:
+    if history.is_erased:
+        return "(erased)"
+    it = history.operation
+    named = [f"{name}={shapes.spelled(value)}" for name, value in shapes.plain(it.kwargs).items()]
+    return _cut(", ".join([*map(shapes.spelled, it.args), *named]) or "(none)")
+
+
+def _effect(history: History) -> str | None:
+    policy = history.policy
+    if policy and policy.effect is Effect.IDEMPOTENT and policy.key_window is not None:
+        return f"{policy.effect}; the provider remembers its key for {span(policy.key_window)}"
+    return policy.effect if policy else None
+
+
+def _message(history: History) -> str | None:
+    """Why a pending operation has not begun, as far as the outbox knows."""
+    if history.operation.state is not State.PENDING:
+        return None
+    for each in history.messages:
+        if each.task_id == history.operation.task_id:
+            places = {
+                "due": f"cannot be published: {each.error}" if each.error else "in the outbox",
+                "sent": f"in the broker's queue {each.queue} since {screen.moment(each.since)}",
+                "parked": "waits its turn under its concurrency key",
+            }
+            return places.get(each.state, "on its way to a worker")
+    return None
+
+
+def _history_row(event: Event) -> tuple[str, object, str]:
+    word = event.type.removeprefix("operation.").replace(".", " ")
+    if event.type in _WORDS:
+        word = _WORDS[event.type].format(attempt=event.data.get("attempt"))
+    told = {"task", "attempt", "kind", "state"}
+    rest = replace(event, data={k: v for k, v in event.data.items() if k not in told})
+    return screen.moment(event.at), screen.state(word), details(rest)
+
+
+def _next(target: Target, history: History) -> list[tuple[str, str, str]]:
+    key = history.operation.key
+    choices = [
+        ("show", "Settle this step", target.command("ops", "show", step.key))
+        for step in history.unknown_steps
+    ]
+    for action, (purpose, words) in _ACTIONS.items():
+        if action in history.actions:
+            outcome = [action] if words == "ops resolve" else []
+            choices.append((action, purpose, target.command(*words.split(), key, *outcome)))
+    if history.parent:
+        choices.append(("show", "See the whole", target.command("ops", "show", history.parent)))
+    return choices
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (--json has all)"

@@ -1,0 +1,104 @@
+"""What `--json` prints. Scripts rely on these: a field may be added, and never changed."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from ....jobs.base.redaction import MASK, redact
+
+if TYPE_CHECKING:
+    from ....jobs.pipelines.values import Evidence, Run, Todo
+    from ....jobs.snapshots import Event, Operation
+    from ....models.reviews import ReviewRecord
+
+Shape = dict[str, Any]
+
+_SECRET_NAME = re.compile(
+    r"pass(word|wd|phrase)|secret|api_?key|(^|_)token$|^authorization$", re.IGNORECASE
+)
+
+
+def plain(value: object) -> Any:
+    """A user's value as JSON can hold it, without its secrets."""
+    if isinstance(value, Mapping):
+        return {
+            redact(str(name)): MASK if _is_secret(name, inner) else plain(inner)
+            for name, inner in value.items()
+        }
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(inner) for inner in value]
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if value is None or isinstance(value, int) or (type(value) is float and math.isfinite(value)):
+        return value
+    return redact(str(value))
+
+
+def spelled(value: object) -> str:
+    return json.dumps(plain(value), ensure_ascii=False)
+
+
+def time(at: datetime | None) -> str | None:
+    return at.astimezone(UTC).isoformat(timespec="microseconds") if at else None
+
+
+def operation(it: "Operation") -> Shape:
+    return {
+        **_pick(it, "key task task_id state attempt revision idempotency_key maybe_applied"),
+        **_pick(it, "args kwargs result error", plain),
+        **_pick(it, "created_at updated_at", time),
+    }
+
+
+def event(it: "Event") -> Shape:
+    return {**_pick(it, "cursor type key"), "at": time(it.at), "data": plain(it.data)}
+
+
+def review(it: "ReviewRecord") -> Shape:
+    return {
+        **_pick(it, "key version kind"),
+        "state": "expired" if it.is_overdue else it.state,
+        **_pick(it, "subject decided_by reason", plain),
+        **_pick(it, "opened_at expires_at decided_at", time),
+    }
+
+
+def todo(it: "Todo") -> Shape:
+    return {
+        **_pick(it, "key id pipeline state follow_up follows must_pass may_break"),
+        **_pick(it, "title body params", plain),
+        **_pick(it, "created_at updated_at", time),
+        "comments": [{"text": plain(each.text), "at": time(each.at)} for each in it.comments],
+        "runs": [_run(each) for each in it.runs],
+    }
+
+
+def _run(it: "Run") -> Shape:
+    lists = "reasons checked not_checked witnesses already_failing edited_tests"
+    return {
+        **_pick(it, "id number pipeline plan branch base_commit commit"),
+        **_pick(it, "started_at ended_at", time),
+        "verdict": it.verdict and _pick(it.verdict, f"passed {lists}"),
+        "evidence": [_evidence(each) for each in it.evidence],
+    }
+
+
+def _evidence(it: "Evidence") -> Shape:
+    return {
+        **_pick(it, "step attempt exit_status problem summary output commit diff"),
+        **_pick(it, "started_at ended_at", time),
+        "data": plain(it.data),
+        "files": dict(it.files),
+        "checks": [_pick(check, "name passed detail") for check in it.checks],
+    }
+
+
+def _pick(it: object, names: str, convert: Any = lambda value: value) -> Shape:
+    return {name: convert(getattr(it, name)) for name in names.split()}
+
+
+def _is_secret(name: object, value: object) -> bool:
+    return isinstance(value, str | bytes) and bool(_SECRET_NAME.search(str(name)))

@@ -1,0 +1,117 @@
+"""A todo, as `todos show` prints it and as `--wait` ends."""
+
+from ....jobs.admin.todos import StepView
+from ....jobs.base.phrases import counted, listed
+from ....jobs.pipelines.evidence import Recorded
+from ....jobs.pipelines.values import Run, Todo, TodoState
+from ..target import Target
+from . import screen, shapes
+
+
+def row(it: Todo) -> tuple[object, ...]:
+    state, title = screen.state(it.state), shapes.plain(it.title)
+    return it.key, it.pipeline, state, len(it.runs), screen.ago(it.updated_at), title
+
+
+def tell(target: Target, todo: Todo, *, diff: bool) -> None:
+    screen.say(screen.styled(todo.key, bold=True), " is ", screen.state(todo.state))
+    screen.fields(
+        [
+            ("Title", shapes.plain(todo.title)),
+            ("Pipeline", todo.pipeline),
+            ("Params", shapes.spelled(todo.params) if todo.params else None),
+            ("Must pass", ", ".join(todo.must_pass) or None),
+            ("May break", ", ".join(todo.may_break) or None),
+            ("Follows", todo.follows),
+            ("Follow-up", todo.follow_up),
+            ("Created", screen.when(todo.created_at)),
+            ("Updated", screen.when(todo.updated_at)),
+        ]
+    )
+    if todo.body:
+        screen.heading("Body")
+        screen.block(shapes.plain(todo.body), "  | ")
+    for run in todo.runs:
+        _tell_run(run, target.runtime.pipelines.inspection.steps(run.id), diff=diff)
+    if holdup := target.runtime.pipelines.inspection.holdup(todo.key):
+        screen.heading("Why it waits")
+        screen.block(f"{holdup.cause}\n{holdup.fix}")
+    _tell_comments(todo)
+    screen.commands(_next(target, todo))
+
+
+def tell_ending(target: Target, todo: Todo) -> None:
+    screen.say()
+    screen.say(screen.styled(todo.key, bold=True), " is ", screen.state(todo.state))
+    for run in todo.runs[-1:]:
+        _tell_verdict(run)
+    _tell_comments(todo)
+    screen.commands(_next(target, todo))
+
+
+def step_row(step: StepView) -> tuple[str, str, str, str]:
+    took = ""
+    if step.started_at and step.ended_at:
+        took = f"{(step.ended_at - step.started_at).total_seconds():.1f} s"
+    said = step.problem or (_findings(step.evidence) if step.evidence else "")
+    again = f" (attempt {step.attempt})" if step.attempt > 1 else ""
+    return step.name, screen.state(step.state), took, " ".join(said.split()) + again
+
+
+def _findings(evidence: Recorded) -> str:
+    if checks := evidence.checks:
+        return f"{sum(check.passed for check in checks):,} of {counted(len(checks), 'check')} pass"
+    if evidence.changes:
+        return f"changed {listed([change.path for change in evidence.changes])}"
+    return evidence.summary
+
+
+def _tell_run(run: Run, steps: list[StepView], *, diff: bool) -> None:
+    screen.heading(f"Run {run.number} ({run.id})")
+    screen.table(map(step_row, steps), indent="  ")
+    if run.plan:
+        screen.say()
+        screen.block("Plan:")
+        screen.block(run.plan, "  | ")
+    _tell_verdict(run)
+    for step in steps if diff else ():
+        if step.evidence and step.evidence.diff:
+            screen.heading(f"Diff of run {run.number}")
+            screen.block(step.evidence.diff)
+
+
+def _tell_verdict(run: Run) -> None:
+    if run.verdict:
+        screen.say()
+        screen.block(str(run.verdict))
+    if run.branch:
+        screen.say()
+        screen.fields([("Branch", run.branch), ("Base", run.base_commit), ("Commit", run.commit)])
+
+
+def _tell_comments(todo: Todo) -> None:
+    """Those that say more than the verdicts do."""
+    verdicts = tuple(str(run.verdict) for run in todo.runs if run.verdict)
+    others = [comment for comment in todo.comments if not comment.text.endswith(verdicts)]
+    if others:
+        screen.heading("Comments")
+    for comment in others:
+        screen.block(f"{screen.moment(comment.at)}  {comment.text}")
+
+
+def _next(target: Target, todo: Todo) -> list[tuple[str, str]]:
+    key, command, choices = todo.key, target.command, []
+    if todo.state is TodoState.OPEN:
+        choices.append(("Start it", command("todos", "start", key, options="--wait")))
+    elif todo.state is TodoState.AWAITING_REVIEW:
+        choices.append(("Read the plan, and decide", command("reviews", "show", key)))
+    elif todo.state is TodoState.RUNNING:
+        choices.append(("Follow it", command("todos", "logs", key, options="--follow")))
+    elif todo.state is TodoState.FAILED:
+        choices.append(("Read what its steps printed", command("todos", "logs", key)))
+    if todo.follow_up:
+        again = command("todos", "start", todo.follow_up, options="--wait")
+        choices.append(("Try again, with the reasons as feedback", again))
+    if not todo.state.is_final:
+        choices.append(("End it", command("todos", "cancel", key)))
+    return choices

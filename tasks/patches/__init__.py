@@ -1,0 +1,1 @@
+"""All that rests on private parts of Celery and Kombu. Nothing here knows Onceproof's rules."""

@@ -1,0 +1,157 @@
+"""Makes stored messages: from a signature that is enqueued, or from a delivery that is claimed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from celery import Signature, uuid
+from kombu.exceptions import KombuError
+
+from ...jobs.base.text import describe
+from ...jobs.definitions.keys import valid_key
+from ...jobs.errors import InvalidCall, KeyConflict
+from ...jobs.outbox.enqueue import Submission
+from ...models.outbox import Message
+from ...models.transitions import NewOperation
+from ..messages import envelope, routes
+from ..messages.serialisation import NO_FOLLOWERS, KombuCodec, dump, with_models_dumped
+from ..task import OnceTask
+from . import signatures
+from .headers import Address, Addresser, depends_only_on_name
+
+_Reusable = dict[str, Address] | None
+_REQUEST_HEADERS = (*envelope.DEFAULT_HEADERS, "root_id", "argsrepr", "kwargsrepr")
+
+
+class Timed(NamedTuple):
+    message: Message
+    delay: float
+    not_before: str | None
+
+
+class Composer:
+    def __init__(self, app: Any, codec: KombuCodec) -> None:
+        self._app = app
+        self._codec = codec
+        self._addresser = Addresser(app)
+
+    def submission(self, signature: Any, key: object = None) -> Submission:
+        return self._submission(signature, key, self._addresser.reusable())
+
+    def submissions(self, many: Iterable[Any]) -> list[Submission]:
+        reusable = self._addresser.reusable()
+        return [self._submission(signature, None, reusable) for signature in many]
+
+    def plain(self, signature: Any) -> Timed:
+        """A task or a canvas that is no operation. Its ids are fixed, so a resend is a copy."""
+        if isinstance(signature, Signature) and signature.get("subtask_type"):
+            return self._canvas(signature)
+        signature = signatures.single(signature)
+        task = self._app.tasks.get(signature["task"])
+        timed, args, kwargs = self._compose(signature, task, self._addresser.reusable())
+        if isinstance(task, OnceTask):
+            key = _given_key(signature["options"])
+            task._definition.key_of(args, kwargs, key, timed.message.task_id)
+        return timed
+
+    def of_request(
+        self,
+        task: Any,
+        request: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        serializer: str,
+    ) -> tuple[Message, list[Any], dict[str, Any]]:
+        """The message that would deliver this request again, and the arguments that it holds."""
+        followers = {name: getattr(request, name) for name in NO_FOLLOWERS}
+        if request.is_eager or request.called_directly:
+            args, kwargs = with_models_dumped(task, args, kwargs, serializer)
+            body, args, kwargs = self._codec.as_received(args, kwargs, followers, serializer)
+        else:
+            body, _ = self._codec.dump_call(args, kwargs, followers, serializer)
+        headers = {
+            name: request.__dict__[name] for name in _REQUEST_HEADERS if name in request.__dict__
+        }
+        delivery = request.delivery_info or {}
+        route = None
+        if delivery.get("routing_key") or delivery.get("exchange"):
+            route = delivery.get("exchange") or "", delivery.get("routing_key") or ""
+        properties = {
+            "priority": delivery.get("priority") or None,
+            "reply_to": request.reply_to,
+            "compression": request.__dict__.get("compression"),
+        }
+        sealed = envelope.seal(
+            request.id,
+            {**(request.headers or {}), **headers},
+            properties,
+            route,
+            followed=any(followers.values()),
+        )
+        queue = routes.queue_behind(self._app, *route) if route else None
+        return Message(task.name, request.id, queue, sealed, body), list(args), dict(kwargs)
+
+    def of_signature(
+        self, signature: Signature, task: Any
+    ) -> tuple[Message, list[Any], dict[str, Any]]:
+        timed, args, kwargs = self._compose(signature, task, None)
+        return timed.message, args, kwargs
+
+    def _submission(self, signature: Any, key: object, reusable: _Reusable) -> Submission:
+        signature = signatures.single(signature)
+        name, options = signature["task"], signature["options"]
+        task = self._app.tasks.get(name)
+        if task is not None and not isinstance(task, OnceTask):
+            raise InvalidCall(
+                f"{name} has no guard, so it cannot be an operation. Define it with @once.task, "
+                "or send it at least once with once.publish()."
+            )
+        header = _given_key(options)
+        if key is not None and header is not None and key != header:
+            raise KeyConflict(f"key={key!r} disagrees with the operation_key header {header!r}.")
+        key = header if key is None else key
+        if task is None and key is None:
+            raise InvalidCall(
+                f"This process does not have the task {name!r}, so it cannot make its key. "
+                "Import the task, or pass key=."
+            )
+        timed, args, kwargs = self._compose(signature, task, reusable)
+        if task is None:
+            identity: tuple[str, str | None, str | None] = valid_key(key), None, None
+        else:
+            identity = task._definition.identify(args, kwargs, key, timed.message.task_id)
+        return Submission(NewOperation(*identity, *timed), task and task._definition, args, kwargs)
+
+    def _compose(
+        self, signature: Signature, task: Any, reusable: _Reusable
+    ) -> tuple[Timed, list[Any], dict[str, Any]]:
+        name, options = signature["task"], signature["options"]
+        task_id = valid_key(options["task_id"]) if options.get("task_id") else signatures.new_id()
+        serializer = options.get("serializer") or (
+            task.serializer if task else self._app.conf.task_serializer
+        )
+        followers = signatures.followers(options) if options else NO_FOLLOWERS
+        args, kwargs = with_models_dumped(task, signature["args"], signature["kwargs"], serializer)
+        body, args, kwargs = self._codec.as_received(args, kwargs, followers, serializer)
+        if reusable is None or not depends_only_on_name(task, options):
+            reusable = {}
+        if name not in reusable:
+            call = args, kwargs, followers
+            reusable[name] = self._addresser.address(name, task, task_id, call, options)
+        message = Message(name, task_id, *reusable[name], body)
+        timing = signatures.timing(options, self._app) if options else (0.0, None)
+        return Timed(message, *timing), args, kwargs
+
+    def _canvas(self, signature: Signature) -> Timed:
+        canvas = signatures.with_fixed_ids(signature)
+        timing = signatures.timing(
+            {name: canvas["options"].pop(name, None) for name in ("countdown", "eta")}, self._app
+        )
+        try:
+            body = dump(canvas, self._app.conf.task_serializer)
+        except KombuError as error:
+            raise InvalidCall(f"The canvas cannot be serialised ({describe(error)}).") from None
+        return Timed(Message(canvas["task"], uuid(), None, envelope.CANVAS, body), *timing)
+
+
+def _given_key(options: Mapping[str, Any]) -> object:
+    return headers.get(envelope.KEY_HEADER) if (headers := options.get("headers")) else None

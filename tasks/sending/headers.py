@@ -1,0 +1,132 @@
+"""The route and headers that Celery would give a call."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from celery import signals
+from celery.app.task import Task
+
+from ...jobs.base.text import describe
+from ...jobs.errors import InvalidCall
+from ..messages import envelope, routes
+
+_PROPERTIES = ("priority", "delivery_mode", "compression", "message_id", "app_id")
+_HEADER_OPTIONS = (
+    "group_id",
+    "group_index",
+    "expires",
+    "time_limit",
+    "soft_time_limit",
+    "root_id",
+    "parent_id",
+    "ignore_result",
+    "argsrepr",
+    "kwargsrepr",
+    "stamped_headers",
+)
+
+
+class Address(NamedTuple):
+    queue: str | None
+    envelope: str
+
+
+class Addresser:
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._by_router: dict[object, dict[str, Address]] = {}
+        self._replies_to_sender = str(app.backend_cls or app.conf.result_backend).startswith("rpc")
+
+    def reusable(self) -> dict[str, Address] | None:
+        """A place to keep addresses by task, unless each call needs its own at this moment."""
+        if (
+            signals.before_task_publish.receivers
+            or self._replies_to_sender
+            or not routes.are_static(self._app)
+            or self._app.current_worker_task is not None
+        ):
+            return None
+        return self._by_router.setdefault(self._app.amqp.router, {})
+
+    def address(
+        self,
+        name: str,
+        task: Any,
+        task_id: str,
+        body: tuple[Any, Any, Any],
+        given: Mapping[str, Any],
+    ) -> Address:
+        """What `apply_async` works out, without touching the broker or the result backend."""
+        app = self._app
+        args, kwargs, followers = body
+        defaults = {**task._get_exec_options(), "ignore_result": task.ignore_result} if task else {}
+        options = {**{k: v for k, v in defaults.items() if v is not None}, **given}
+        if parent := app.current_worker_task:
+            options.setdefault("root_id", parent.request.root_id or parent.request.id)
+            options.setdefault("parent_id", parent.request.id)
+            if app.conf.task_inherit_parent_priority:
+                options.setdefault("priority", (parent.request.delivery_info or {}).get("priority"))
+        is_routed = (
+            task is not None
+            or app.amqp.router.lookup_route(name, args, kwargs, options)
+            or any(options.get(option) for option in ("queue", "exchange", "routing_key"))
+        )
+        try:
+            options = app.amqp.router.route(options, name, args, kwargs, task)
+            queue, route = routes.destination(app, options)
+            chosen = (*_HEADER_OPTIONS, *(options.get("stamped_headers") or ()))
+            headers = app.amqp.as_task_v2(
+                task_id,
+                name,
+                shadow=options.get("shadow") or (task and task.shadow_name(args, kwargs, options)),
+                **{"ignore_result": None, **{o: options[o] for o in chosen if o in options}},
+            ).headers
+        except (KeyError, TypeError, ValueError) as error:
+            raise InvalidCall(
+                f"The options for {name} cannot be used: {describe(error)}."
+            ) from None
+        for shown in {"argsrepr", "kwargsrepr"} - options.keys():
+            del headers[shown]  # the relay writes them
+        headers.update(options.get("headers") or {})
+        properties = {option: options.get(option) for option in _PROPERTIES}
+        if self._replies_to_sender:
+            properties["reply_to"] = options.get("reply_to") or app.thread_oid
+        self._tell_tracers(name, body, route, headers, properties)
+        try:
+            sealed = envelope.seal(
+                task_id,
+                headers,
+                properties,
+                route if is_routed else None,
+                followed=any(followers.values()),
+            )
+        except (TypeError, ValueError) as error:
+            raise InvalidCall(f"The headers for {name} are not JSON ({describe(error)}).") from None
+        return Address(queue if is_routed else None, sealed)
+
+    def _tell_tracers(
+        self,
+        name: str,
+        body: object,
+        route: tuple[str, str],
+        headers: dict[str, Any],
+        properties: dict[str, Any],
+    ) -> None:
+        """Tracers add their headers on these signals, and only the sender has their context."""
+        about = {
+            "sender": name,
+            "body": body,
+            "exchange": route[0],
+            "routing_key": route[1],
+            "headers": headers,
+        }
+        signals.before_task_publish.send(
+            declare=[], properties=properties, retry_policy={}, **about
+        )
+        signals.after_task_publish.send(**about)
+
+
+def depends_only_on_name(task: Any, options: Mapping[str, Any]) -> bool:
+    return not options and (
+        task is None or (task.expires is None and type(task).shadow_name is Task.shadow_name)
+    )

@@ -1,0 +1,176 @@
+"""The relay's own connection to Celery's broker."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+import redis
+from celery import uuid
+from celery.backends.redis import RedisBackend
+from kombu import Producer
+from kombu.exceptions import ChannelError, OperationalError
+
+from ...jobs.base.text import describe
+from ...jobs.errors import Unavailable
+from ...models.outbox import Message, Outgoing
+from ..messages import envelope
+from ..messages.redis_client import with_timeouts
+from ..messages.serialisation import KombuCodec
+from ..task import OnceTask
+from .packing import Packer, Publication
+
+_TIMEOUT = 5.0
+_DECLARED_OTHERWISE = 406  # AMQP's PRECONDITION_FAILED
+_OUTAGES = (
+    OSError,
+    OperationalError,
+    redis.ConnectionError,
+    redis.TimeoutError,
+    redis.ReadOnlyError,
+    redis.OutOfMemoryError,
+)
+
+
+class KombuBroker:
+    def __init__(self, app: Any, codec: KombuCodec, epoch_key: str) -> None:
+        self._app = app
+        self._codec = codec
+        self._epoch_key = epoch_key
+        self._packer = Packer(app, codec)
+        self._producer: Any = None
+        self._foreign_queues: set[str | None] = set()
+
+    def publish(self, batch: Sequence[Outgoing]) -> dict[int, str | Exception | None]:
+        fates: dict[int, str | Exception | None] = {}
+        publications: list[Publication] = []
+        for rows in self._packer.packs(batch):
+            try:
+                if envelope.opened(rows[0].message.envelope).get("canvas"):
+                    self._apply(rows[0].message)
+                    fates[rows[0].id] = None
+                else:
+                    publications.append(self._packer.publication(rows))
+            except Unavailable:
+                raise
+            except Exception as error:
+                fates.update({row.id: error for row in rows})
+        # If the whole write fails, some may have gone out. A copy is harmless.
+        all_went = len(publications) > 1 and self._send(publications) is None
+        for publication in publications:
+            refusal = None if all_went else self._send([publication])
+            if getattr(refusal, "reply_code", None) == _DECLARED_OTHERWISE:
+                # Another app's queue, whose arguments only that app and the sender know.
+                self._foreign_queues.add(publication.queue)
+                refusal = self._send([publication])
+            fates.update(dict.fromkeys(publication.ids, refusal or publication.queue))
+        return fates
+
+    def depth(self, queue: str) -> int:
+        with self._connected() as producer:
+            channel = producer.connection.channel() if _is_amqp(producer) else producer.channel
+            try:
+                return int(channel.queue_declare(queue=queue, passive=True).message_count)
+            except ChannelError:  # no such queue, which is how Redis says that it is empty
+                return 0
+            finally:
+                if channel is not producer.channel:
+                    with suppress(ChannelError):
+                        channel.close()
+
+    def largest_pack(self) -> int:
+        tasks = list(self._app.tasks.values())
+        return max((t._definition.batch for t in tasks if isinstance(t, OnceTask)), default=1)
+
+    def epoch(self) -> str | None:
+        with self._connected() as producer:
+            # The broker may have lost a queue or a binding, and would then drop what we send.
+            producer.connection.declared_entities.clear()
+            if producer.connection.transport.driver_type != "redis":
+                producer.connection.heartbeat_check()
+                return None
+            producer.channel.state.clear()
+            # Kombu's own client would put its prefix on the key in SET, but not in GET.
+            client = redis.Redis(connection_pool=producer.channel.pool)
+            key = f"{producer.channel.global_keyprefix}{self._epoch_key}"
+            while not isinstance(epoch := client.get(key), bytes):
+                client.set(key, uuid(), nx=True)
+            return epoch.decode()
+
+    def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer is not None:
+            with suppress(Exception):
+                producer.connection.collect(socket_timeout=_TIMEOUT)
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        connection = self._producer.connection if self._producer else self._connection()
+        try:
+            if self._producer is None:
+                connection.ensure_connection(max_retries=0)
+                self._producer = Producer(connection, auto_declare=False)
+            yield self._producer
+        except Exception as error:
+            self.close()
+            if isinstance(error, (*_OUTAGES, *connection.connection_errors)) or "MISCONF" in str(
+                error
+            ):
+                raise Unavailable(
+                    f"The broker at {connection.as_uri()} takes no messages ({describe(error)})."
+                ) from None
+            raise
+
+    def _connection(self) -> Any:
+        options = {
+            **with_timeouts(self._app.conf.broker_transport_options, _TIMEOUT),
+            "confirm_publish": True,
+            "read_timeout": _TIMEOUT,
+            "write_timeout": _TIMEOUT,
+        }
+        return self._app.connection_for_write(transport_options=options, heartbeat=0)
+
+    def _send(self, publications: list[Publication]) -> Exception | None:
+        try:
+            with self._connected() as producer:
+                in_one_write = getattr(producer, "batch", None) if len(publications) > 1 else None
+                with in_one_write() if in_one_write else nullcontext():
+                    declared = set(self._foreign_queues)
+                    for publication in publications:
+                        # Kombu copies a queue to find out that it has declared it already.
+                        declare = (
+                            [] if publication.queue in declared else publication.options["declare"]
+                        )
+                        producer.publish(
+                            publication.body, **{**publication.options, "declare": declare}
+                        )
+                        declared.add(publication.queue)
+        except Unavailable:
+            raise
+        except Exception as error:
+            return error
+        return None
+
+    def _apply(self, message: Message) -> None:
+        canvas = self._app.signature(self._codec.load(message.body))
+        with self._connected() as producer, _without_subscribing(self._app.backend):
+            canvas.apply_async(producer=producer)
+
+
+@contextmanager
+def _without_subscribing(backend: Any) -> Iterator[None]:
+    """Celery would hold, and subscribe to, every member's result. The relay never reads one."""
+    # A backend belongs to one thread, unless it is called thread-safe.
+    if not isinstance(backend, RedisBackend) or backend.thread_safe:
+        yield
+        return
+    backend.add_pending_result = lambda result, *_, **__: result
+    backend.on_task_call = lambda *_: None
+    try:
+        yield
+    finally:
+        del backend.add_pending_result, backend.on_task_call
+
+
+def _is_amqp(producer: Any) -> bool:
+    """There, a passive declaration that fails closes its channel."""
+    return bool(producer.connection.transport.driver_type == "amqp")

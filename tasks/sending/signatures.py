@@ -1,0 +1,79 @@
+"""Reading Celery's signatures, and refusing those that cannot be stored."""
+
+import os
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from celery import Signature, uuid
+from celery.app.task import Task
+from celery.utils.functional import maybe_list
+from celery.utils.time import maybe_make_aware
+
+from ...jobs.definitions.options import is_duration
+from ...jobs.errors import InvalidCall
+
+
+def new_id() -> str:
+    """A version 4 UUID. Going through `uuid.UUID` would cost a tenth of an `enqueue_many`."""
+    digits = os.urandom(16).hex()
+    variant = "89ab"[int(digits[16], 16) % 4]
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
+
+
+def single(signature: object) -> Signature:
+    if not isinstance(signature, Signature) or not isinstance(signature.get("task"), str):
+        given = (
+            "the task itself" if isinstance(signature, Task) else f"a {type(signature).__name__}"
+        )
+        raise InvalidCall(
+            f"Pass a signature, such as charge.s(7) or app.signature(name, args); not {given}."
+        )
+    if signature.get("subtask_type"):
+        raise InvalidCall(
+            f"An operation is one task, not a {signature['subtask_type']}. "
+            "Attach what follows with link=, or send the canvas with once.publish()."
+        )
+    if not signature["task"].isprintable():
+        raise InvalidCall(f"{signature['task']!r} is not the name of a task.")
+    return signature
+
+
+def followers(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "callbacks": maybe_list(options.get("link")),
+        "errbacks": maybe_list(options.get("link_error")),
+        "chain": options.get("chain"),
+        "chord": options.get("chord"),
+    }
+
+
+def with_fixed_ids(part: Any) -> Any:
+    """A copy as plain data. Celery's own `freeze` would subscribe to the result backend."""
+    if part is None:
+        return None
+    if not isinstance(part, Mapping):
+        return [with_fixed_ids(member) for member in part]
+    copy = {**part, "options": dict(part["options"]), "kwargs": dict(part["kwargs"])}
+    if part.get("subtask_type") in ("chain", "group", "chord"):
+        for name in {"tasks", "header", "body"} & copy["kwargs"].keys():
+            copy["kwargs"][name] = with_fixed_ids(copy["kwargs"][name])
+    else:
+        copy["options"].setdefault("task_id", uuid())
+    return copy
+
+
+def timing(options: Mapping[str, Any], app: Any) -> tuple[float, str | None]:
+    """A delayed message waits in Postgres, not in a worker's memory."""
+    countdown, eta = options.get("countdown"), options.get("eta")
+    if countdown:
+        if not isinstance(countdown, int | float) or not is_duration(abs(countdown)):
+            raise InvalidCall(f"countdown must be a number of seconds, not {countdown!r}.")
+        return max(0.0, float(countdown)), None
+    if eta is None:
+        return 0.0, None
+    try:
+        moment = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
+        return 0.0, maybe_make_aware(moment, app.timezone).astimezone(UTC).isoformat()
+    except (ValueError, AttributeError, OverflowError):
+        raise InvalidCall(f"eta must be a datetime, not {eta!r}.") from None

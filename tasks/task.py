@@ -1,0 +1,256 @@
+"""The base class of guarded tasks. It stays light: every process that imports a task loads it."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from celery import VERSION, Celery, Task
+from celery.exceptions import Retry
+from celery.local import Proxy
+from celery.utils.imports import symbol_by_name
+
+from ..jobs.definitions import options
+from ..jobs.definitions.policy import Effect
+from ..jobs.definitions.task import Definition
+from ..jobs.errors import SetupError
+from . import django_project
+from .messages.envelope import KEY_HEADER
+from .messages.serialisation import NO_FOLLOWERS, serializer_for, simplify, with_models_dumped
+from .names import APP_ATTRIBUTE, NOTES_PROPERTY
+
+if TYPE_CHECKING:
+    from .app import Onceproof
+
+_CELERY_OPTIONS = (
+    "autoretry_for",
+    "default_retry_delay",
+    "max_retries",
+    "rate_limit",
+    "retry_backoff",
+    "retry_backoff_max",
+    "retry_jitter",
+    "retry_kwargs",
+)
+
+
+class DeferredRetry(Retry):
+    """Raised by `retry()`. Nothing is sent: the guard decides, and the outbox does the waiting."""
+
+    countdown: float
+    changes: Mapping[str, Any]
+    cause: BaseException | None
+
+
+class WatchedTask(Task):
+    """A task whose deaths, time limits and revokes are left to the guard, not to Celery."""
+
+    acks_late = True
+
+    def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
+        from .worker.request import GuardedRequest
+
+        theirs = symbol_by_name(self.Request)  # type: ignore[has-type]
+        if not issubclass(theirs, GuardedRequest):
+            self.Request = type("GuardedRequest", (GuardedRequest, theirs), {})
+        return super().start_strategy(app, consumer, **kwargs)
+
+
+class OnceTask(WatchedTask):
+    """A Celery task whose effect is applied once for each key."""
+
+    _definition: Definition
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # `base=OnceTask` would put the app's own task class out of force, and with it Flask's
+        # app context. Celery's decorators name the app in the class that they make.
+        if cls.__bases__ == (OnceTask,) and isinstance(app := vars(cls).get("app"), Celery):
+            cls.__bases__ = (app.Task,) if issubclass(app.Task, OnceTask) else (OnceTask, app.Task)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._define(self.name)  # before Celery registers it
+
+    @classmethod
+    def on_bound(cls, app: Any) -> None:
+        super().on_bound(app)
+        if cls.run is not Task.run:
+            # Again, with the app's `task_annotations`, and the name that Celery gives a class.
+            cls._define(cls.name or app.gen_task_name(cls.__name__, cls.__module__))
+
+    @classmethod
+    def _define(cls, name: str | None) -> None:
+        is_method = not isinstance(inspect.getattr_static(cls, "run"), staticmethod)
+        cls._definition = define(name or cls.__name__, cls.run, cls, {}, is_method=is_method)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        runtime = onceproof_of(self.app)._runtime
+        if runtime.django is None:
+            return runtime.calls.handle(self, args, kwargs)
+        with runtime.django.guarding(self._definition.policy.effect is Effect.TRANSACTIONAL):
+            return runtime.calls.handle(self, args, kwargs)
+
+    def _run_unguarded(self, *args: Any, **kwargs: Any) -> Any:
+        """The app's own task class may wrap the body, as Flask's does."""
+        return super().__call__(*args, **kwargs)
+
+    if VERSION < (5, 5):
+
+        def push_request(self, *args: Any, **kwargs: Any) -> None:
+            """Outside a worker, Celery's `__call__` would show the body an empty request."""
+            super().push_request(*args, **{**vars(self.request), **kwargs})
+
+    def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        once = getattr(self.app, APP_ATTRIBUTE, None)
+        # In a canvas, an error here would fail the task before, or cut a group short.
+        in_canvas = options.get("group_id") or options.get("parent_id")
+        if once is not None and not in_canvas and not self.app.conf.task_always_eager:
+            self._refuse_a_bad_call(once, args or (), kwargs or {}, options)
+        return super().apply_async(args, kwargs, *more, **options)
+
+    # A base of the project's own takes the place of Celery's class for Django, which has these.
+
+    def delay_on_commit(self, *args: Any, **kwargs: Any) -> Any:
+        theirs = getattr(super(), "delay_on_commit", None)
+        return (theirs or partial(django_project.on_commit, self.delay))(*args, **kwargs)
+
+    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> Any:
+        theirs = getattr(super(), "apply_async_on_commit", None)
+        return (theirs or partial(django_project.on_commit, self.apply_async))(*args, **kwargs)
+
+    def _refuse_a_bad_call(
+        self, once: "Onceproof", args: Any, kwargs: Any, options: Mapping[str, Any]
+    ) -> None:
+        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
+            return  # Celery says what is wrong
+        if self.typing and hasattr(self, "__header__"):
+            self.__header__(*args, **kwargs)
+        serializer = options.get("serializer") or self.serializer
+        dumped = with_models_dumped(self, args, kwargs, serializer)
+        _, args, kwargs = once._codec.as_received(*dumped, NO_FOLLOWERS, serializer)
+        self._definition.key_of(args, kwargs, (options.get("headers") or {}).get(KEY_HEADER), "id")
+
+    def retry(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        exc: BaseException | None = None,
+        throw: bool = True,
+        eta: datetime | None = None,
+        countdown: float | None = None,
+        max_retries: int | None = None,
+        **options: Any,
+    ) -> Retry:
+        request = self.request
+        limit = self.max_retries if max_retries is None else max_retries
+        if request.called_directly:
+            raise exc or Retry("Task can be retried", None)
+        if limit is not None and request.retries >= limit:
+            raise exc or self.MaxRetriesExceededError(
+                f"Can't retry {self.name}[{request.id}]",
+                task_args=request.args,
+                task_kwargs=request.kwargs,
+            )
+        if eta is not None and not countdown:
+            now = self.app.now()
+            countdown = (
+                (eta if eta.tzinfo else eta.replace(tzinfo=now.tzinfo)) - now
+            ).total_seconds()
+        countdown = self.default_retry_delay if countdown is None else countdown
+        retry = DeferredRetry(exc=exc, when=countdown)
+        retry.countdown, retry.cause = max(0.0, float(countdown or 0)), exc
+        given = {"args": args, "kwargs": kwargs, **options}
+        retry.changes = {name: value for name, value in given.items() if value is not None}
+        if retry.changes:  # the message is written anew
+            retry.changes = {**self._encoding_of(request), **retry.changes}
+        if throw:
+            raise retry
+        request._onceproof_call.unthrown_retry = retry
+        return retry
+
+    def _encoding_of(self, request: Any) -> dict[str, Any]:
+        notes = (request.properties or {}).get(NOTES_PROPERTY, {})
+        return {
+            "serializer": serializer_for(notes.get("content_type"), self.serializer),
+            "compression": getattr(request, "compression", None),
+        }
+
+    def replace(self, sig: Any) -> NoReturn:
+        raise SetupError(
+            f"{self.name} is guarded, so it must end with a receipt of its own and cannot be "
+            "replaced. Return, and put what follows in a chain or send it with once.publish()."
+        )
+
+
+def define(
+    name: str,
+    function: Callable[..., Any],
+    base: type,
+    given: Mapping[str, Any],
+    *,
+    is_method: bool,
+) -> Definition:
+    """Checks a task's options, which are in `given` or else on its class."""
+    if options.runs_later(inspect.unwrap(function)):
+        raise SetupError(f"{name} must be an ordinary function: Celery would never run its body.")
+    if given.get("acks_late", getattr(base, "acks_late", True)) is False:
+        raise SetupError(f"{name}: a guarded task needs acks_late. Leave that option out.")
+    _refuse_a_way_around_the_guard(name, base)
+    _refuse_typos(name, given or vars(base))
+    chosen = {}
+    for option in (*options.DEFAULTS, *_CELERY_OPTIONS):
+        # Not getattr, which would bind a function as a method.
+        owner = next(
+            (kind for kind in base.__mro__ if option in vars(kind) and kind is not Task), None
+        )
+        if option in given or owner is not None:
+            value = given[option] if option in given else vars(owner)[option]
+            chosen[option] = value.__func__ if isinstance(value, staticmethod) else value
+            if is_method and inspect.isfunction(value) and _takes_self(value):
+                chosen[option] = partial(value, Proxy(lambda: base.app.tasks[name]))  # type: ignore[attr-defined]
+    if chosen.get("batch") and chosen.get("rate_limit"):
+        raise SetupError(
+            f"{name}: Celery's rate_limit counts messages, so it cannot go with batch."
+        )
+    signature = inspect.signature(function)
+    if is_method:
+        signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+    return Definition(name, signature, chosen, simplify)
+
+
+def _takes_self(function: Callable[..., Any]) -> bool:
+    return next(iter(inspect.signature(function).parameters), None) == "self"
+
+
+def _refuse_a_way_around_the_guard(name: str, base: type) -> None:
+    """The usual recipe for a `__call__` of one's own ends in `self.run()`."""
+    for kind in base.__mro__[: base.__mro__.index(OnceTask)]:
+        code = getattr(inspect.unwrap(vars(kind).get("__call__", len)), "__code__", None)
+        if code and "run" in code.co_names and "__call__" not in code.co_names:
+            raise SetupError(
+                f"{name}: {kind.__name__}.__call__ calls run() itself, which would skip the guard. "
+                "Call super().__call__(*args, **kwargs) there, or put that __call__ in a class "
+                "that comes after OnceTask among the bases."
+            )
+
+
+def _refuse_typos(name: str, given: Mapping[str, Any]) -> None:
+    """Celery takes any option, so `efect=` would silently leave the default in force."""
+    for option in given:
+        if option in options.DEFAULTS or option in vars(Task) or option.startswith("_"):
+            continue
+        if nearest := difflib.get_close_matches(option, options.DEFAULTS, n=1, cutoff=0.85):
+            raise SetupError(f"{name} has no option {option!r}. Did you mean {nearest[0]!r}?")
+
+
+def onceproof_of(app: Any) -> "Onceproof":
+    once: Onceproof | None = getattr(app, APP_ATTRIBUTE, None)
+    if once is None:
+        raise SetupError(
+            "This Celery app has guarded tasks but no Onceproof. "
+            "Add `once = Onceproof(app)` where the app is made."
+        )
+    return once

@@ -1,0 +1,1 @@
+"""Running: what a Celery worker does with a guarded message, in its main process and its pool."""

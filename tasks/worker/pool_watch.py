@@ -1,0 +1,173 @@
+"""What the worker's main process does for the attempts in its pool."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from celery.worker import state
+
+from ...jobs.base.loops import Loop
+from ...jobs.errors import Unavailable
+from ...jobs.liveness.leases import Lease, Leases
+from ...jobs.liveness.recovery import CutOff, Recovery
+from ...models import transitions
+from ...models.postgres.database import Database
+
+logger = logging.getLogger("onceproof")
+
+Errand = Callable[[], bool | None]  # returns False to be tried again
+
+# A process that was told to end gets this long. After that its attempt is the sweeper's.
+_WAIT_FOR_EXIT = 5.0
+_WAIT_FOR_REVOKE = 5.0
+_DEAD = ("gone", "Z", "X")
+
+
+class PoolWatch:
+    """Celery's callbacks must not block, so they leave their work here."""
+
+    def __init__(
+        self, database: Database, leases: Leases, recovery: Recovery, *, pool_has_processes: bool
+    ) -> None:
+        self.pool_has_processes = pool_has_processes
+        self._database = database
+        self._leases = leases
+        self._recovery = recovery
+        self._period = leases.ttl / 4
+        self._errands: deque[Errand] = deque()
+        self._known: list[Lease] = []
+        self._stop_vouching: Callable[[], None] = lambda: None
+        retry_after = min(self._period, 1.0)
+        self._errand_loop = Loop("errands", self._run_errands, retry_after)
+        self.loops = [self._errand_loop]
+        if pool_has_processes:
+            self.loops.append(Loop("pool heartbeats", self._vouch_for_children, retry_after))
+
+    def report_cut_off(
+        self, cut_off: CutOff, pid: int | None, settle: Callable[[bool], None]
+    ) -> None:
+        """`settle` is told whether the outbox sends the message again."""
+        deadline = time.monotonic() + _WAIT_FOR_EXIT
+        pid = pid if self.pool_has_processes else None  # a greenlet has unwound by now
+        self._add(partial(self._end_once_dead, cut_off, pid, deadline, settle))
+
+    def report_revoked(self, task_ids: list[str]) -> Future[set[str]]:
+        spared: Future[set[str]] = Future()
+
+        def revoke() -> None:
+            try:
+                spared.set_result(self._recovery.revoke(task_ids))
+            except Unavailable:
+                raise
+            except Exception:  # it is not tried again, so nobody should wait for it
+                spared.set_result(set())
+                raise
+
+        self._add(revoke)
+        return spared
+
+    def revoke(self, task_ids: list[str]) -> set[str]:
+        """The ids of operations that it was too late for, if Postgres says so in time."""
+        is_failing = self._errand_loop.health.error is not None
+        try:
+            return self.report_revoked(task_ids).result(0 if is_failing else _WAIT_FOR_REVOKE)
+        except TimeoutError:
+            return set()
+
+    def report_unguarded(self, key: str, task_id: str, reason: str) -> None:
+        self._add(partial(self._recovery.refuse, key, task_id, reason))
+
+    def vouch_for_greenlets(self) -> None:
+        from .gevent_heartbeats import GeventHeartbeats
+
+        heartbeats = GeventHeartbeats(
+            self._database, self._leases.ttl, lambda: [r.token for r in self._long_requests()]
+        )
+        heartbeats.start()
+        self._stop_vouching = heartbeats.stop
+
+    def finish(self) -> None:
+        self._stop_vouching()
+        for loop in self.loops:
+            loop.stop(wait=1.0)
+        with suppress(Unavailable):
+            self._run_errands()
+
+    def _add(self, errand: Errand) -> None:
+        self._errands.append(errand)
+        self._errand_loop.wake()
+
+    def _run_errands(self) -> float:
+        for _ in range(len(self._errands)):
+            errand = self._errands.popleft()
+            try:
+                if errand() is False:
+                    self._errands.append(errand)
+            except Unavailable:
+                self._errands.appendleft(errand)  # a revoke stays ahead of the death it caused
+                raise
+        return 0.05 if self._errands else 60.0
+
+    def _end_once_dead(
+        self, cut_off: CutOff, pid: int | None, deadline: float, settle: Callable[[bool], None]
+    ) -> bool:
+        is_left_to_outbox = False
+        if pid is None or _process_state(pid) in _DEAD:
+            try:
+                is_left_to_outbox = self._recovery.after_cut_off(cut_off)
+            except Unavailable:
+                raise
+            except Exception:
+                logger.exception("An attempt that was cut off is left to the sweeper.")
+        elif time.monotonic() < deadline:
+            return False
+        settle(is_left_to_outbox)
+        return True
+
+    def _long_requests(self) -> list[Any]:
+        started_before = time.time() - self._period
+        return [
+            request
+            for request in active_requests()
+            if hasattr(request, "token") and request.time_start <= started_before
+        ]
+
+    def _vouch_for_children(self) -> float:
+        """A child renews its own lease, except while its task holds the GIL."""
+        tokens = [
+            request.token
+            for request in self._long_requests()
+            if _process_state(request.worker_pid) not in (*_DEAD, "T")
+        ]
+        self._known = [lease for lease in self._known if lease[1] in tokens]
+        try:
+            if tokens:
+                self._known = transitions.heartbeat(self._database, tokens, self._leases.ttl)
+        finally:
+            with suppress(Unavailable):
+                self._leases.extend(self._known)
+        return self._period
+
+
+def active_requests() -> list[Any]:
+    while True:
+        with suppress(RuntimeError):  # the consumer changed the set while it was read
+            return list(state.active_requests)
+
+
+def _process_state(pid: int) -> str:
+    """Linux's letter, such as T for stopped and Z for dead; elsewhere only whether it is gone."""
+    try:
+        os.kill(pid, 0)
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except ProcessLookupError:
+        return "gone"
+    except OSError:
+        return "unknown"

@@ -1,0 +1,115 @@
+"""What the relay publishes for a concurrency key, one pass at a time and with no worker."""
+
+import psycopg
+import pytest
+
+from onceproof.models import operations, outbox, transitions
+
+
+@pytest.fixture
+def shop(sandbox):
+    return sandbox.load("apps.shop")
+
+
+@pytest.fixture
+def relay_once(shop, sandbox):
+    broker, relay = shop.once._runtime.new_relay("test")
+
+    def relay_once():
+        relay.run_once()
+        return dict(sandbox.sql("SELECT key, state FROM {schema}.outbox"))
+
+    yield relay_once
+    broker.close()
+
+
+def test_only_as_many_of_a_key_are_published_as_may_run(shop, relay_once):
+    shop.once.enqueue_many([shop.sync.s("busy", 0), shop.sync.s("busy", 1), shop.sync.s("idle", 2)])
+    shop.once.enqueue_many([shop.export.s("tenant", n) for n in range(3)])
+    shop.once.enqueue(shop.charge.s(0))
+    states = relay_once()
+    assert {key for key in states if states[key] != "sent"} == {"sync:1", "export:2"}
+    assert states["sync:1"] == states["export:2"] == "parked"
+
+
+def test_a_delayed_operation_parks_nobody(shop, relay_once):
+    shop.once.enqueue_many([shop.sync.s("one", 0).set(countdown=600), shop.sync.s("one", 1)])
+    assert relay_once() == {"sync:0": "due", "sync:1": "sent"}
+
+
+def test_as_many_are_woken_as_there_are_free_slots_and_none_is_parked_again(shop, relay_once):
+    shop.once.enqueue_many([shop.export.s("tenant", n) for n in range(5)])
+    relay_once()
+    for key in ("export:0", "export:1"):
+        shop.once.operations.cancel(key)
+    states = relay_once()
+    assert [states[f"export:{n}"] for n in (2, 3, 4)] == ["sent", "sent", "parked"]
+
+
+def test_a_task_with_a_concurrency_key_is_never_packed(shop, sandbox, relay_once):
+    shop.once.enqueue_many([shop.index.s(site, site) for site in range(3)])
+    relay_once()
+    assert sandbox.redis.llen("shop") == 3
+
+
+def test_an_open_transaction_on_the_head_of_a_lane_does_not_stop_the_relay(
+    shop, sandbox, relay_once
+):
+    shop.once.enqueue_many([shop.sync.s("one", n) for n in range(2)])
+    relay_once()
+    sandbox.sql("UPDATE {schema}.outbox SET state = 'parked'")
+    with psycopg.connect(sandbox.database_url) as session:
+        session.execute("SET idle_in_transaction_session_timeout = '20s'")  # else a fault hangs
+        shop.once.operations.cancel("sync:0", session=session)
+        shop.once.enqueue_many([shop.sync.s("one", 2), shop.charge.s(0)])
+        assert relay_once()["charge:0"] == "sent"
+
+
+class Lane:
+    """Does to operations what workers with a given limit would."""
+
+    def __init__(self, shop, sandbox):
+        self.database, self.sandbox = shop.once._runtime.database, sandbox
+
+    def claim(self, key, limit):
+        seen, claimant = (
+            operations.read(self.database, key),
+            transitions.Claimant(key, "{}", 60, "w"),
+        )
+        options = {"needs_approval": False, "concurrency_limit": limit, "out_of_turn": False}
+        assert transitions.claim(self.database, seen, claimant, **options)
+
+    def park(self, key, limit):
+        assert outbox.wait_for_seat(self.database, operations.read(self.database, key), limit)
+
+    def woken(self, at_least=1):
+        outbox.wake_for_seats(self.database, ["tenant:t"], at_least)
+        due = "SELECT key FROM {schema}.outbox WHERE state = 'due' ORDER BY key"
+        return [key for (key,) in self.sandbox.sql(due)]
+
+
+def test_after_a_limit_is_lowered_a_refused_message_is_not_woken_again(shop, sandbox, relay_once):
+    shop.once.enqueue_many([shop.export.s("t", n) for n in range(4)])
+    relay_once()
+    lane = Lane(shop, sandbox)
+    lane.claim("export:0", 1)
+    lane.park("export:1", 2)
+    assert lane.woken() == ["export:1"]
+    lane.park("export:1", 1)
+    assert lane.woken() == []
+
+
+def test_after_a_limit_is_raised_the_parked_backlog_uses_it(shop, sandbox, relay_once):
+    shop.once.enqueue_many([shop.export.s("t", n) for n in range(6)])
+    relay_once()
+    lane = Lane(shop, sandbox)
+    lane.claim("export:0", 4)
+    assert lane.woken(at_least=4) == ["export:2", "export:3"]
+
+
+def test_one_with_a_low_limit_is_not_woken_behind_one_with_a_high_limit(shop, sandbox, relay_once):
+    shop.once.enqueue_many([shop.export.s("t", 0), shop.report.s("t", 1)])
+    assert relay_once() == {"export:0": "sent", "report:1": "parked"}
+    lane = Lane(shop, sandbox)
+    lane.park("export:0", 2)
+    assert lane.woken() == ["export:0"]

@@ -20,7 +20,7 @@ def positive(text):
 
 def parse():
     parser = argparse.ArgumentParser(
-        prog="./dev chaos", description="Test the promises under faults. See docs/evidence.md."
+        prog="./dev chaos", description="Test the promises under faults. See docs/development.md."
     )
     parser.add_argument(
         "mode",

@@ -5,7 +5,7 @@ from pathlib import Path
 from support.commands import Commands
 from support.waiting import eventually
 
-RUNBOOK = Path(__file__).parents[3] / "docs" / "runbook.md"
+RUNBOOK = Path(__file__).parents[3] / "docs" / "operating.md"
 ORDERS = range(1, 401)
 
 

@@ -348,5 +348,5 @@ def test_metrics_count_what_happens_under_labels_that_no_sender_can_add_to(shop,
     assert after["onceproof_replays_total", "shop.send_receipt"] == 1
     assert after["onceproof_relay_live",] == 1
     assert any(name[0] == "flower_events_total" for name in after)
-    documented = (ROOT / "docs/monitoring.md").read_text() + (ROOT / "docs/alerts.yml").read_text()
+    documented = (ROOT / "docs/operating.md").read_text() + (ROOT / "docs/alerts.yml").read_text()
     assert set(re.findall(r"onceproof_(?!key)\w+", documented)) == {name[0] for name in ours}

@@ -1,34 +1,37 @@
 """The outbox table: one row for each Celery message that is still owed an answer.
 
-| state  | the message                                                        | `since`      |
-|--------|--------------------------------------------------------------------|--------------|
-| due    | is to be published                                                 | when         |
-| sent   | is in the broker                                                   | published    |
-| taken  | is in some process's hands, and due again unless that finishes it  | noticed      |
-| parked | waits for its operation, a review or a seat                        | parked       |
-| kept   | was answered `failed` or unknown, and goes out again on a decision | answered     |
-
 `revision` is the operation's when the row was last redirected. It fences late bookkeeping.
 """
 
-import json
-from collections.abc import Sequence
+from datetime import datetime
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Column, DateTime, Index, Integer, Table, Text, text
 
-from .operations import CONCLUDED, Record
+from .operations import CONCLUDED
 from .payload import Payload
 from .postgres.metadata import metadata
 from .postgres.statement import (
-    NEED_NOT_BE_DURABLE,
     NOW,
-    WAKE_RELAYS,
     Executor,
     Statement,
-    after,
-    opaque,
 )
+
+
+class MessageState(StrEnum):
+    """`since` is when the row entered its state; for DUE, when it is to be published."""
+
+    DUE = "due"
+    SENT = "sent"  # in the broker
+    TAKEN = "taken"  # in some process's hands, and due again unless that finishes it
+    PARKED = "parked"  # waits for its operation, a review or a seat
+    KEPT = "kept"  # was answered `failed` or unknown, and goes out again on a decision
+
+
+# As SQL. Partial indexes and prepared plans need them in the text, not as parameters.
+DUE, SENT, TAKEN, PARKED, KEPT = (f"'{state}'" for state in MessageState)
+OLDEST_FIRST = "ORDER BY m.state, m.since, m.id + 0 LIMIT %(limit)s::int"
 
 outbox = Table(
     "outbox",
@@ -82,186 +85,45 @@ class Outgoing(NamedTuple):
     message: Message
 
 
-# Callers' messages
+class Parked(NamedTuple):
+    since: datetime
+    id: int
+    key: str
+    can_go: bool
+    concurrency_key: str | None
 
-_MESSAGE = """
-    %(task)s::text, %(task_id)s::text, %(queue)s::text, %(envelope)s::text, %(body_type)s::text,
-    %(body)s::text
-"""
-_INTO = "{schema}.outbox (key, state, since, task, task_id, queue, envelope, body_type, body)"
 
-_ADD = Statement(f"""
-    INSERT INTO {_INTO} VALUES (
-        %(key)s::text, 'due',
-        greatest({after("%(delay)s::float8")}, %(not_before)s::text::timestamptz), {_MESSAGE}
-    )
-    ON CONFLICT (key, task_id) DO NOTHING
-    RETURNING {WAKE_RELAYS}::text
-""")
-
-# Writing the operation's row orders this against its ending, which then knows to wake it.
-_PARK_DUPLICATE = Statement(f"""
-    WITH awaited AS (
-        UPDATE {{schema}}.operations o SET has_waiters = true
-        WHERE key = %(key)s::text AND NOT {CONCLUDED} RETURNING key
-    )
-    INSERT INTO {_INTO} SELECT key, 'parked', {NOW}, {_MESSAGE} FROM awaited
-    ON CONFLICT (key, task_id) DO UPDATE SET state = 'parked', since = excluded.since, resends = 0
-    RETURNING 1
-""")
-
-_AS_SEEN = "key = %(key)s::text AND task_id = %(task_id)s::text AND revision <= %(revision)s::int"
-
-_POSTPONE = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = 'due', since = {after("%(delay)s::float8")}
-    WHERE {_AS_SEEN} RETURNING {WAKE_RELAYS}::text
-""")
-
-_POSTPONE_ANSWER = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = 'due', since = {after("%(delay)s::float8")}
-    WHERE {_AS_SEEN} AND state IS DISTINCT FROM 'kept' RETURNING {WAKE_RELAYS}::text
-""")
-
-# Asking reconcile again changes no revision, and needs this message to go out.
-_KEEP = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = 'kept', since = {NOW}
-    WHERE {_AS_SEEN} AND (
-        SELECT due_at IS NULL FROM {{schema}}.operations WHERE key = %(key)s::text FOR SHARE
-    )
-""")
-
-_REPLACE = Statement("""
-    UPDATE {schema}.outbox SET queue = %(queue)s::text, envelope = %(envelope)s::text,
-        body_type = %(body_type)s::text, body = %(body)s::text
-    WHERE key = %(key)s::text AND task_id = %(task_id)s::text
-""")
-
-_CLEAR = Statement(f"""
-    DELETE FROM {{schema}}.outbox WHERE id = ANY(ARRAY(
-        SELECT (
-            SELECT id FROM {{schema}}.outbox
-            WHERE key = answered ->> 0 AND task_id = answered ->> 1
-        )
-        FROM jsonb_array_elements({opaque("answered", "text")}::jsonb) answered
-    )) AND {NEED_NOT_BE_DURABLE}
-""")
-
-_WAKE_DUPLICATES = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = 'due', since = {NOW}
-    WHERE key = ANY(%(keys)s::text[]) AND state IS NOT DISTINCT FROM 'parked'
-    RETURNING {WAKE_RELAYS}::text
-""")
-
-WAITING_FOR_SEAT = f"""
-    FROM {{schema}}.operations
-    WHERE lane = concurrency_keys.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
-    ORDER BY lane, id
-"""
-_LIMIT = "greatest(lane_limit, %(at_least)s::int)"
-# Wakes those for which there is room, going by their own limits. Woken with none, a message would
-# be parked and woken without end. Whoever has locked a row is about to move it.
-_WAKE_FOR_SEATS = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = 'due', since = {NOW} WHERE id = ANY(ARRAY(
-        SELECT (
-            SELECT id FROM {{schema}}.outbox
-            WHERE key = next.key AND task_id = next.task_id AND state IS NOT DISTINCT FROM 'parked'
-            FOR UPDATE SKIP LOCKED
-        )
-        FROM unnest({opaque("concurrency_keys", "text[]")}) AS concurrency_keys(name), LATERAL (
-            SELECT count(*) FROM {{schema}}.operations WHERE lane = concurrency_keys.name AND slot IS NOT NULL
-        ) taken(seats), LATERAL (
-            SELECT {_LIMIT} {WAITING_FOR_SEAT} LIMIT 1
-        ) head(most), LATERAL (
-            SELECT *, row_number() OVER (ORDER BY id) AS place FROM (
-                SELECT id, key, task_id, {_LIMIT} AS most
-                {WAITING_FOR_SEAT} LIMIT greatest(head.most - seats, 0)
-            ) first
-        ) next
-        WHERE seats + place <= next.most
-    ))
-    RETURNING {WAKE_RELAYS}::text
-""")
-
-_WAIT_FOR_SEAT = Statement(f"""
-    WITH waiting AS (
-        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
-        WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING task_id
-    )
-    UPDATE {{schema}}.outbox SET state = 'parked', since = {NOW}
-    WHERE key = %(key)s::text AND task_id = (SELECT task_id FROM waiting)
-    RETURNING 1
-""")
-
-_IS_OWED = Statement("""
-    SELECT 1 FROM {schema}.outbox
-    WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state IS DISTINCT FROM 'kept'
+_IS_OWED = Statement(f"""
+    SELECT 1 FROM {{schema}}.outbox
+    WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state IS DISTINCT FROM {KEPT}
 """)
 _WITH_TASK_IDS = Statement(
     "SELECT key, task_id FROM {schema}.outbox WHERE task_id = ANY(%(task_ids)s::text[])"
 )
-_DROP_UNSENT = Statement(
-    "DELETE FROM {schema}.outbox WHERE key IS NULL AND task_id = %(task_id)s::text"
-)
 
+_NEXT_DUE = Statement(f"""
+    SELECT extract(epoch FROM since - {NOW})::float8 FROM {{schema}}.outbox m
+    WHERE state = {DUE} ORDER BY state, since LIMIT 1
+""")
 
-def add(
-    executor: Executor,
-    message: Message,
-    *,
-    key: str | None = None,
-    delay: float = 0.0,
-    not_before: str | None = None,
-) -> None:
-    executor.run(_ADD, key=key, delay=delay, not_before=not_before, **message.fields())
+_SENT_BY_QUEUE = Statement(f"""
+    SELECT queue, count(*), count(*) FILTER (WHERE epoch <> %(epoch)s::text)
+    FROM {{schema}}.outbox WHERE state = {SENT} GROUP BY queue
+""")
 
-
-def park_duplicate(executor: Executor, key: str, message: Message) -> bool:
-    """False if the operation has nothing left to wait for."""
-    return bool(executor.run(_PARK_DUPLICATE, key=key, **message.fields()))
-
-
-def wait_for_seat(executor: Executor, seen: Record, concurrency_limit: int) -> bool:
-    """False if the operation has changed since it was seen."""
-    return bool(
-        executor.run(
-            _WAIT_FOR_SEAT,
-            key=seen.key,
-            revision=seen.revision,
-            concurrency_limit=concurrency_limit,
+_PARKED_AFTER = Statement(f"""
+    SELECT m.since, m.id, m.key, o.key IS NULL OR {CONCLUDED}, o.lane
+    FROM (
+        SELECT since, id, key FROM {{schema}}.outbox m
+        WHERE state = {PARKED} AND (state, since, id + 0) > (
+            {PARKED}, coalesce(%(since)s::timestamptz, '-infinity'), %(id)s::bigint
         )
-    )
-
-
-def postpone(executor: Executor, seen: Record, delay: float) -> None:
-    executor.run(_POSTPONE, key=seen.key, task_id=seen.task_id, revision=seen.revision, delay=delay)
-
-
-def postpone_answer(executor: Executor, seen: Record, delay: float) -> bool:
-    """False if the first caller has had its answer."""
-    as_seen = {"key": seen.key, "task_id": seen.task_id, "revision": seen.revision}
-    return bool(executor.run(_POSTPONE_ANSWER, delay=delay, **as_seen))
-
-
-def keep(executor: Executor, seen: Record) -> None:
-    executor.run(_KEEP, key=seen.key, task_id=seen.task_id, revision=seen.revision)
-
-
-def replace(executor: Executor, key: str, message: Message) -> None:
-    executor.run(_REPLACE, key=key, **message.fields())
-
-
-def clear(executor: Executor, answered: Sequence[tuple[str, str]]) -> None:
-    """Deletes messages, each named by its key and task id."""
-    executor.run(_CLEAR, answered=json.dumps(answered))
-
-
-def wake_duplicates(executor: Executor, keys: list[str]) -> None:
-    executor.run(_WAKE_DUPLICATES, keys=keys)
-
-
-def wake_for_seats(executor: Executor, concurrency_keys: list[str], at_least: int = 1) -> None:
-    """`at_least` is the limit in the code that runs now, which a deploy may have raised."""
-    executor.run(_WAKE_FOR_SEATS, concurrency_keys=concurrency_keys, at_least=at_least)
+        {OLDEST_FIRST}
+    ) m LEFT JOIN LATERAL (
+        SELECT * FROM {{schema}}.operations WHERE key = m.key LIMIT 1
+    ) o ON true
+    ORDER BY m.since, m.id
+""")
 
 
 def is_owed(executor: Executor, key: str, task_id: str) -> bool:
@@ -272,5 +134,16 @@ def with_task_ids(executor: Executor, task_ids: list[str]) -> list[tuple[str | N
     return [(key, task_id) for key, task_id in executor.run(_WITH_TASK_IDS, task_ids=task_ids)]
 
 
-def drop_plain(executor: Executor, task_id: str) -> None:
-    executor.run(_DROP_UNSENT, task_id=task_id)
+def seconds_until_due(executor: Executor) -> float | None:
+    rows = executor.run(_NEXT_DUE)
+    return float(rows[0][0]) if rows else None
+
+
+def sent_by_queue(executor: Executor, epoch: str | None) -> list[tuple[str | None, int, int]]:
+    """For each queue: how many were sent, and how many of those in another epoch."""
+    return [(queue, sent, old) for queue, sent, old in executor.run(_SENT_BY_QUEUE, epoch=epoch)]
+
+
+def parked_after(executor: Executor, last: Parked | None, limit: int) -> list[Parked]:
+    since, id_ = (last.since, last.id) if last else (None, 0)
+    return [Parked(*row) for row in executor.run(_PARKED_AFTER, since=since, id=id_, limit=limit)]

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from psycopg.errors import UniqueViolation
 
+from .moves import Move
 from .operations import COLUMNS, RECORD, Record, has_state
 from .outbox import Message
+from .outbox_writes import follow, insert_from
 from .payload import Payload
 from .postgres.statement import NOW, WAKE_RELAYS, Executor, Statement, after
 from .states import State
@@ -30,22 +31,6 @@ class Claimant(NamedTuple):
     worker: str
 
 
-@dataclass(frozen=True)
-class Move:
-    """Where an operation goes next. Fields left at None keep their value."""
-
-    state: State
-    delay: float | None = None  # until it is due: for a retry, or for asking reconcile
-    error: str | None = None
-    result: Payload | None = None
-    in_doubt: bool | None = None
-    spends_retry: bool = False
-    restarts_window: bool = False
-    overrules: bool = False
-    new_generation: bool = False
-    data: Mapping[str, Any] = field(default_factory=dict)
-
-
 def _log(source: str, data: str | None = None) -> str:
     return f"""logged AS (
         INSERT INTO {{schema}}.events (type, key, data)
@@ -55,7 +40,8 @@ def _log(source: str, data: str | None = None) -> str:
     )"""
 
 
-_MESSAGE_COLUMNS = "key, task, task_id, state, since, queue, envelope, body_type, body"
+_CONTENT = "%(queue)s::text, %(envelope)s::text, %(body_type)s::text, %(body)s::text"
+_CONTENT_COLUMNS = "queue, envelope, body_type, body"
 _BY_WORKER = "jsonb_build_object('worker', %(worker)s::text)"
 _ALIVE_UNTIL = after("%(ttl)s::float8")
 _CLAIM = f"""
@@ -83,10 +69,7 @@ _RECORD = Statement(f"""
         ON CONFLICT (key) DO NOTHING
         RETURNING key, task, task_id, state, attempt, due_at, created_at
     ), {_log("created")}, recorded AS (
-        INSERT INTO {{schema}}.outbox ({_MESSAGE_COLUMNS})
-        SELECT key, task, task_id, CASE WHEN %(in_hand)s::bool THEN 'taken' ELSE 'due' END, due_at,
-            %(queue)s::text, %(envelope)s::text, %(body_type)s::text, %(body)s::text
-        FROM created
+        {insert_from("created", since="due_at", in_hand="%(in_hand)s::bool", content=_CONTENT)}
     )
     SELECT created_at, CASE WHEN NOT %(in_hand)s::bool THEN {WAKE_RELAYS}::text END FROM created
 """)
@@ -114,15 +97,15 @@ _RECORD_MANY = Statement(f"""
         SELECT *, 'pending' AS state, 0 AS attempt FROM given
         WHERE id NOT IN (SELECT id FROM in_use)
     ), {_log("fresh")}, recorded AS (
-        INSERT INTO {{schema}}.outbox ({_MESSAGE_COLUMNS})
-        SELECT key, task, task_id, 'due', due_at, queue, envelope, body_type, body FROM fresh
+        {insert_from("fresh", since="due_at", in_hand="false", content=_CONTENT_COLUMNS)}
     )
     SELECT {NOW}, ARRAY(SELECT key FROM given WHERE (id IN (SELECT id FROM in_use)) IS TRUE),
         {WAKE_RELAYS}::text
 """)
 
 _BIND = Statement("""
-    UPDATE {schema}.operations SET fingerprint = %(fingerprint)s::text, lane = %(concurrency_key)s::text
+    UPDATE {schema}.operations
+    SET fingerprint = %(fingerprint)s::text, lane = %(concurrency_key)s::text
     WHERE key = %(key)s::text AND fingerprint IS NULL
 """)
 
@@ -179,10 +162,7 @@ _RECORD_AND_CLAIM = Statement(f"""
         ON CONFLICT (key) DO NOTHING
         RETURNING key, task, task_id, state, attempt
     ), {_log("claimed", _BY_WORKER)}
-    INSERT INTO {{schema}}.outbox ({_MESSAGE_COLUMNS})
-    SELECT key, task, task_id, 'taken', {NOW},
-        %(queue)s::text, %(envelope)s::text, %(body_type)s::text, %(body)s::text
-    FROM claimed RETURNING 1
+    {insert_from("claimed", since=NOW, in_hand="true", content=_CONTENT)} RETURNING 1
 """)
 
 # Revision 1 means pending, never attempted and untouched since it was recorded.
@@ -380,18 +360,9 @@ _MOVE = Statement(f"""
             AND (NOT %(if_silent)s::bool OR alive_until < {NOW})
         RETURNING {COLUMNS}
     ), {_log("moved", "%(data)s::text::jsonb")}, redirected AS (
-        UPDATE {{schema}}.outbox m SET
-            state = CASE
-                WHEN moved.due_at IS NOT NULL THEN 'due'
-                WHEN moved.state = 'awaiting_review' THEN 'parked'
-                WHEN %(in_hand)s::bool THEN 'taken'
-                ELSE 'due'
-            END,
-            since = coalesce(moved.due_at, {NOW}), revision = moved.revision, resends = 0
-        FROM moved WHERE m.key = %(key)s::text AND m.task_id = moved.task_id
-        RETURNING m.state
+        {follow("moved", is_new_revision=True)}
     )
-    SELECT {RECORD}, (SELECT {WAKE_RELAYS}::text FROM redirected WHERE state = 'due') FROM moved
+    SELECT {RECORD}, (SELECT {WAKE_RELAYS}::text FROM redirected WHERE is_due) FROM moved
 """)
 
 # The revision stays, so that asking in vain does not make a person's decision stale.
@@ -402,11 +373,7 @@ _ASK_AGAIN = Statement(f"""
             AND {has_state(State.OUTCOME_UNKNOWN)}
         RETURNING {COLUMNS}
     ), redirected AS (
-        UPDATE {{schema}}.outbox m SET
-            state = CASE WHEN moved.due_at IS NULL AND %(in_hand)s::bool
-                THEN 'taken' ELSE 'due' END,
-            since = coalesce(moved.due_at, {NOW})
-        FROM moved WHERE m.key = %(key)s::text AND m.task_id = moved.task_id
+        {follow("moved", is_new_revision=False)}
     )
     SELECT {RECORD}, {WAKE_RELAYS}::text FROM moved
 """)
@@ -453,6 +420,7 @@ def move(
     The first caller's message follows it: due again for a retry or to carry the outcome, unless
     the mover has that message `in_hand` and answers it itself.
     """
+    assert seen.state in to.transition.sources, f"{to.transition.name} from {seen.state}"
     rows = executor.run(
         _MOVE,
         key=seen.key,

@@ -1,5 +1,6 @@
 """`Onceproof`: the object that an application holds. It only wires, and stays light until used."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import islice
@@ -7,23 +8,22 @@ from typing import TYPE_CHECKING, Any, overload
 
 from celery import Celery
 
-from ..config.settings import Settings, load_settings
-from ..jobs.collector import collector_paused
+from ..config.settings import load_settings
 from ..jobs.errors import InvalidCall, SetupError
 from ..jobs.snapshots import Operation
 from . import django_project
 from .events import Events
-from .messages.serialisation import KombuCodec
 from .names import APP_ATTRIBUTE, PACK_TASK
 from .patches.hidden_settings import hide_urls
 from .pipelines import steps
 from .plugins import join_beat_and_flower
+from .services import Services, services_of
 from .task import OnceTask, WatchedTask, define
 from .worker.log_records import add_key_to_records
 
 if TYPE_CHECKING:
     from ..jobs.admin.operations import Operations
-    from ..jobs.pipelines.pipeline import Registry, Rule
+    from ..jobs.pipelines.pipeline import Rule
     from ..jobs.pipelines.python_runner import Planner, Verifier, Worker
     from ..jobs.pipelines.todos import Todos
     from ..jobs.reviews import Reviews
@@ -43,10 +43,9 @@ class Onceproof:
 
             load_pipeline_file(early.pipeline_file)
         self.app = app
-        self.events = Events(lambda: self._runtime)
-        self._keywords = settings
-        self._made: dict[str, Any] = {}
-        setattr(app, APP_ATTRIBUTE, self)
+        self._services = services = Services(app, settings)
+        self.events = Events(services)
+        setattr(app, APP_ATTRIBUTE, services)
         hide_urls()
         add_key_to_records()
         join_beat_and_flower()
@@ -54,8 +53,8 @@ class Onceproof:
         app.task(name=PACK_TASK, base=WatchedTask, bind=True, shared=False, ignore_result=True)(
             _run_pack
         )
-        steps.register(app)
-        django_project.attach(self)
+        steps.register(app, lambda: services.runtime.pipelines)
+        django_project.attach(lambda: services.settings, self.migrate, services.close)
 
     @overload
     def task(self, function: Callable[..., Any], /, **options: Any) -> OnceTask: ...
@@ -110,30 +109,27 @@ class Onceproof:
             review_timeout=review_timeout,
             timeout=timeout,
         )
-        self._pipelines.add(pipeline)
+        self._services.pipelines.add(pipeline)
 
     def migrate(self) -> None:
         """Creates or upgrades the tables. Any number of processes may call it at once."""
-        from ..jobs.admin.migrate import migrate
-
-        migrate(self._runtime.database)
+        self._runtime.migrate()
 
     def enqueue(self, signature: Any, key: str | None = None, session: object = None) -> Operation:
         """Records an operation and its message, in the transaction of `session` if one is given.
 
         Returns the operation, new or existing. With `key`, the sender needs no task code.
         """
-        runtime = self._runtime
-        submission = runtime.composer.submission(signature, key)
-        return runtime.enqueuer.enqueue(runtime.database.on(session), submission)
+        return self._runtime.enqueue(signature, key, session)
 
     async def enqueue_async(
         self, signature: Any, key: str | None = None, session: object = None
     ) -> Operation:
         """`enqueue` for a coroutine, whose `session` is an `AsyncSession` or `AsyncConnection`."""
-        from .sending.async_enqueue import enqueue
-
-        return await enqueue(self, signature, key, session)
+        if session is None:
+            return await asyncio.to_thread(self.enqueue, signature, key)
+        sender = await self._services.async_sender()
+        return await sender.enqueue(signature, key, session)
 
     def enqueue_many(self, signatures: Iterable[Any], session: object = None) -> list[Operation]:
         """Like `enqueue` for a batch: all of it, or nothing."""
@@ -146,8 +142,7 @@ class Onceproof:
             raise InvalidCall(
                 f"A batch may hold {most} operations. Split it, or raise the max_batch setting."
             )
-        with collector_paused():
-            batch = runtime.composer.submissions(given)
+        batch = runtime.composer.submissions(given)
         return runtime.enqueuer.enqueue_many(runtime.database.on(session), batch)
 
     def publish(self, signature: Any, session: object = None) -> None:
@@ -165,42 +160,11 @@ class Onceproof:
 
     @property
     def todos(self) -> "Todos":
-        return self._runtime.pipelines.todos
-
-    @property
-    def _pipelines(self) -> "Registry":
-        from .pipelines.from_file import new_registry
-
-        registry: Registry = self._lazily("pipelines", lambda: new_registry(lambda: self._settings))
-        return registry
-
-    @property
-    def _settings(self) -> Settings:
-        settings: Settings = self._lazily(
-            "settings", lambda: load_settings(self._keywords, self.app.conf)
-        )
-        return settings
-
-    @property
-    def _codec(self) -> KombuCodec:
-        codec: KombuCodec = self._lazily("codec", lambda: KombuCodec(self.app, self._settings))
-        return codec
+        return self._runtime.todos
 
     @property
     def _runtime(self) -> "Runtime":
-        runtime: Runtime = self._lazily("runtime", self._new_runtime)
-        return runtime
-
-    def _new_runtime(self) -> "Runtime":
-        from .runtime import Runtime
-
-        runtime = Runtime(self.app, self._settings, self._codec, self._pipelines)
-        self.events._attach(runtime)
-        return runtime
-
-    def _lazily(self, name: str, make: Callable[[], Any]) -> Any:
-        # No lock, which a forked child could inherit held. A thread that loses drops its own.
-        return self._made[name] if name in self._made else self._made.setdefault(name, make())
+        return self._services.runtime
 
 
 @cache
@@ -213,7 +177,7 @@ def _guarded(base: type) -> type:
 
 
 def _run_pack(carrier: Any, name: str, members: list[list[str]]) -> dict[str, int]:
-    from .worker.packs import run_pack
+    from .worker.packs import run_members
 
-    runtime = getattr(carrier.app, APP_ATTRIBUTE)._runtime
-    return run_pack(runtime.calls, runtime.codec, carrier, name, members)
+    runtime = services_of(carrier.app).runtime
+    return run_members(runtime.calls, runtime.codec, carrier, name, members)

@@ -16,7 +16,7 @@ from ..jobs.outbox.relay_loop import RelayLoop
 from ..models.postgres.connections import Server
 from . import inspect_command  # noqa: F401 - remote adds `celery inspect onceproof`
 from .names import APP_ATTRIBUTE
-from .task import onceproof_of
+from .services import services_of
 from .worker import consumer
 from .worker.pool_watch import PoolWatch
 
@@ -31,7 +31,7 @@ class OnceproofStep(bootsteps.StartStopStep):
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
         try:
-            self._runtime = runtime = onceproof_of(worker.app)._runtime
+            self._runtime = runtime = services_of(worker.app).runtime
             runtime.check_worker()
             settings = runtime.settings
             server = Server(settings.listen_url) if settings.listen_url else runtime.database.server
@@ -61,14 +61,14 @@ class OnceproofStep(bootsteps.StartStopStep):
         worker.onceproof = self
 
     def start(self, worker: Any) -> None:
-        self._runtime.pool_watch = self._pool_watch
         consumer.adapt(worker.consumer)
         if self._pool_watch.pool_has_processes:
             fork_barrier.get().hold_up_forks()
         elif detect_environment() == "gevent":
             self._pool_watch.vouch_for_greenlets()
         signals.worker_shutdown.connect(self._finish, sender=worker)
-        for loop in (*self._loops, *self._pool_watch.loops):
+        self._pool_watch.start(worker.app)
+        for loop in self._loops:
             loop.start()
 
     def stop(self, worker: Any) -> None:
@@ -92,8 +92,7 @@ class OnceproofStep(bootsteps.StartStopStep):
         self._broker.close()
 
     def _finish(self, **_: Any) -> None:
-        self._pool_watch.finish()
-        self._runtime.pool_watch = None
+        self._pool_watch.finish(self._runtime.app)
         self._runtime.flush()
 
 
@@ -107,5 +106,5 @@ class _RestingListener(Listener):
 
 @signals.worker_process_shutdown.connect(weak=False)
 def _flush_before_exit(**_: Any) -> None:
-    if once := getattr(current_app, APP_ATTRIBUTE, None):
-        once._runtime.flush()
+    if services := getattr(current_app, APP_ATTRIBUTE, None):
+        services.runtime.flush()

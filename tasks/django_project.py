@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ..config.settings import Settings
 
 if TYPE_CHECKING:
-    from ..jobs.execution.attempt import Attempts
+    from ..jobs.execution.transaction import BodyTransaction
     from ..models.postgres.django.database import DjangoDatabase
-    from .app import Onceproof
 
 
 def is_configured() -> bool:
@@ -34,10 +33,10 @@ def database(settings: Settings) -> "DjangoDatabase | None":
     return DjangoDatabase(settings.database_url, settings.schema_name, settings.pool_size)
 
 
-def share_transactions(attempts: "Attempts", shared: "DjangoDatabase") -> None:
+def shared_transactions(shared: "DjangoDatabase") -> "Callable[[], BodyTransaction]":
     from ..jobs.execution.django_transaction import begin
 
-    attempts.begin = partial(begin, shared)
+    return partial(begin, shared)
 
 
 def on_commit(send: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -46,27 +45,28 @@ def on_commit(send: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     transaction.on_commit(partial(send, *args, **kwargs))
 
 
-def attach(once: "Onceproof") -> None:
-    if is_configured():
-        from django.db.backends.signals import connection_created
-        from django.db.models.signals import post_migrate
+def attach(
+    settings: Callable[[], Settings], migrate: Callable[[], None], disconnect: Callable[[], None]
+) -> None:
+    if not is_configured():
+        return
+    from django.db.backends.signals import connection_created
+    from django.db.models.signals import post_migrate
 
-        post_migrate.connect(partial(_migrate_too, once), weak=False)
-        connection_created.connect(partial(_make_way, once), weak=False)
+    def migrate_too(using: str, **_: Any) -> None:
+        """`manage.py migrate` and the test runners make our tables along with the project's."""
+        from django.db import DEFAULT_DB_ALIAS, connections
 
+        is_ours = using == DEFAULT_DB_ALIAS and settings().database_url is None
+        if is_ours and connections[using].vendor == "postgresql":
+            migrate()
 
-def _migrate_too(once: "Onceproof", using: str, **_: Any) -> None:
-    """`manage.py migrate` and the test runners make our tables along with the project's."""
-    from django.db import DEFAULT_DB_ALIAS, connections
+    def make_way(connection: Any, **_: Any) -> None:
+        """Django connects under this alias to drop or clone a database, which must be unused."""
+        from django.db.backends.base.base import NO_DB_ALIAS
 
-    is_ours = using == DEFAULT_DB_ALIAS and once._settings.database_url is None
-    if is_ours and connections[using].vendor == "postgresql":
-        once.migrate()
+        if connection.alias == NO_DB_ALIAS:
+            disconnect()
 
-
-def _make_way(once: "Onceproof", connection: Any, **_: Any) -> None:
-    """Django connects under this alias to drop or clone a database, which must have no users."""
-    from django.db.backends.base.base import NO_DB_ALIAS
-
-    if connection.alias == NO_DB_ALIAS and (runtime := once._made.get("runtime")):
-        runtime.close()
+    post_migrate.connect(migrate_too, weak=False)
+    connection_created.connect(make_way, weak=False)

@@ -1,13 +1,11 @@
 """`celery inspect onceproof`. Every `celery` call imports this module, so it stays light."""
 
 import time
-from contextlib import suppress
 from typing import Any
 
-from celery.worker import state
 from celery.worker.control import inspect_command
 
-from .names import APP_ATTRIBUTE, PACK_TASK
+from .names import PACK_TASK
 
 COMMAND = "onceproof"
 
@@ -20,34 +18,32 @@ def report(panel: Any) -> dict[str, Any]:
     if step is None:
         return {"error": "This worker's app has no Onceproof."}
     from .pipelines.steps import StepTask
+    from .services import services_of
     from .task import OnceTask
+    from .worker.pool_watch import active_requests
 
-    once = getattr(panel.app, APP_ATTRIBUTE)
-    heartbeats = once._runtime.guard.heartbeats.peek()
+    runtime = services_of(panel.app).runtime
+    guarded = [request for request in active_requests() if hasattr(request, "token")]
+    heartbeats = runtime.guard.heartbeats.peek()
     return {
-        "schema": once._settings.schema_name,
-        "installation": once._runtime.database._installation,
-        "lease_ttl": once._settings.lease_ttl,
-        "leases": [lease for request in _active_requests() for lease in _leases_of(request)],
+        "schema": runtime.settings.schema_name,
+        "installation": runtime.database.known_installation,
+        "lease_ttl": runtime.settings.lease_ttl,
+        "leases": [lease for request in guarded for lease in _leases_of(request)],
         "loops": {**step.report(), **(heartbeats.report() if heartbeats else {})},
         "tasks": sorted(
             name
             for name, task in panel.app.tasks.items()
             if isinstance(task, OnceTask) and not isinstance(task, StepTask)
         ),
-        "pipelines": sorted(once._pipelines.all()),
+        "pipelines": sorted(runtime.pipelines.registry.all()),
         "queues": sorted(queue.name for queue in panel.consumer.task_consumer.queues),
     }
 
 
-def _active_requests() -> list[Any]:
-    while True:
-        with suppress(RuntimeError):  # a thread of the pool changed the set while it was read
-            return [request for request in state.active_requests if hasattr(request, "token")]
-
-
 def _leases_of(request: Any) -> list[dict[str, Any]]:
     from .messages.envelope import KEY_HEADER, is_from_outbox
+    from .task import definition_of
 
     task, headers = request.type, request.request_dict
     try:
@@ -58,7 +54,7 @@ def _leases_of(request: Any) -> list[dict[str, Any]]:
             calls = [(headers[KEY_HEADER], request.id)]
         else:
             given = (request.args, request.kwargs, headers.get(KEY_HEADER), request.id)
-            calls = [(request.task._definition.key_of(*given), request.id)]
+            calls = [(definition_of(request.task).key_of(*given), request.id)]
     except Exception:  # the guard refuses such a call before it takes a lease
         return []
     seconds = round(time.time() - (request.time_start or time.time()), 1)

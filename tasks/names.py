@@ -1,7 +1,11 @@
 """Names that the parts of the Celery layer agree on."""
 
+# Messages in brokers carry this name, so it stays.
 PACK_TASK = "onceproof.batch"
-# Where an app keeps its Onceproof, so that a shared task can find it.
+# Where an app keeps what its Onceproof is made of, so that a shared task can find it.
 APP_ATTRIBUTE = "_onceproof"
-# Where the worker's main process leaves notes for the one that runs the task.
-NOTES_PROPERTY = "onceproof"
+
+
+def step_task_name(role: str, effect: str | None = None) -> str:
+    """An effect is fixed when a task is defined, so Python workers have a task for each."""
+    return f"onceproof.{role}" if effect is None else f"onceproof.{role}.{effect}"

@@ -1,6 +1,5 @@
 """Joins `celery beat` and `celery flower` when they start. Until then it imports nothing."""
 
-import logging
 import sys
 from functools import cache, wraps
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 from celery import signals
 
 from .names import APP_ATTRIBUTE
-
-logger = logging.getLogger("onceproof")
 
 
 @cache
@@ -21,18 +18,13 @@ def join_beat_and_flower() -> None:
             module.Flower.start = _after_joining(module.Flower.start)
         except AttributeError as error:
             if "flower" in sys.argv:
-                warn_of_misfit("tab", error)
+                _warn(error)
 
 
-def warn_of_misfit(part: str, error: Exception) -> None:
-    logger.warning(
-        "Flower runs without Onceproof's %s, which does not fit Flower %s (%s: %s). "
-        "Upgrade Onceproof or go back to an earlier Flower; `celery onceproof` still works.",
-        part,
-        getattr(sys.modules.get("flower"), "__version__", "of this version"),
-        type(error).__name__,
-        error,
-    )
+def _warn(error: Exception) -> None:
+    from .flower.misfits import warn_of_misfit
+
+    warn_of_misfit("tab", error)
 
 
 def _join_beat(sender: Any, **_: Any) -> None:
@@ -46,12 +38,12 @@ def _after_joining(start: Any) -> Any:
     @wraps(start)
     def join_and_start(flower: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            if once := getattr(flower.capp, APP_ATTRIBUTE, None):
+            if services := getattr(flower.capp, APP_ATTRIBUTE, None):
                 from .flower.plugin import install
 
-                install(flower, once)
+                install(flower, services)
         except Exception as error:
-            warn_of_misfit("tab", error)
+            _warn(error)
         return start(flower, *args, **kwargs)
 
     return join_and_start

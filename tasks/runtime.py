@@ -1,7 +1,8 @@
 """Wires the layers together for one app. Made on first use, and opens no connection by itself."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..config.settings import Settings
 from ..jobs import reviews
@@ -10,6 +11,7 @@ from ..jobs.admin.overview import Overview
 from ..jobs.admin.retention import Retention
 from ..jobs.base.codec import Receipts
 from ..jobs.base.sweeper import Chore
+from ..jobs.definitions.policy import Effect
 from ..jobs.definitions.task import Definition
 from ..jobs.errors import SetupError
 from ..jobs.events import EventLog, Subscribers
@@ -23,32 +25,32 @@ from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
 from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
-from ..models import outbox
+from ..jobs.snapshots import Operation
+from ..models import outbox_writes
 from ..models.postgres.database import Database
 from ..models.postgres.statement import Executor
 from . import django_project
 from .messages import redis_client
 from .messages.erasure import CeleryCopies
 from .messages.serialisation import KombuCodec
+from .patches import required
 from .pipelines.wiring import Pipelines
 from .sending.compose import Composer
 from .sending.publisher import KombuBroker
-from .task import OnceTask
+from .task import OnceTask, definition_named, definition_of
 from .worker.calls import Calls
-
-if TYPE_CHECKING:
-    from .worker.pool_watch import PoolWatch
 
 
 class Runtime:
     def __init__(self, app: Any, settings: Settings, codec: KombuCodec, registry: Registry) -> None:
         self.app = app
+        self.app_name = app.main or "<your app>"
         self.settings = settings
         self.codec = codec
         self.django = django_project.database(settings)
         self.database = database = self.django or _own_database(settings)
         self.receipts = Receipts(codec, settings.max_result_bytes)
-        self.replies = Replies(database, self.receipts, app.main or "<your app>")
+        self.replies = Replies(database, self.receipts, self.app_name)
         self.composer = Composer(app, codec)
         self.enqueuer = Enqueuer(self.receipts, self.replies)
         self.leases = Leases(
@@ -56,9 +58,8 @@ class Runtime:
             redis_client.key_prefix(app, settings),
             settings.lease_ttl,
         )
-        self.guard = Guard(Attempts(database, self.receipts), self.leases, self.replies)
-        if self.django:
-            django_project.share_transactions(self.guard.attempts, self.django)
+        begin = django_project.shared_transactions(self.django) if self.django else None
+        self.guard = Guard(Attempts(database, self.receipts, begin), self.leases, self.replies)
         self.calls = Calls(self.guard, self.composer)
         self.retention = Retention(database, CeleryCopies(app, codec))
         self.operations = Operations(database, self.receipts, settings.max_page, self.retention)
@@ -73,14 +74,30 @@ class Runtime:
         self.subscribers = Subscribers(
             database, self.events, self.enqueuer, self._call_for_event, self._is_guarded
         )
-        self.pool_watch: PoolWatch | None = None  # in a worker's main process
+        self.todos = self.pipelines.todos
+
+    def migrate(self) -> None:
+        from ..jobs.admin.migrate import migrate
+
+        migrate(self.database)
+
+    def call(self, task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.django is None:
+            return self.calls.handle(task, args, kwargs)
+        with self.django.guarding(definition_of(task).policy.effect is Effect.TRANSACTIONAL):
+            return self.calls.handle(task, args, kwargs)
+
+    def enqueue(self, signature: Any, key: str | None = None, session: object = None) -> Operation:
+        submission = self.composer.submission(signature, key)
+        return self.enqueuer.enqueue(self.database.on(session), submission)
 
     def publish(self, executor: Executor, signature: object) -> None:
         timed = self.composer.plain(signature)
-        outbox.add(executor, timed.message, delay=timed.delay, not_before=timed.not_before)
+        outbox_writes.add(executor, timed.message, delay=timed.delay, not_before=timed.not_before)
 
     def check_worker(self) -> None:
         """Refuses what a worker could never work with."""
+        required.check()
         redis_client.lease_url(self.app, self.settings)
         self.pipelines.registry.all()
 
@@ -91,8 +108,7 @@ class Runtime:
         )
 
     def definition_of(self, name: str) -> Definition | None:
-        task = self.app.tasks.get(name)
-        return task._definition if isinstance(task, OnceTask) else None
+        return definition_named(self.app, name)
 
     def new_recovery(self) -> Recovery:
         return Recovery(self.database, self.leases)
@@ -134,7 +150,7 @@ class Runtime:
 
     def _call_for_event(self, name: str, event: dict[str, Any]) -> Submission:
         task = self.app.tasks[name]
-        key = None if task._definition.has_key else f"event:{event['cursor']}:{name}"
+        key = None if definition_of(task).has_key else f"event:{event['cursor']}:{name}"
         return self.composer.submission(task.s(event), key)
 
 

@@ -2,10 +2,11 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from celery import VERSION, Celery, Task
 from celery.exceptions import Retry
@@ -13,16 +14,14 @@ from celery.local import Proxy
 from celery.utils.imports import symbol_by_name
 
 from ..jobs.definitions import options
-from ..jobs.definitions.policy import Effect
 from ..jobs.definitions.task import Definition
 from ..jobs.errors import SetupError
 from . import django_project
 from .messages.envelope import KEY_HEADER
-from .messages.serialisation import NO_FOLLOWERS, serializer_for, simplify, with_models_dumped
-from .names import APP_ATTRIBUTE, NOTES_PROPERTY
-
-if TYPE_CHECKING:
-    from .app import Onceproof
+from .messages.notes import notes_of
+from .messages.serialisation import NO_FOLLOWERS, KombuCodec, serializer_for, simplify
+from .names import APP_ATTRIBUTE
+from .patches.tasks import check_arguments, with_models_dumped
 
 _CELERY_OPTIONS = (
     "autoretry_for",
@@ -44,17 +43,34 @@ class DeferredRetry(Retry):
     cause: BaseException | None
 
 
+class Host(Protocol):
+    """What a guarded task needs of its app's Onceproof."""
+
+    @property
+    def codec(self) -> KombuCodec: ...
+
+    def call(self, task: "OnceTask", args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
+
+class _Body(NamedTuple):
+    task: "OnceTask"
+    task_id: str
+    unthrown: list[DeferredRetry]  # what `retry(throw=False)` has asked for
+
+
+_bodies: ContextVar[tuple[_Body, ...]] = ContextVar("onceproof_bodies", default=())
+
+
 class WatchedTask(Task):
     """A task whose deaths, time limits and revokes are left to the guard, not to Celery."""
 
     acks_late = True
 
     def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
-        from .worker.request import GuardedRequest
-
+        ours = symbol_by_name("onceproof.tasks.worker.request:GuardedRequest")
         theirs = symbol_by_name(self.Request)  # type: ignore[has-type]
-        if not issubclass(theirs, GuardedRequest):
-            self.Request = type("GuardedRequest", (GuardedRequest, theirs), {})
+        if not issubclass(theirs, ours):
+            self.Request = type("GuardedRequest", (ours, theirs), {})
         return super().start_strategy(app, consumer, **kwargs)
 
 
@@ -87,15 +103,7 @@ class OnceTask(WatchedTask):
         cls._definition = define(name or cls.__name__, cls.run, cls, {}, is_method=is_method)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        runtime = onceproof_of(self.app)._runtime
-        if runtime.django is None:
-            return runtime.calls.handle(self, args, kwargs)
-        with runtime.django.guarding(self._definition.policy.effect is Effect.TRANSACTIONAL):
-            return runtime.calls.handle(self, args, kwargs)
-
-    def _run_unguarded(self, *args: Any, **kwargs: Any) -> Any:
-        """The app's own task class may wrap the body, as Flask's does."""
-        return super().__call__(*args, **kwargs)
+        return host_of(self.app).call(self, args, kwargs)
 
     if VERSION < (5, 5):
 
@@ -104,11 +112,11 @@ class OnceTask(WatchedTask):
             super().push_request(*args, **{**vars(self.request), **kwargs})
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
-        once = getattr(self.app, APP_ATTRIBUTE, None)
+        host = getattr(self.app, APP_ATTRIBUTE, None)
         # In a canvas, an error here would fail the task before, or cut a group short.
         in_canvas = options.get("group_id") or options.get("parent_id")
-        if once is not None and not in_canvas and not self.app.conf.task_always_eager:
-            self._refuse_a_bad_call(once, args or (), kwargs or {}, options)
+        if host is not None and not in_canvas and not self.app.conf.task_always_eager:
+            self._refuse_a_bad_call(host, args or (), kwargs or {}, options)
         return super().apply_async(args, kwargs, *more, **options)
 
     # A base of the project's own takes the place of Celery's class for Django, which has these.
@@ -122,15 +130,14 @@ class OnceTask(WatchedTask):
         return (theirs or partial(django_project.on_commit, self.apply_async))(*args, **kwargs)
 
     def _refuse_a_bad_call(
-        self, once: "Onceproof", args: Any, kwargs: Any, options: Mapping[str, Any]
+        self, host: Host, args: Any, kwargs: Any, options: Mapping[str, Any]
     ) -> None:
         if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
             return  # Celery says what is wrong
-        if self.typing and hasattr(self, "__header__"):
-            self.__header__(*args, **kwargs)
+        check_arguments(self, args, kwargs)
         serializer = options.get("serializer") or self.serializer
         dumped = with_models_dumped(self, args, kwargs, serializer)
-        _, args, kwargs = once._codec.as_received(*dumped, NO_FOLLOWERS, serializer)
+        _, args, kwargs = host.codec.as_received(*dumped, NO_FOLLOWERS, serializer)
         self._definition.key_of(args, kwargs, (options.get("headers") or {}).get(KEY_HEADER), "id")
 
     def retry(
@@ -168,13 +175,13 @@ class OnceTask(WatchedTask):
             retry.changes = {**self._encoding_of(request), **retry.changes}
         if throw:
             raise retry
-        request._onceproof_call.unthrown_retry = retry
+        if body := _body_of(self):
+            body.unthrown.append(retry)
         return retry
 
     def _encoding_of(self, request: Any) -> dict[str, Any]:
-        notes = (request.properties or {}).get(NOTES_PROPERTY, {})
         return {
-            "serializer": serializer_for(notes.get("content_type"), self.serializer),
+            "serializer": serializer_for(notes_of(request).get("content_type"), self.serializer),
             "compression": getattr(request, "compression", None),
         }
 
@@ -183,6 +190,41 @@ class OnceTask(WatchedTask):
             f"{self.name} is guarded, so it must end with a receipt of its own and cannot be "
             "replaced. Return, and put what follows in a chain or send it with once.publish()."
         )
+
+
+def definition_of(task: OnceTask) -> Definition:
+    return task._definition  # noqa: SLF001 - a public name could meet one of the user's options
+
+
+def definition_named(app: Any, name: str) -> Definition | None:
+    task = app.tasks.get(name)
+    return definition_of(task) if isinstance(task, OnceTask) else None
+
+
+def run_body(task: OnceTask, request: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Without the guard. The app's own task class may wrap the body, as Flask's does."""
+    body = _Body(task, request.id, [])
+    reset = _bodies.set((*_bodies.get(), body))
+    if is_pushed := task.request_stack.top is not request:
+        task.request_stack.push(request)
+    try:
+        value = super(OnceTask, task).__call__(*args, **kwargs)
+    finally:
+        if is_pushed:
+            task.request_stack.pop()
+        _bodies.reset(reset)
+    if body.unthrown:
+        raise body.unthrown[-1]
+    return value
+
+
+def is_in_body(task: OnceTask) -> bool:
+    """Whether the body of the task's current request is running."""
+    return _body_of(task) is not None
+
+
+def _body_of(task: OnceTask) -> _Body | None:
+    return next((b for b in _bodies.get() if b.task is task and b.task_id == task.request.id), None)
 
 
 def define(
@@ -246,11 +288,11 @@ def _refuse_typos(name: str, given: Mapping[str, Any]) -> None:
             raise SetupError(f"{name} has no option {option!r}. Did you mean {nearest[0]!r}?")
 
 
-def onceproof_of(app: Any) -> "Onceproof":
-    once: Onceproof | None = getattr(app, APP_ATTRIBUTE, None)
-    if once is None:
+def host_of(app: Any) -> Host:
+    host: Host | None = getattr(app, APP_ATTRIBUTE, None)
+    if host is None:
         raise SetupError(
             "This Celery app has guarded tasks but no Onceproof. "
             "Add `once = Onceproof(app)` where the app is made."
         )
-    return once
+    return host

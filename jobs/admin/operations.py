@@ -2,14 +2,14 @@
 
 from datetime import datetime
 
-from ...models import operations, transitions
+from ...models import moves, operations, transitions
 from ...models.admin import search
+from ...models.moves import Move
 from ...models.operations import Record
 from ...models.payload import Payload
 from ...models.postgres.database import Database
 from ...models.postgres.statement import Executor
 from ...models.states import State
-from ...models.transitions import Move
 from ..base.codec import Receipts
 from ..base.text import describe, person, storable
 from ..base.waiting import page_size, wait_for
@@ -92,38 +92,28 @@ class Operations:
             raise InvalidCall(f"The outcome must be one of {', '.join(OUTCOMES)}; not {outcome!r}.")
         if result is not None and outcome != "applied":
             raise InvalidCall('Only the outcome "applied" takes a result.')
-        data = {"by": person(by), "outcome": outcome}
+        by = person(by)
         if outcome == "applied":
-            to = Move(State.SUCCEEDED, result=self._receipt(result), in_doubt=False, data=data)
+            to = moves.confirm(self._receipt(result))
         elif outcome == "not_applied":
-            to = Move(State.FAILED, in_doubt=False, data=data)
+            to = moves.fail(None, in_doubt=False)
         else:
-            to = Move(State.PENDING, 0.0, restarts_window=True, overrules=True, data=data)
+            to = moves.run_unknown_again()
         with self._database.on(session).atomic() as transaction:
             record = self._unchanged(transaction, operation, State.OUTCOME_UNKNOWN)
             if steps := apply.unknown_steps(transaction, record.key):
                 names = ", ".join(repr(step.key) for step in steps)
                 raise InvalidCall(f"Settle the step {names}, and {record.key!r} goes on by itself.")
-            return self._apply(transaction, record, to)
+            return self._apply(transaction, record, to.noting(by=by, outcome=outcome))
 
     def retry(
         self, operation: Operation, by: str | None = None, *, session: object = None
     ) -> Operation:
         """Runs a failed operation again, provided that it is still as `operation` shows it."""
-        data = {"by": None if by is None else person(by)}
+        by = None if by is None else person(by)
 
         def again(record: Record) -> Move:
-            # A provider would replay its refusal under the old key; but only the old key
-            # protects an effect that may have been applied.
-            fresh = not record.in_doubt
-            return Move(
-                State.PENDING,
-                0.0,
-                overrules=True,
-                new_generation=fresh,
-                restarts_window=fresh,
-                data=data,
-            )
+            return moves.run_failed_again(in_doubt=record.in_doubt).noting(by=by)
 
         with self._database.on(session).atomic() as transaction:
             record = self._unchanged(transaction, operation, State.FAILED)

@@ -6,10 +6,10 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple, Protocol
 
-from ...models import chores, events, operations, outbox
+from ...models import chores, events, operations, outbox_writes
 from ...models.admin import erasure, search
 from ...models.operations import Record
-from ...models.outbox import Message
+from ...models.outbox import Message, MessageState
 from ...models.postgres.database import Database
 from ...models.postgres.statement import Executor
 from ..base.codec import omitted
@@ -131,7 +131,7 @@ class Retention:
         erased = operations.read_many(executor, [key])
         for record in erased:
             if owed := erasure.owed(executor, key, record.task_id):
-                outbox.replace(executor, key, self._copies.without_arguments(owed[1]))
+                outbox_writes.replace(executor, key, self._copies.without_arguments(owed[1]))
         for told in erasure.subscribers_told(executor, erasure.erase_in_events(executor, key)):
             if erasure.lock(executor, told).has_ended:
                 erased += self._erase(executor, told)
@@ -140,7 +140,7 @@ class Retention:
     def _let_worker_answer(self, executor: Executor, record: Record) -> None:
         def is_answered() -> bool | None:
             owed = erasure.owed(executor, record.key, record.task_id)
-            return owed is None or owed[0] not in ("sent", "taken") or None
+            return owed is None or owed[0] not in (MessageState.SENT, MessageState.TAKEN) or None
 
         left = _TIME_TO_ANSWER - (record.now - record.updated_at).total_seconds()
         if left > 0:

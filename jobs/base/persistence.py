@@ -36,10 +36,3 @@ def persistently(write: Callable[[], T], key: str) -> T:
         except Exception as error:
             logger.debug("%r goes on waiting after %s", key, describe(error))
         tries += 1
-
-
-def lately(claim: Callable[[], T], ttl: float, is_claim: Callable[[T], bool]) -> T:
-    """Asks once more if a claim took so long, frozen or cut off, that it may have been given up."""
-    asked_at = time.monotonic()
-    answer = claim()
-    return claim() if time.monotonic() - asked_at > ttl / 2 and is_claim(answer) else answer

@@ -1,54 +1,79 @@
 """From a delivery to a claim, or to the answer that it gets without one."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
-from ...models import events, operations, outbox, transitions
+from ...config.per_process import PerProcess
+from ...models import moves, operations, outbox_writes, transitions
 from ...models.operations import Record
+from ...models.postgres.connections import Interrupted
 from ...models.states import State
-from ...models.transitions import Claimant, Move, NewOperation
+from ...models.transitions import Claimant, NewOperation
+from ..base.persistence import pause
 from ..base.text import describe
 from ..definitions.policy import stored_policy
-from ..errors import InvalidCall, OnceproofError
+from ..errors import InvalidCall, OnceproofError, Unavailable
 from ..liveness.heartbeats import Hold
 from ..operations import apply, approval, endings
-from ..operations.admission import Admission, admit
-from ..operations.delivery import Answer, Delivery, Mode, Verb
 from ..operations.replies import Replies
 from ..operations.withdrawal import withdraw
 from . import reconcile
-from .attempt import Attempts, Claim
+from .admission import Admission, admit
+from .answer import Answers
+from .attempt import Attempts
+from .delivery import Answer, Debt, Delivery, Mode, Verb
+from .receipt import Claim
 
-_SOON = 0.25
+T = TypeVar("T")
+
+_WAIT_FOR_POSTGRES = 5.0
 
 
-class Gate:
-    """Every method is safe to repeat after an outage: a delivery recognises its own claim."""
+class Claims:
+    """Every look is safe to repeat after an outage: a delivery recognises its own claim."""
 
-    def __init__(self, attempts: Attempts, replies: Replies, ttl: float) -> None:
+    def __init__(self, attempts: Attempts, answers: Answers, replies: Replies, ttl: float) -> None:
+        self.ttl = ttl
         self._attempts = attempts
         self._database = attempts.database
+        self._answers = answers
         self._replies = replies
-        self._ttl = ttl
+        self._worker = PerProcess(lambda: f"{socket.gethostname()}:{os.getpid()}")
 
-    def enter(self, delivery: Delivery, claimant: Claimant, hold: Hold) -> Claim | Answer:
-        if delivery.key in hold.keys and self._claim_at_once(delivery, claimant):
-            return Claim(delivery.key, claimant.token, delivery.definition.policy)
-        while (entry := self._look(delivery, claimant, hold)) is None:
-            pass
-        return entry
+    def make(self, delivery: Delivery, hold: Hold) -> Claim | Answer:
+        claimant = self.claimant(delivery)
+        ask = _Patience(delivery.mode)
+        asked_at = time.monotonic()
+        entry: Claim | Answer | None = None
+        if delivery.key in hold.keys and ask(partial(self._claim_at_once, delivery, claimant)):
+            entry = Claim(delivery.key, claimant.token, delivery.definition.policy)
+        is_confirmed = False
+        while True:
+            is_slow = time.monotonic() - asked_at > self.ttl / 2
+            if isinstance(entry, Claim) and is_slow and not is_confirmed:
+                is_confirmed = True  # frozen or cut off for so long, it may have been given up
+            elif entry is not None:
+                return entry
+            entry = ask(partial(self._look, delivery, claimant, hold))
 
-    def answer(self, delivery: Delivery, record: Record) -> Answer:
-        """For an operation that has concluded."""
-        in_outbox = delivery.is_recorded or record.task_id == delivery.task_id
-        if delivery.withdrawn and record.state in (State.CANCELLED, State.EXPIRED):
-            return Answer(Verb.REVOKE, record=record, in_outbox=in_outbox)
-        if record.state is State.SUCCEEDED:
-            value = self._replies.value_of(record)
-            return Answer(Verb.RETURN, value, record=record, in_outbox=in_outbox)
-        error = self._replies.error_for(record)
-        return Answer(Verb.RAISE, error=error, record=record, in_outbox=in_outbox)
+    def make_together(self, members: Sequence[Delivery], hold: Hold) -> dict[str, Claim]:
+        """One statement, for those members of a pack that nothing holds back."""
+        free = {m.key: m.task_id for m in members if m.key in hold.keys and _misfit(m) is None}
+        definition = members[0].definition
+        if not free or definition.is_gated:
+            return {}
+        claimant = self.claimant(members[0])
+        claim = partial(transitions.claim_first_of_many, self._database, free, claimant)
+        claimed = _Patience(Mode.WORKER)(claim)
+        return {key: Claim(key, claimant.token, definition.policy) for key in claimed}
+
+    def claimant(self, delivery: Delivery) -> Claimant:
+        policy = delivery.definition.policy
+        return Claimant(delivery.token, policy.text, self.ttl, self._worker.get())
 
     def _claim_at_once(self, delivery: Delivery, claimant: Claimant) -> bool:
         """The usual case, in one statement: a first attempt that nothing holds back."""
@@ -56,7 +81,7 @@ class Gate:
             return False
         if not delivery.is_recorded:
             return transitions.record_and_claim(self._database, _as_new(delivery), claimant)
-        return misfit(delivery) is None and transitions.claim_first(
+        return _misfit(delivery) is None and transitions.claim_first(
             self._database, delivery.key, delivery.task_id, claimant
         )
 
@@ -73,11 +98,13 @@ class Gate:
             case Admission.GO_ON:
                 return self._claimed(delivery, record)
             case Admission.ANSWER:
-                return self._replay(delivery, record, hold)
+                return self._answers.replay(delivery, record, hold)
             case Admission.DROP:
-                return Answer(Verb.REVOKE, in_outbox=delivery.is_recorded)
+                return Answer(Verb.REVOKE, debt=delivery.debt)
             case Admission.PARK:
-                parked = outbox.park_duplicate(self._database, record.key, delivery.message())
+                parked = outbox_writes.park_duplicate(
+                    self._database, record.key, delivery.message()
+                )
                 return Answer(Verb.PARK, record=record) if parked else None
             case Admission.WITHDRAW:
                 assert delivery.withdrawn is not None
@@ -86,7 +113,7 @@ class Gate:
             case Admission.WAIT:
                 return Answer(Verb.PARK, record=record)
             case Admission.RECONCILE | Admission.CLAIM if delivery.key not in hold.keys:
-                return self._wait_for_lease(delivery, record, hold)
+                return self._answers.without_lease(delivery, record, hold)
             case Admission.RECONCILE:
                 return self._reconcile(delivery, record)
             case _:
@@ -96,7 +123,7 @@ class Gate:
         if delivery.is_recorded:
             # Its key was dropped, or the message was meant for another installation.
             gone = InvalidCall(f"{delivery.key!r} came from an outbox, but is not recorded here.")
-            return Answer(Verb.RAISE, error=gone, in_outbox=True)
+            return Answer(Verb.RAISE, error=gone, debt=Debt.OWED)
         if hold.refusal and delivery.mode is not Mode.WORKER:
             return Answer(Verb.RAISE, error=hold.refusal)
         transitions.record(self._database, _as_new(delivery), in_hand=True)
@@ -133,44 +160,11 @@ class Gate:
                 else definition.fingerprint_of(*call)
             )
         except InvalidCall as error:
-            return Answer(Verb.RAISE, error=error, in_outbox=True)
+            return Answer(Verb.RAISE, error=error, debt=Debt.OWED)
         if ours == record.fingerprint:
             return None
         conflict = self._replies.conflict(record, definition.name, definition, call)
-        return Answer(Verb.RAISE, error=conflict, in_outbox=delivery.is_recorded)
-
-    def _waits_for_its_copy(self, delivery: Delivery, record: Record, hold: Hold) -> bool:
-        """Whoever has the lease may be sending the followers of this very message."""
-        return (
-            delivery.is_followed
-            and record.task_id == delivery.task_id
-            and not (delivery.key in hold.keys or hold.refusal)
-            and outbox.postpone_answer(self._database, record, min(self._ttl / 4, _SOON))
-        )
-
-    def _replay(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:
-        if self._waits_for_its_copy(delivery, record, hold):
-            outcome = self.answer(delivery, record)
-            return Answer(Verb.PARK, outcome.value, outcome.error, record=record, gives_way=True)
-        answer = self.answer(delivery, record)
-        if not (delivery.is_recorded and record.task_id == delivery.task_id):
-            answer.is_replay = True
-            data = {"task": record.task, "task_id": delivery.task_id, "state": record.state}
-            events.append(self._database, "operation.replayed", record.key, data)
-        elif record.has_waiters or record.concurrency_key is not None:
-            apply.wake_waiters(self._database, record)  # in case its attempt died before it could
-        if delivery.mode is Mode.WORKER and record.task_id == delivery.task_id:
-            answer.was_given = not outbox.is_owed(self._database, record.key, record.task_id)
-        return answer
-
-    def _wait_for_lease(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:
-        if delivery.mode is Mode.WORKER:
-            outbox.postpone(
-                self._database, record, min(self._ttl / 4, 2.0 if hold.refusal else _SOON)
-            )
-        elif hold.refusal:
-            return Answer(Verb.RAISE, error=hold.refusal)
-        return Answer(Verb.PARK, record=record)
+        return Answer(Verb.RAISE, error=conflict, debt=delivery.debt)
 
     def _reconcile(self, delivery: Delivery, record: Record) -> Answer | None:
         definition = delivery.definition
@@ -186,7 +180,7 @@ class Gate:
             if moved := transitions.ask_again(self._database, record, None, in_hand=True):
                 apply.wake_waiters(self._database, moved)
         else:
-            apply.move(self._database, record, Move(State.PENDING, 0.0, data={"by": "reconcile"}))
+            apply.move(self._database, record, moves.resume().noting(by="reconcile"))
         return None
 
     def _claim(
@@ -194,11 +188,11 @@ class Gate:
     ) -> Claim | Answer | None:
         policy = delivery.definition.policy
         unbound = record.fingerprint is None and self._identify_stored(delivery, record)
-        if isinstance(error := unbound or misfit(delivery), Exception):
+        if isinstance(error := unbound or _misfit(delivery), Exception):
             stop = endings.stopped(record.in_doubt, stored_policy(record.policy), describe(error))
             moved = apply.move(self._database, record, stop, in_hand=True)
             if moved and moved.state is State.FAILED:
-                return replace(self.answer(delivery, moved), error=error)
+                return self._answers.concluded(delivery, moved)._replace(error=error)
             return None
         if reason := endings.unsafe_to_repeat(record, stored_policy(record.policy), policy):
             apply.move(self._database, record, endings.unknown(policy, reason), in_hand=True)
@@ -207,7 +201,7 @@ class Gate:
             arguments = delivery.definition.bind(*self._arguments(delivery, record))
             if approval.open_review(self._database, record, arguments, policy.review_timeout):
                 return None
-            return self._wait_for_review_slot(record)
+            return self._wait_for_other_review(record)
         limit = policy.concurrency_limit
         claimed = transitions.claim(
             self._database,
@@ -219,24 +213,24 @@ class Gate:
         )
         if claimed:
             if claimed.concurrency_key is not None and limit > 1:
-                outbox.wake_for_seats(self._database, [claimed.concurrency_key], limit)
+                outbox_writes.wake_for_seats(self._database, [claimed.concurrency_key], limit)
             return self._claimed(delivery, claimed)
-        if record.concurrency_key is None or not outbox.wait_for_seat(
+        if record.concurrency_key is None or not outbox_writes.wait_for_seat(
             self._database, record, limit
         ):
             return None
         # Whoever held the seat may have left it just before this was parked.
-        outbox.wake_for_seats(self._database, [record.concurrency_key])
+        outbox_writes.wake_for_seats(self._database, [record.concurrency_key])
         return Answer(Verb.PARK, record=record)
 
-    def _wait_for_review_slot(self, record: Record) -> Answer:
+    def _wait_for_other_review(self, record: Record) -> Answer:
         """A todo with the same key has a review open, or the operation has just changed."""
-        outbox.postpone(self._database, record, self._ttl)
+        outbox_writes.postpone(self._database, record, self.ttl)
         return Answer(Verb.PARK, record=record)
 
     def _claimed(self, delivery: Delivery, record: Record) -> Claim:
-        delivery.args, delivery.kwargs = self._arguments(delivery, record)
-        return Claim.of(record, delivery.definition.policy)
+        claim = Claim.of(record, delivery.definition.policy)
+        return claim._replace(arguments=self._arguments(delivery, record))
 
     def _arguments(
         self, delivery: Delivery, record: Record
@@ -248,7 +242,26 @@ class Gate:
         return stored or (delivery.args, delivery.kwargs)
 
 
-def misfit(delivery: Delivery) -> InvalidCall | None:
+class _Patience:
+    """Waits a little for Postgres, or for as long as it takes once a claim may have been made."""
+
+    def __init__(self, mode: Mode) -> None:
+        self._give_up_at = time.monotonic() + (_WAIT_FOR_POSTGRES if mode is Mode.WORKER else 0.0)
+
+    def __call__(self, ask: Callable[[], T]) -> T:
+        tries = 0
+        while True:
+            try:
+                return ask()
+            except Interrupted:
+                self._give_up_at = float("inf")
+            except Unavailable:
+                if time.monotonic() >= self._give_up_at:
+                    raise
+            pause(tries := tries + 1)
+
+
+def _misfit(delivery: Delivery) -> InvalidCall | None:
     """A deploy may have changed the task's parameters since the call was recorded."""
     try:
         delivery.definition.bind(delivery.args, delivery.kwargs)

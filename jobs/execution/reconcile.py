@@ -2,17 +2,17 @@
 
 import logging
 
-from ...models import transitions
+from ...models import moves, transitions
+from ...models.moves import Move
 from ...models.operations import Record
-from ...models.states import State
-from ...models.transitions import Move
 from ..base.persistence import persistently
 from ..base.text import describe
 from ..definitions.policy import Policy
 from ..errors import NotApplied
 from ..operations import apply, endings
-from .attempt import Attempts, Body, Claim
+from .attempt import Attempts, Body
 from .context import Applied, serve
+from .receipt import Claim
 
 logger = logging.getLogger("onceproof")
 
@@ -46,7 +46,7 @@ def _ask(attempts: Attempts, record: Record, policy: Policy, reconcile: Body) ->
         return None
     if isinstance(finding, Applied):
         receipt, _ = attempts.receipts.pack(finding.result)
-        return Move(State.SUCCEEDED, result=receipt, in_doubt=False, data={"by": "reconcile"})
+        return moves.confirm(receipt).noting(by="reconcile")
     if finding is not None:
         logger.error(
             "reconcile returned a %s for %r, which counts as 'cannot tell'. "

@@ -1,6 +1,7 @@
 """`op.step()`: each effect of a body as a child operation, fenced on its parent's attempt."""
 
 import inspect
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from ...models import operations, transitions
 from ...models.operations import Record
 from ...models.states import State
 from ...models.transitions import Claimant
-from ..base.persistence import lately, persistently
+from ..base.persistence import persistently
 from ..definitions.keys import step_key
 from ..definitions.options import Options, runs_later
 from ..definitions.policy import Effect, Policy, stored_policy
@@ -19,8 +20,9 @@ from ..operations import endings
 from ..operations.endings import Ending, Failure
 from ..operations.replies import Replies
 from . import reconcile
-from .attempt import Attempts, Body, Claim, Returned
+from .attempt import Attempts, Body, Work
 from .context import CurrentOperation
+from .receipt import Claim, Returned
 
 _STEP_OPTIONS = ("effect", "reconcile", "not_applied_on", "settle_time", "key_window")
 
@@ -82,7 +84,10 @@ class Steps:
         question = _taking_the_step(options.function("reconcile"))
         admit = partial(persistently, partial(self._admit, key, policy), key)
         while True:
-            record = lately(admit, self._claimant.ttl, lambda found: isinstance(found, Record))
+            asked_at = time.monotonic()
+            record = admit()
+            if isinstance(record, Record) and time.monotonic() - asked_at > self._claimant.ttl / 2:
+                record = admit()  # frozen or cut off for so long, it may have been given up
             if isinstance(record, OnceproofError):
                 raise record
             if record.state is State.OUTCOME_UNKNOWN and record.is_due:
@@ -90,9 +95,9 @@ class Steps:
                 continue
             if record.state is not State.RUNNING:
                 return self._replies.value_of(record)
-            outcome = self._attempts.run(
-                Claim.of(record, policy), function, lambda e: endings.classify(e, not_applied_on)
-            )
+            work = Work(function, lambda error: endings.classify(error, not_applied_on))
+            with self._attempts.open(Claim.of(record, policy), work) as attempt:
+                outcome = attempt.record(attempt.run())
             if isinstance(outcome, Returned):
                 # As a re-run will see it, so that the body takes the same path both times.
                 return self._attempts.receipts.unpack(*outcome.receipt)

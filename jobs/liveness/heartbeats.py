@@ -5,10 +5,11 @@ Redis and Postgres each get a thread, so that one being out of reach never silen
 
 import time
 from collections import deque
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ...models import outbox, transitions
+from ...models import outbox_writes, transitions
 from ...models.postgres.database import Database
 from ..base.loops import Health, Loop
 from ..errors import Unavailable
@@ -23,12 +24,11 @@ _MOST_AT_ONCE = 2_000
 class Hold:
     """The leases of one delivery. They are renewed and its claims get heartbeats."""
 
-    __slots__ = ("has_ended", "keys", "refusal", "since", "succeeded", "token")
+    __slots__ = ("has_ended", "keys", "refusal", "since", "token")
 
     def __init__(self, token: str) -> None:
         self.token = token
         self.keys: set[str] = set()
-        self.succeeded: set[str] = set()
         self.refusal: Unavailable | None = None
         self.since = time.monotonic()
         self.has_ended = False
@@ -70,11 +70,11 @@ class Heartbeats:
     def stop_renewing(self, hold: Hold) -> None:
         self._holds.pop(hold.token, None)
 
-    def let_go(self, hold: Hold) -> None:
+    def let_go(self, hold: Hold, *, succeeded: Collection[str] = ()) -> None:
         self.stop_renewing(hold)
         hold.has_ended = True
         # Nobody needs the lease of an operation that has succeeded, so those go in batches.
-        later = hold.keys & hold.succeeded
+        later = hold.keys.intersection(succeeded)
         if urgent := hold.keys - later:
             try:
                 self._leases.release([(key, hold.token) for key in urgent])
@@ -137,7 +137,7 @@ class Heartbeats:
     def _clear(self) -> None:
         answered = _drain(self._to_clear)
         try:
-            outbox.clear(self._database, answered)
+            outbox_writes.clear(self._database, answered)
         except Unavailable:
             self._to_clear.extendleft(answered)
             raise

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from ...models import operations, outbox, outbox_relay, transitions
+from ...models import operations, outbox, outbox_writes, transitions
 from ...models.operations import Record
 from ...models.postgres.database import Database
 from ...models.states import FINAL_STATES, State
@@ -87,7 +87,7 @@ class Recovery:
         self._release([record.key], cut_off.token)
         if record.claim == cut_off.token:
             if record.is_concluded:  # it died before it could answer
-                outbox.postpone(self._database, record, 0.0)
+                outbox_writes.postpone(self._database, record, 0.0)
             return True
         if record.task_id == cut_off.task_id and _is_being_reconciled(record):
             self._ask_again_later(record)
@@ -104,14 +104,14 @@ class Recovery:
         for key, task_id in outbox.with_task_ids(self._database, task_ids):
             record = operations.read(self._database, key) if key else None
             if record is None:
-                outbox.drop_plain(self._database, task_id)
+                outbox_writes.drop_plain(self._database, task_id)
             elif record.task_id == task_id:
                 record = withdraw(self._database, record.key, State.CANCELLED, "celery")
                 if record and record.state is not State.CANCELLED:
                     spared.add(task_id)
             else:
                 # A duplicate. Only a worker that drops its message can tell its chord.
-                outbox_relay.unpark(self._database, record.key, task_id)
+                outbox_writes.unpark(self._database, record.key, task_id)
         return spared
 
     def refuse(self, key: str, task_id: str, reason: str) -> None:
@@ -121,9 +121,9 @@ class Recovery:
             stop = endings.stopped(record.in_doubt, stored_policy(record.policy), reason)
             record = apply.move(self._database, record, replace(stop, delay=None), in_hand=True)
         if record and record.task_id == task_id and record.state not in FINAL_STATES:
-            outbox.keep(self._database, record)
+            outbox_writes.keep(self._database, record)
         else:
-            outbox.clear(self._database, [(key, task_id)])
+            outbox_writes.clear(self._database, [(key, task_id)])
 
     def _key_of(self, task_id: str) -> str | None:
         return next((key for key, _ in outbox.with_task_ids(self._database, [task_id])), None)

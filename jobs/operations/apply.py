@@ -1,12 +1,10 @@
 """Applying a decision to an operation, with what follows for its steps and for those that wait."""
 
-from dataclasses import replace
-
-from ...models import operations, outbox, transitions
+from ...models import moves, operations, outbox_writes, transitions
+from ...models.moves import Move
 from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.states import State
-from ...models.transitions import Move
 from ..definitions.policy import Effect, stored_policy
 from . import endings
 from .endings import Failure
@@ -57,9 +55,9 @@ def end_attempt(
 def wake_waiters(executor: Executor, record: Record) -> None:
     """If this is cut off, the relay's search through parked messages makes up for it."""
     if record.has_waiters and record.is_concluded:
-        outbox.wake_duplicates(executor, [record.key])
+        outbox_writes.wake_duplicates(executor, [record.key])
     if record.concurrency_key is not None:
-        outbox.wake_for_seats(executor, [record.concurrency_key])
+        outbox_writes.wake_for_seats(executor, [record.concurrency_key])
 
 
 def move_step(executor: Executor, seen: Record, to: Move) -> Record | None:
@@ -71,7 +69,7 @@ def move_step(executor: Executor, seen: Record, to: Move) -> Record | None:
         moved = transitions.move(transaction, seen, to)
         parent = operations.read(transaction, seen.parent)
         if moved and parent and _may_go_on(transaction, parent, to):
-            onward = Move(State.PENDING, 0.0, overrules=to.overrules, data=to.data)
+            onward = moves.resume(overrules=to.overrules).noting(**to.data)
             move(transaction, parent, onward)
         return moved
 
@@ -125,7 +123,7 @@ def _close_steps(executor: Executor, parent: Record, to: Move) -> Move:
     names = ", ".join(repr(step.key) for step in unknowns)
     error = f"The outcome of the step {names} is unknown: {unknowns[0].error}"
     delay = _delay_before_asking(executor, parent, unknowns)
-    return replace(Move(State.OUTCOME_UNKNOWN, delay, error, in_doubt=True), data=to.data)
+    return moves.doubt(error, reconcile_in=delay).noting(**to.data)
 
 
 def _delay_before_asking(

@@ -1,19 +1,17 @@
 """Operations whose task has `review=True`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from ...models import operations, reviews, transitions
+from ...models import moves, operations, reviews
 from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.reviews import ReviewRecord
 from ...models.states import State
-from ...models.transitions import Move
 from ..base.redaction import redact
 from ..base.text import storable
-from ..definitions.policy import stored_policy
-from . import apply, endings
+from . import apply
+from .withdrawal import end_unstarted
 
 KIND = "operation"
 
@@ -32,7 +30,7 @@ def open_review(
             return False
         if not reviews.open_next(transaction, seen.key, KIND, storable(redact(call)), timeout):
             return False
-        return apply.move(transaction, record, Move(State.AWAITING_REVIEW)) is not None
+        return apply.move(transaction, record, moves.open_review()) is not None
 
 
 class ReviewedOperations:
@@ -47,13 +45,8 @@ class ReviewedOperations:
         record = operations.read(executor, review.key)
         if record is None or record.state is not State.AWAITING_REVIEW:
             return
-        data = {"by": review.decided_by}
         if review.state == "approved":
-            apply.move(executor, record, Move(State.PENDING, 0.0, data=data))
-            return
-        if record.maybe_applied:  # it was tried before its task asked for reviews
-            record = transitions.move(executor, record, Move(State.PENDING, 0.0))
-            assert record is not None
-        wish, reason = State(review.state), review.reason or None
-        to = endings.withdrawn(record, stored_policy(record.policy), wish, reason)
-        apply.move(executor, record, replace(to, data=data))
+            apply.move(executor, record, moves.close_review().noting(by=review.decided_by))
+        else:
+            wish, reason = State(review.state), review.reason or None
+            end_unstarted(executor, record, wish, review.decided_by, reason)

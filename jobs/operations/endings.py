@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
+from ...models import moves
+from ...models.moves import Move
 from ...models.operations import Record
 from ...models.states import State
-from ...models.transitions import Move
 from ..base.text import describe
 from ..definitions.options import is_duration
 from ..definitions.policy import Effect, Policy
@@ -90,7 +91,7 @@ def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
         # A lost attempt has already waited for the sweeper.
         usual = 0.0 if failure.ending is Ending.LOST else CELERY_RETRY_DELAY
         delay = policy.delay_before_retry(record.retries, usual)
-    return Move(State.PENDING, delay, failure.text, in_doubt=in_doubt, spends_retry=True)
+    return moves.retry(delay, failure.text, in_doubt=in_doubt)
 
 
 def after_step(record: Record, policy: Policy, failure: Failure) -> Move:
@@ -101,18 +102,18 @@ def after_step(record: Record, policy: Policy, failure: Failure) -> Move:
         return unknown(policy, failure.text)
     if failure.ending is Ending.REFUSED:
         return stopped(in_doubt, policy, failure.text)
-    return Move(State.PENDING, 0.0, failure.text, in_doubt=in_doubt)
+    return moves.retry(0.0, failure.text, in_doubt=in_doubt, spends_retry=False)
 
 
 def unknown(policy: Policy, error: str | None) -> Move:
-    return Move(State.OUTCOME_UNKNOWN, 0.0 if policy.reconciles else None, error, in_doubt=True)
+    return moves.doubt(error, reconcile_in=0.0 if policy.reconciles else None)
 
 
 def stopped(in_doubt: bool, policy: Policy, error: str | None) -> Move:
     # `failed` means safe to run again, which ends when the provider forgets the key.
     if in_doubt and policy.effect is Effect.IDEMPOTENT and policy.key_window is not None:
         return unknown(policy, error)
-    return Move(State.FAILED, error=error, in_doubt=in_doubt)
+    return moves.fail(error, in_doubt=in_doubt)
 
 
 def withdrawn(record: Record, policy: Policy, wish: State, error: str | None = None) -> Move:
@@ -120,8 +121,8 @@ def withdrawn(record: Record, policy: Policy, wish: State, error: str | None = N
     if record.in_doubt:
         return unknown(policy, error or f"It was {wish} after an attempt that may have applied it.")
     if record.maybe_applied:
-        return Move(State.FAILED, error=error or f"It was {wish} before it could run again.")
-    return Move(wish, error=error)
+        return moves.fail(error or f"It was {wish} before it could run again.")
+    return moves.withdraw(wish, error)
 
 
 def unsafe_to_repeat(record: Record, stored: Policy, policy: Policy) -> str | None:

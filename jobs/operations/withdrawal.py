@@ -1,8 +1,6 @@
 """Taking an operation back: `cancel`, Celery's `revoke`, and `expires`."""
 
-from dataclasses import replace
-
-from ...models import events, operations, reviews, transitions
+from ...models import events, moves, operations, reviews, transitions
 from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.states import State
@@ -30,8 +28,23 @@ def withdraw(
         if record.state is State.AWAITING_REVIEW:
             version = reviews.history(transaction, key)[-1].version
             reviews.close(transaction, key, version, "superseded", by, f"The operation was {wish}.")
-            if record.maybe_applied:  # it was tried before its task asked for reviews
-                asked = transitions.move(transaction, asked, transitions.Move(State.PENDING, 0.0))
-                assert asked is not None
-        to = endings.withdrawn(asked, stored_policy(asked.policy), wish)
-        return apply.move(transaction, asked, replace(to, data={"by": by}), in_hand=in_hand)
+        return end_unstarted(transaction, asked, wish, by, in_hand=in_hand)
+
+
+def end_unstarted(
+    executor: Executor,
+    locked: Record,
+    wish: State,
+    by: str | None,
+    reason: str | None = None,
+    *,
+    in_hand: bool = False,
+) -> Record | None:
+    """For one that is pending, or whose review has just been closed."""
+    # It was tried before its task asked for reviews, so it cannot end as if nothing had happened.
+    if locked.state is State.AWAITING_REVIEW and locked.maybe_applied:
+        pending = transitions.move(executor, locked, moves.close_review())
+        assert pending is not None
+        locked = pending
+    to = endings.withdrawn(locked, stored_policy(locked.policy), wish, reason)
+    return apply.move(executor, locked, to.noting(by=by), in_hand=in_hand)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from ...models import operations, outbox, transitions
+from ...models import operations, outbox_writes, transitions
 from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.states import State
@@ -64,7 +64,7 @@ class Enqueuer:
             raise self._replies.conflict(first, new.message.task, definition, call)
         if is_same is None:
             # A worker compares the two, and logs `operation.conflict` if they differ.
-            outbox.add(executor, new.message, key=new.key)
+            outbox_writes.add(executor, new.message, key=new.key)
         return snapshot(first, self._receipts)
 
     def _is_same_call(self, submission: Submission, first: Record) -> bool | None:

@@ -5,8 +5,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 
-from ...models import chores, outbox, outbox_relay
-from ...models.outbox_relay import Batch, Parked
+from ...models import chores, outbox, outbox_writes
+from ...models.outbox import Parked
+from ...models.outbox_writes import Taken
 from ...models.postgres.database import Database
 from ..base.text import describe
 from ..definitions.task import Definition
@@ -45,7 +46,7 @@ class Relay:
         """Publishes one batch of what is due. Returns its size."""
         if not self._has_seen_broker:
             self._look_at_broker()
-        taken = outbox_relay.take(self._database, BATCH)
+        taken = outbox_writes.take(self._database, BATCH)
         batch = self._without_those_that_must_wait(taken)
         if not batch.messages:
             return len(taken.messages)
@@ -53,13 +54,13 @@ class Relay:
             fates = self._broker.publish(batch.messages)
         except Unavailable:
             self._has_seen_broker = False
-            outbox_relay.put_back(self._database, batch)
+            outbox_writes.put_back(self._database, batch)
             raise
         self._mark(batch, fates)
         return len(taken.messages)
 
     def seconds_until_due(self) -> float | None:
-        return outbox_relay.seconds_until_due(self._database)
+        return outbox.seconds_until_due(self._database)
 
     def search(self) -> None:
         """Makes due again whatever was lost. One relay does this for all, in turn."""
@@ -68,7 +69,7 @@ class Relay:
         if chores.take_turn(self._database, "relay", self._worker, self.search_period * 0.9):
             self._note_missing()
             while (
-                outbox_relay.resend_abandoned(self._database, self._ttl, BATCH * 10) == BATCH * 10
+                outbox_writes.resend_abandoned(self._database, self._ttl, BATCH * 10) == BATCH * 10
             ):
                 self.run_once()
             self._wake_parked()
@@ -77,7 +78,7 @@ class Relay:
         self._epoch = self._broker.epoch()
         self._has_seen_broker = True
 
-    def _without_those_that_must_wait(self, batch: Batch) -> Batch:
+    def _without_those_that_must_wait(self, batch: Taken) -> Taken:
         """A busy key's backlog is parked here. In the broker, it would stand before other keys."""
         parked: set[int] = set()
         for task in {row.message.task for row in batch.messages}:
@@ -86,15 +87,15 @@ class Relay:
             if definition is None or not definition.has_concurrency_key or definition.policy.review:
                 continue
             rows = [row for row in batch.messages if row.message.task == task]
-            ids, concurrency_keys = outbox_relay.park_behind_others(
+            ids, concurrency_keys = outbox_writes.park_behind_others(
                 self._database, batch, rows, definition.policy.concurrency_limit
             )
             parked.update(ids)
             if ids:  # those before them may have left just now
-                outbox.wake_for_seats(self._database, concurrency_keys)
+                outbox_writes.wake_for_seats(self._database, concurrency_keys)
         return batch._replace(messages=[row for row in batch.messages if row.id not in parked])
 
-    def _mark(self, batch: Batch, fates: dict[int, str | Exception | None]) -> None:
+    def _mark(self, batch: Taken, fates: dict[int, str | Exception | None]) -> None:
         sent: dict[str | None, list[int]] = defaultdict(list)
         handed_over = []
         for row in batch.messages:
@@ -104,32 +105,32 @@ class Relay:
                 logger.error(
                     "Cannot publish %s[%s] yet: %s", row.message.task, row.message.task_id, reason
                 )
-                outbox_relay.mark_refused(self._database, batch, row.id, reason, self._ttl)
+                outbox_writes.mark_refused(self._database, batch, row.id, reason, self._ttl)
             elif row.key is None:
                 handed_over.append(row.id)
             else:
                 sent[fate].append(row.id)
         if handed_over:
-            outbox_relay.delete(self._database, handed_over)
+            outbox_writes.delete(self._database, handed_over)
         for queue, ids in sent.items():
-            outbox_relay.mark_sent(self._database, batch, ids, queue, self._epoch)
+            outbox_writes.mark_sent(self._database, batch, ids, queue, self._epoch)
 
     def _note_missing(self) -> None:
         """Notes which sent messages are no longer in the broker. They get one `lease_ttl` to end.
 
-        A queue of depth n holds at most n of ours, or n batches, and those are the newest. So a
+        A queue of depth n holds at most n of ours, or n packs, and those are the newest. So a
         backlog that is merely slow is never sent again, and an empty queue holds none of them.
         """
-        queues = outbox_relay.sent_by_queue(self._database, self._epoch)
+        queues = outbox.sent_by_queue(self._database, self._epoch)
         if self._epoch is not None and any(of_old_epoch for _, _, of_old_epoch in queues):
-            outbox_relay.note_broker_lost(self._database, self._epoch, _MOST_AT_ONCE)
+            outbox_writes.note_broker_lost(self._database, self._epoch, _MOST_AT_ONCE)
         for queue, sent, of_old_epoch in queues:
             if queue is not None and (gone := sent - of_old_epoch - self._depth(queue)) > 0:
-                outbox_relay.note_left_broker(self._database, queue, min(gone, _MOST_AT_ONCE))
+                outbox_writes.note_left_broker(self._database, queue, min(gone, _MOST_AT_ONCE))
         if queues:
             # Other senders' messages can fill a queue, and hide a loss from the count.
             age = _OVERDUE_AFTER_TTLS * self._ttl
-            outbox_relay.note_overdue(self._database, age, _OVERDUE_AT_ONCE)
+            outbox_writes.note_overdue(self._database, age, _OVERDUE_AT_ONCE)
 
     def _depth(self, queue: str) -> int:
         try:
@@ -142,11 +143,11 @@ class Relay:
 
     def _wake_parked(self) -> None:
         """An ending wakes those that wait for it. This catches a wake-up that a crash cut off."""
-        parked = outbox_relay.parked_after(self._database, self._last_parked, _PARKED_AT_ONCE)
+        parked = outbox.parked_after(self._database, self._last_parked, _PARKED_AT_ONCE)
         self._last_parked = parked[-1] if len(parked) == _PARKED_AT_ONCE else None
         if keys := list({row.key for row in parked if row.can_go}):
-            outbox.wake_duplicates(self._database, keys)
+            outbox_writes.wake_duplicates(self._database, keys)
         if concurrency_keys := list(
             {row.concurrency_key for row in parked if row.concurrency_key is not None}
         ):
-            outbox.wake_for_seats(self._database, concurrency_keys)
+            outbox_writes.wake_for_seats(self._database, concurrency_keys)

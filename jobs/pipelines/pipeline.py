@@ -54,23 +54,23 @@ class Registry:
 
     def __init__(self, read_file: Callable[[], Mapping[str, Pipeline]]) -> None:
         self._read_file = read_file
-        self._in_code: dict[str, Pipeline] = {}
+        self.in_code: dict[str, Pipeline] = {}
 
     def add(self, pipeline: Pipeline) -> None:
-        if pipeline.name in self._in_code:
+        if pipeline.name in self.in_code:
             raise SetupError(f"The pipeline {pipeline.name!r} is defined twice. Rename one.")
-        self._in_code[pipeline.name] = pipeline
+        self.in_code[pipeline.name] = pipeline
 
     def get(self, name: str) -> Pipeline | None:
         return self.all().get(name)
 
     def all(self) -> dict[str, Pipeline]:
-        if twice := self._in_code.keys() & self._in_file.keys():
+        if twice := self.in_code.keys() & self._in_file.keys():
             raise SetupError(
                 f"The pipeline {min(twice)!r} is defined in Python and in the pipeline file. "
                 "Rename one."
             )
-        return {**self._in_file, **self._in_code}
+        return {**self._in_file, **self.in_code}
 
     @cached_property
     def _in_file(self) -> Mapping[str, Pipeline]:

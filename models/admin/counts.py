@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from ..outbox import DUE, SENT, MessageState
 from ..postgres.statement import NOW, Executor, Statement
 from ..states import State
 
@@ -13,8 +14,6 @@ _PAGES_SAMPLED = 300
 _MOST_ROWS_IN_A_PAGE = 291
 _READS_SINGLE_PAGES_FROM = 140_000  # a server_version_num
 _GROUPED_UP_TO = 10_000
-
-OUTBOX_STATES = ("due", "sent", "taken", "parked", "kept")
 
 
 class Count(NamedTuple):
@@ -86,7 +85,7 @@ class _Table:
 
 
 _OPERATIONS = _Table("operations", tuple(map(str, State)), unindexed=State.SUCCEEDED)
-_OUTBOX = _Table("outbox", OUTBOX_STATES)
+_OUTBOX = _Table("outbox", tuple(map(str, MessageState)))
 
 _PAGES = Statement("""
     SELECT pg_relation_size(('{schema}.' || %(table)s::text)::regclass)
@@ -95,10 +94,10 @@ _PAGES = Statement("""
 _AGES = Statement(f"""
     SELECT {NOW}, (
         SELECT extract(epoch FROM {NOW} - min(since))::float8 FROM {{schema}}.outbox
-        WHERE state = 'due' AND since <= {NOW}
+        WHERE state = {DUE} AND since <= {NOW}
     ), (
         SELECT extract(epoch FROM {NOW} - min(since))::float8 FROM {{schema}}.outbox
-        WHERE state = 'sent'
+        WHERE state = {SENT}
     ), extract(epoch FROM {NOW} - taken_at)::float8, worker
     FROM (SELECT) always LEFT JOIN {{schema}}.turns ON chore = 'relay'
 """)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..outbox import DUE, SENT
 from ..postgres.statement import Executor, Statement, after
 
 
@@ -45,13 +46,13 @@ _LATE_RESULTS = Statement(f"""
     WHERE type = 'operation.late_result' AND at > {after("-%(within)s::float8")}
     GROUP BY key ORDER BY max(at) DESC
 """)
-_REFUSED = Statement("""
+_REFUSED = Statement(f"""
     SELECT task, count(*), min(error) FROM (
-        SELECT task, error FROM {schema}.outbox WHERE state = 'due' AND failures > 0 LIMIT 1000
+        SELECT task, error FROM {{schema}}.outbox WHERE state = {DUE} AND failures > 0 LIMIT 1000
     ) refused GROUP BY task ORDER BY 2 DESC
 """)
 _SENT_QUEUES = Statement(
-    "SELECT DISTINCT queue FROM {schema}.outbox WHERE state = 'sent' AND queue IS NOT NULL"
+    f"SELECT DISTINCT queue FROM {{schema}}.outbox WHERE state = {SENT} AND queue IS NOT NULL"
 )
 _VERSION = Statement("SELECT version_num FROM {schema}.onceproof_version")
 

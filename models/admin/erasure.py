@@ -4,7 +4,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ..events import PROVISIONAL
-from ..outbox import Message
+from ..outbox import KEPT, Message
+from ..outbox_writes import DELETE_KEPT
 from ..payload import Payload
 from ..postgres.statement import NOW, Executor, Statement
 
@@ -21,7 +22,7 @@ _HAS_ENDED = """
 _IS_PRUNABLE = f"""
     o.updated_at < %(cutoff)s::timestamptz AND {_HAS_ENDED} AND NOT {_IS_PIPELINE_STEP}
     AND NOT EXISTS (
-        SELECT FROM {{schema}}.outbox m WHERE m.key = o.key AND m.state <> 'kept' OFFSET 0
+        SELECT FROM {{schema}}.outbox m WHERE m.key = o.key AND m.state <> {KEPT} OFFSET 0
     )
 """
 _IS_OLD_TODO = """
@@ -55,10 +56,7 @@ _ERASE = Statement(f"""
     WITH calls AS (
         UPDATE {{schema}}.reviews SET subject = '{ERASED_SUBJECT}', reason = NULL
         WHERE key = ANY(%(keys)s::text[]) AND kind = 'operation'
-    ), unowed AS (
-        DELETE FROM {{schema}}.outbox
-        WHERE key = ANY(%(keys)s::text[]) AND state IS NOT DISTINCT FROM 'kept'
-    )
+    ), unowed AS ({DELETE_KEPT})
     UPDATE {{schema}}.operations SET
         arguments_type = NULL, arguments = NULL, error = NULL, lane = NULL,
         result_type = CASE WHEN state = 'succeeded' THEN %(result_type)s::text END,
@@ -83,9 +81,9 @@ _SUBSCRIBERS = Statement("""
             AND parent IS NULL OFFSET 0
     ) told
 """)
-_OWED = Statement("""
-    SELECT state, task, task_id, queue, envelope, body_type, body FROM {schema}.outbox
-    WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state <> 'kept'
+_OWED = Statement(f"""
+    SELECT state, task, task_id, queue, envelope, body_type, body FROM {{schema}}.outbox
+    WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state <> {KEPT}
 """)
 
 _OLDEST_EVENTS = Statement(f"""
@@ -130,10 +128,7 @@ _KEYS_AFTER = Statement("""
 _DROP = Statement(f"""
     WITH calls AS (
         DELETE FROM {{schema}}.reviews WHERE key = ANY(%(keys)s::text[]) AND kind = 'operation'
-    ), unowed AS (
-        DELETE FROM {{schema}}.outbox
-        WHERE key = ANY(%(keys)s::text[]) AND state IS NOT DISTINCT FROM 'kept'
-    )
+    ), unowed AS ({DELETE_KEPT})
     DELETE FROM {{schema}}.operations WHERE key = ANY({_FAMILIES})
 """)
 

@@ -44,6 +44,11 @@ class Database:
         """For transactional bodies, migrations and queries that are built with SQLAlchemy."""
         return self._transactions.get()
 
+    @property
+    def known_installation(self) -> str | None:
+        """Asks no server, so it is None until the first use."""
+        return self._installation
+
     def run(self, statement: Statement, /, **parameters: Any) -> list[Row]:
         if self._installation is None:
             self.verify()

@@ -14,6 +14,7 @@ from ...models.admin import diagnostics
 from ...models.states import State
 from .. import inspect_command
 from ..messages import redis_client
+from ..patches.consumer import ask_workers
 from ..runtime import Runtime
 
 Reports = Mapping[str, Mapping[str, Any]]
@@ -98,9 +99,7 @@ def _tried(check: str, what: str, ask: Callable[[], str], fix: str) -> Finding:
 
 def workers(runtime: Runtime, timeout: float) -> list[Finding]:
     try:
-        replies = (
-            runtime.app.control.inspect(timeout=timeout)._request(inspect_command.COMMAND) or {}
-        )
+        replies = ask_workers(runtime.app, inspect_command.COMMAND, timeout)
     except Exception as error:  # not every broker has remote control
         return [Finding("workers", Level.NOTE, f"They cannot be asked: {describe(error)}")]
     ours, installation = {}, runtime.database.verify()

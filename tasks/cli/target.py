@@ -15,8 +15,8 @@ from ..names import APP_ATTRIBUTE
 from .output.failures import BadUsage
 
 if TYPE_CHECKING:
-    from ..app import Onceproof
     from ..runtime import Runtime
+    from ..services import Services
 
 _STANDALONE = "onceproof.tasks.standalone"
 
@@ -52,25 +52,25 @@ class Target:
         return dict(self.app.tasks)
 
     @cached_property
-    def once(self) -> "Onceproof":
+    def services(self) -> "Services":
         if not hasattr(self.app, APP_ATTRIBUTE):
             _ = self.tasks  # it may be made in one of their modules
-        once: Onceproof | None = getattr(self.app, APP_ATTRIBUTE, None)
-        if once is None:
+        services: Services | None = getattr(self.app, APP_ATTRIBUTE, None)
+        if services is None:
             raise SetupError(
                 "This Celery app has no Onceproof. Add `once = Onceproof(app)` where it is made."
             )
-        has_database = once._settings.database_url or django_project.is_configured()
+        has_database = services.settings.database_url or django_project.is_configured()
         if not self._name and not has_database:
             raise SetupError(
                 "No database is known here. Name your app with -A, run `onceproof up` in this "
                 "folder, or set ONCEPROOF_DATABASE_URL."
             )
-        return once
+        return services
 
     @property
     def runtime(self) -> "Runtime":
-        return self.once._runtime
+        return self.services.runtime
 
     def command(self, *words: str, options: str = "") -> str:
         """A line to paste, begun the way that this one was. `options` go in as they are."""

@@ -13,6 +13,7 @@ from typing import Any
 from celery import Task
 from celery.local import Proxy
 
+from ..patches.tasks import run_without_autoretry
 from ..task import OnceTask
 
 REASON_OPTION = "unguarded"
@@ -126,7 +127,7 @@ def _value(node: ast.expr, function: Callable[..., Any]) -> object:
 
 
 def _body(task: Any) -> Any:
-    run = getattr(task, "_orig_run", task.run)
+    run = run_without_autoretry(task)
     return inspect.unwrap(getattr(run, "__func__", run))
 
 

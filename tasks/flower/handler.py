@@ -16,8 +16,8 @@ from ...jobs.errors import NotFound, OnceproofError, SetupError, StaleDecision, 
 from . import wording
 
 if TYPE_CHECKING:
-    from ..app import Onceproof
     from ..runtime import Runtime
+    from ..services import Services
 
 T = TypeVar("T")
 
@@ -33,8 +33,8 @@ _PROBLEMS = {
 class TabHandler(BaseHandler):
     section = ""
 
-    def initialize(self, once: "Onceproof", root: str, threads: Executor) -> None:
-        self.once, self._root, self._threads = once, root, threads
+    def initialize(self, services: "Services", root: str, threads: Executor) -> None:
+        self.services, self._root, self._threads = services, root, threads
 
     def set_default_headers(self) -> None:
         super().set_default_headers()
@@ -89,7 +89,9 @@ class TabHandler(BaseHandler):
     async def off_the_loop(self, work: Callable[["Runtime"], T]) -> T:
         """Ends the request with a page that says why, if Onceproof refuses."""
         try:
-            return await asyncio.wrap_future(self._threads.submit(lambda: work(self.once._runtime)))
+            return await asyncio.wrap_future(
+                self._threads.submit(lambda: work(self.services.runtime))
+            )
         except OnceproofError as error:
             status, title = next(
                 page for kind, page in _PROBLEMS.items() if isinstance(error, kind)
@@ -118,10 +120,10 @@ class TabHandler(BaseHandler):
         }
 
     def _clock(self, moment: datetime) -> str:
-        return f"{moment.astimezone(self.once.app.timezone):%Y-%m-%d %H:%M:%S %Z}"
+        return f"{moment.astimezone(self.services.app.timezone):%Y-%m-%d %H:%M:%S %Z}"
 
     def _allows_anyone(self) -> bool:
         try:
-            return self.once._settings.flower_unauthenticated_changes
+            return self.services.settings.flower_unauthenticated_changes
         except SetupError:
             return False

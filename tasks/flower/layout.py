@@ -8,7 +8,7 @@ from tornado.escape import xhtml_escape
 from tornado.template import Loader, Template
 
 from ...jobs.base.escaping import paragraphs
-from ..plugins import warn_of_misfit
+from .misfits import warn_of_misfit
 from .task_rows import key_of
 
 _OURS = "onceproof/"

@@ -14,10 +14,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ...jobs.admin.event_counter import EventCounter
 from ...jobs.base.text import describe
 from ...jobs.pipelines.values import TodoState
+from ...models.outbox import MessageState
 from ..task import OnceTask
 
 if TYPE_CHECKING:
-    from ..app import Onceproof
+    from ..services import Services
 
 logger = logging.getLogger("onceproof")
 
@@ -36,9 +37,9 @@ _COUNTED = {
 class Readings:
     """A Prometheus collector. It is asked on Tornado's loop, so it only hands over what it has."""
 
-    def __init__(self, once: "Onceproof") -> None:
-        self._once = once
-        tasks = once.app.tasks.items()
+    def __init__(self, services: "Services") -> None:
+        self._services = services
+        tasks = services.app.tasks.items()
         self._counter = EventCounter([name for name, task in tasks if isinstance(task, OnceTask)])
         self._thread = ThreadPoolExecutor(1, "onceproof-metrics")
         self._reading: asyncio.Future[list[Metric]] | None = None
@@ -68,14 +69,17 @@ class Readings:
         return metrics
 
     def _levels(self) -> Iterator[Metric]:
-        runtime = self._once._runtime
+        runtime = self._services.runtime
         status = runtime.overview.status()
         todos = Counter(dict.fromkeys(map(str, TodoState), 0))
         for (_, state), number in runtime.pipelines.inspection.counts().items():
             todos[state] += number
         operations = {state: count.number for state, count in status.operations.items()}
         messages = {state: count.number for state, count in status.outbox.items()}
-        ages = {"due": status.oldest_due or 0.0, "sent": status.oldest_sent or 0.0}
+        ages = {
+            MessageState.DUE: status.oldest_due or 0.0,
+            MessageState.SENT: status.oldest_sent or 0.0,
+        }
         yield _by_state("operations", "Operations. Large counts are estimates.", operations)
         yield _by_state("outbox_messages", "Messages in the outbox.", messages)
         yield _by_state("outbox_age_seconds", "How long the oldest message has waited.", ages)
@@ -85,7 +89,7 @@ class Readings:
 
     def _counters(self) -> Iterator[Metric]:
         counted = self._counter
-        counted.catch_up(self._once._runtime.database)
+        counted.catch_up(self._services.runtime.database)
         # Zeros too: Prometheus cannot see the first rise of a series that did not exist.
         for name, (event_type, meaning) in _COUNTED.items():
             counter = CounterMetricFamily(f"onceproof_{name}", meaning, labels=["task"])

@@ -40,7 +40,7 @@ class Page(TabHandler):
         raise NotImplementedError
 
     def most(self, wanted: int) -> int:
-        return min(wanted, self.once._settings.max_page)
+        return min(wanted, self.services.settings.max_page)
 
 
 class Attention(Page):

@@ -8,31 +8,31 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..plugins import warn_of_misfit
+from .misfits import warn_of_misfit
 
 if TYPE_CHECKING:
-    from ..app import Onceproof
+    from ..services import Services
 
 _THREADS = 4
 
 
-def install(flower: Any, once: "Onceproof") -> None:
+def install(flower: Any, services: "Services") -> None:
     parts = {"task states": _show_states, "tab": _add_tab, "metrics": _add_metrics}
     for name, add in parts.items():
         try:
-            add(flower, once)
+            add(flower, services)
         except Exception as error:
             warn_of_misfit(name, error)
 
 
-def _show_states(flower: Any, _: "Onceproof") -> None:
+def _show_states(flower: Any, _: "Services") -> None:
     from .task_rows import with_guards_word
 
     row = flower.events.state.Task
     row.event = with_guards_word(row.event)
 
 
-def _add_tab(flower: Any, once: "Onceproof") -> None:
+def _add_tab(flower: Any, services: "Services") -> None:
     from tornado.web import StaticFileHandler
 
     from . import changes, pages
@@ -42,7 +42,11 @@ def _add_tab(flower: Any, once: "Onceproof") -> None:
     templates = Templates(flower.settings["template_path"], root)
     templates.check()
     # Threads of its own, so that a stalled Postgres cannot starve Flower's.
-    shared = {"once": once, "root": root, "threads": ThreadPoolExecutor(_THREADS, "onceproof")}
+    shared = {
+        "services": services,
+        "root": root,
+        "threads": ThreadPoolExecutor(_THREADS, "onceproof"),
+    }
     routes = [
         (f"{re.escape(root)}{path}/?", handler, shared)
         for path, handler in {**pages.ROUTES, **changes.ROUTES}.items()
@@ -54,12 +58,12 @@ def _add_tab(flower: Any, once: "Onceproof") -> None:
     flower.settings["template_loader"] = templates
 
 
-def _add_metrics(flower: Any, once: "Onceproof") -> None:
+def _add_metrics(flower: Any, services: "Services") -> None:
     from prometheus_client import REGISTRY
 
     from .metrics import MetricsPage, Readings
 
-    readings = Readings(once)
+    readings = Readings(services)
     path = f"{re.escape(_prefix(flower))}/metrics"
     flower.add_handlers(".*", [(path, MetricsPage, {"readings": readings})])
     REGISTRY.register(readings)

@@ -60,7 +60,7 @@ def with_guards_word(apply_event: Any) -> Any:
         if row is None and not is_ours and not str(fields.get("kwargs")).startswith(KEY_PREFIX):
             apply_event(task, subject, timestamp, local_received, fields)
             return
-        row = task._onceproof = row or _Row(task.state)
+        row = task._onceproof = row or _Row(task.state)  # noqa: SLF001 - our own name
         if is_ours:
             if subject == Shown.REPLAYED or at >= max(row.said_at, task.received or 0.0):
                 row.word, row.said_at = Shown(subject), at

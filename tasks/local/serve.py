@@ -32,7 +32,7 @@ def serve(
     with kept_stack() as stack, ExitStack() as cleanup:
         user_app.point_at(stack, target)
         queues = ",".join(user_app.queues(target))
-        target.once.migrate()
+        target.runtime.migrate()
 
         name = app_name or target.app.main
         port = flower_port or free_port(FLOWER_PORT)

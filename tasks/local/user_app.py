@@ -10,6 +10,7 @@ from ...config.local.stack import Stack
 from ...config.pipeline_file import load_pipeline_file
 from ..cli.target import Target
 from ..messages import routes
+from ..patches.tasks import default_options
 from ..pipelines.canvas import queue_of
 from ..pipelines.from_file import DEFAULT_FILE
 
@@ -37,7 +38,7 @@ def point_at(stack: Stack, target: Target) -> None:
     os.environ.update(stack.variables)
     for alias in _ALIASES.keys() & os.environ.keys():
         os.environ[alias] = stack.variables[_ALIASES[alias]]
-    settings, conf = target.once._settings, target.app.conf
+    settings, conf = target.services.settings, target.app.conf
     postgres, redis = stack.postgres.url, stack.redis.url
     # Half on its own servers, an app would mix real work with local work.
     for name, url, local, variable in (
@@ -61,7 +62,7 @@ def queues(target: Target) -> list[str]:
     names = set(app.amqp.queues)
     for name, task in target.tasks.items():
         # A router function may need a call's arguments, which nobody has yet.
-        options = dict(task._get_exec_options())
+        options = default_options(task)
         routed = app.amqp.router.route(options, name) if routes.are_static(app) else options
         names.add(routes.destination(app, routed)[0])
     names.update(queue_of(app, each) for each in target.runtime.pipelines.registry.all().values())

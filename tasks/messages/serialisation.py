@@ -1,13 +1,12 @@
 """Arguments and results, through the application's own serialisers and within its limits."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from celery.result import ResultBase
 from kombu import serialization
 from kombu.exceptions import KombuError
-from kombu.utils.json import JSONEncoder, dumps
+from kombu.utils.json import JSONEncoder
 
 from ...config.settings import Settings
 from ...jobs.base.text import describe
@@ -19,10 +18,7 @@ NO_FOLLOWERS = {"callbacks": None, "errbacks": None, "chain": None, "chord": Non
 
 _PICKLE = "application/x-python-serialize"
 
-# Kombu makes an encoder for each value, which costs more than encoding a small one.
-_JSON = JSONEncoder()
-
-simplify = _JSON.default
+simplify = JSONEncoder().default
 
 
 class KombuCodec:
@@ -103,20 +99,9 @@ class KombuCodec:
 
 
 def dump(value: object, serializer: str) -> Payload:
-    if serializer == "json" and serialization.registry._encoders["json"].encoder is dumps:
-        with suppress(Exception):  # Kombu says what is wrong, below
-            return Payload("application/json", _JSON.encode(value))
     content_type, _, data = serialization.dumps(value, serializer)
     return Payload.of(content_type, data)
 
 
 def serializer_for(content_type: str | None, otherwise: str) -> str:
     return str(serialization.registry.type_to_name.get(content_type, otherwise))
-
-
-def with_models_dumped(
-    task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str
-) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """What `apply_async` does to the arguments of a `pydantic=True` task."""
-    dump_models = getattr(task, "_dump_pydantic_arguments", None)
-    return dump_models(args, kwargs) if dump_models and serializer != "pickle" else (args, kwargs)

@@ -1,30 +1,42 @@
-"""Keeps Celery from calling an operation failed because its answer could not be sent.
+"""Hooks into Celery's result backends."""
 
-When the result backend or the broker fails after the body, Celery stores that error as the task's
-outcome, calls its errbacks and fails its chord. The outbox sends the true answer a moment later.
-"""
-
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from kombu.exceptions import EncodeError
-
-from ...jobs.operations.delivery import Answer, Verb
+from celery.backends.redis import RedisBackend
 
 
-def prevent(backend: Any, request: Any, answer: Answer) -> None:
-    if not (answer.in_outbox or answer.verb in (Verb.RETRY, Verb.PARK)):
-        return  # nothing would answer again, and an error is better than silence
-    request._onceproof_may_fail = answer.verb is Verb.RAISE
-    # Celery has no hook between the error and its report.
-    if "mark_as_failure" not in vars(backend):
-        backend.mark_as_failure = partial(_only_the_answer, backend.mark_as_failure)
+def filter_failures(backend: Any, is_true: Callable[[Any, BaseException], bool]) -> None:
+    """Celery has no hook between an error and its report. `is_true` gets the request and it."""
+    if "mark_as_failure" in vars(backend):
+        return
+    mark = backend.mark_as_failure
+
+    def mark_if_true(
+        task_id: str,
+        exc: BaseException,
+        traceback: Any = None,
+        request: Any = None,
+        *more: Any,
+        **options: Any,
+    ) -> None:
+        if is_true(request, exc):
+            mark(task_id, exc, traceback, request, *more, **options)
+
+    backend.mark_as_failure = mark_if_true
 
 
-def _only_the_answer(mark: Any, task_id: str, exc: Exception, *args: Any, **kwargs: Any) -> None:
-    request = kwargs.get("request")
-    may_fail = getattr(request, "_onceproof_may_fail", None)
-    if request is not None and may_fail:
-        request._onceproof_may_fail = False
-    if may_fail is not False or isinstance(exc, EncodeError):
-        mark(task_id, exc, *args, **kwargs)
+@contextmanager
+def without_subscribing(backend: Any) -> Iterator[None]:
+    """Celery would hold, and subscribe to, every member's result. The relay never reads one."""
+    # A backend belongs to one thread, unless it is called thread-safe.
+    if not isinstance(backend, RedisBackend) or backend.thread_safe:
+        yield
+        return
+    backend.add_pending_result = lambda result, *_, **__: result
+    backend.on_task_call = lambda *_: None
+    try:
+        yield
+    finally:
+        del backend.add_pending_result, backend.on_task_call

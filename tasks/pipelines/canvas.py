@@ -8,7 +8,7 @@ from ...jobs.pipelines.evidence import Role
 from ...jobs.pipelines.flow.dispatch import Canvas, StepCall
 from ...jobs.pipelines.pipeline import Pipeline
 from ..messages import routes
-from .steps import task_name
+from ..names import step_task_name
 
 # After the soft limit, which lets a step record where it hung.
 _HARD_LIMIT_GRACE = 5
@@ -26,7 +26,7 @@ def signature_of(app: Any, canvas: Canvas) -> Signature:
 
 def queue_of(app: Any, pipeline: Pipeline) -> str:
     options = {"queue": pipeline.queue} if pipeline.queue else {}
-    routed = app.amqp.router.route(options, task_name(Role.WORKER, pipeline.effect))
+    routed = app.amqp.router.route(options, step_task_name(Role.WORKER, pipeline.effect))
     return str(routes.destination(app, routed)[0] or app.conf.task_default_queue)
 
 
@@ -37,7 +37,7 @@ def _step(app: Any, call: StepCall, canvas: Canvas) -> Signature:
         options |= {"soft_time_limit": limit, "time_limit": limit + _HARD_LIMIT_GRACE}
     effect = pipeline.effect if pipeline and role is Role.WORKER else None
     # Immutable: a step learns of the others from Postgres, never from the chord's arguments.
-    return app.signature(task_name(role, effect), tuple(call), immutable=True, options=options)
+    return app.signature(step_task_name(role, effect), tuple(call), immutable=True, options=options)
 
 
 def _has_chords(app: Any) -> bool:

@@ -1,7 +1,9 @@
 """The step tasks. Every app registers them, so this stays light."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery.exceptions import Ignore, TaskPredicate
@@ -9,7 +11,8 @@ from celery.exceptions import Ignore, TaskPredicate
 from ...jobs.definitions.policy import Effect
 from ...jobs.errors import OnceproofError, Unavailable
 from ...jobs.execution.context import current_operation
-from ..task import OnceTask, onceproof_of
+from ..names import step_task_name
+from ..task import OnceTask
 
 if TYPE_CHECKING:
     from .wiring import Pipelines
@@ -19,16 +22,13 @@ logger = logging.getLogger("onceproof")
 _ROLES = ("prepare", "planner", "worker", "baseline", "verifier", "validator")
 
 
-def task_name(role: str, effect: Effect | None = None) -> str:
-    """An effect is fixed when a task is defined, so Python workers have a task for each."""
-    return f"onceproof.{role}" if effect is None else f"onceproof.{role}.{effect}"
-
-
 class StepTask(OnceTask):
     """Returns however its step ends, so that the chord completes and the validator runs."""
 
+    pipelines: "Callable[[], Pipelines]"
+
     def __call__(self, pipeline: str, run_id: str, round_: int, step: str) -> Any:
-        pipelines = _pipelines_of(self)
+        pipelines = self.pipelines()
         call = pipelines.call(pipeline, run_id, round_, step)
         if pipeline not in pipelines.registry.all():
             logger.warning(
@@ -53,20 +53,24 @@ class StepTask(OnceTask):
         return receipt
 
 
-def register(app: Any) -> None:
+def register(app: Any, pipelines: "Callable[[], Pipelines]") -> None:
     """Waits until the app is complete, since its own task class may still be set, as in Flask."""
     if app.finalized:
-        _define_tasks(app)
+        _define_tasks(pipelines, app)
     else:
-        app.on_after_finalize.connect(_define_tasks, weak=False)
+        app.on_after_finalize.connect(partial(_define_tasks, pipelines), weak=False)
 
 
-def _define_tasks(sender: Any, **_: Any) -> None:
-    base = type("StepTask", (StepTask, sender.Task), {"abstract": True})
+def _define_tasks(pipelines: "Callable[[], Pipelines]", sender: Any, **_: Any) -> None:
+    base = type(
+        "StepTask",
+        (StepTask, sender.Task),
+        {"abstract": True, "pipelines": staticmethod(pipelines)},
+    )
     kinds: list[tuple[str, Effect | None]] = [(role, None) for role in _ROLES]
     for role, effect in kinds + [("worker", effect) for effect in Effect]:
         sender.task(
-            name=task_name(role, effect),
+            name=step_task_name(role, effect),
             base=base,
             bind=True,
             shared=False,
@@ -82,16 +86,12 @@ def _define_tasks(sender: Any, **_: Any) -> None:
 
 
 def _attempt(task: StepTask, pipeline: str, run_id: str, round_: int, step: str) -> Any:
-    pipelines = _pipelines_of(task)
+    pipelines = task.pipelines()
     call = pipelines.call(pipeline, run_id, round_, step)
     return pipelines.attempt(call, current_operation().attempt).run()
 
 
 def _validate(task: StepTask, pipeline: str, run_id: str, round_: int, step: str) -> Any:
-    pipelines = _pipelines_of(task)
+    pipelines = task.pipelines()
     call = pipelines.call(pipeline, run_id, round_, step)
     return pipelines.validation.run(pipelines.registry.all()[pipeline], call)
-
-
-def _pipelines_of(task: StepTask) -> "Pipelines":
-    return onceproof_of(task.app)._runtime.pipelines

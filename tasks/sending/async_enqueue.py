@@ -7,23 +7,35 @@ that need Onceproof's own connections go to a thread.
 import asyncio
 import sys
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...jobs.base.codec import Receipts
 from ...jobs.errors import SetupError
+from ...jobs.operations.replies import Replies
+from ...jobs.outbox.enqueue import Enqueuer
 from ...jobs.snapshots import Operation
+from ...models.postgres.database import Database
+from ...models.postgres.sessions import Sessions
+from ...models.postgres.statement import Executor, Row, Statement
+from .compose import Composer
 
-if TYPE_CHECKING:
-    from ...models.postgres.statement import Executor, Row, Statement
-    from ..app import Onceproof
 
+class AsyncSender:
+    def __init__(
+        self, database: Database, receipts: Receipts, composer: Composer, app_name: str
+    ) -> None:
+        own = _OffTheLoop(database)
+        self._composer = composer
+        self._sessions = Sessions(own, database.schema)
+        self._enqueuer = Enqueuer(receipts, Replies(own, receipts, app_name))
 
-async def enqueue(once: "Onceproof", signature: Any, key: str | None, session: Any) -> Operation:
-    if session is None:
-        return await asyncio.to_thread(once.enqueue, signature, key)
-    if "async sender" not in once._made:  # it imports much of the library
-        await asyncio.to_thread(once._lazily, "async sender", lambda: _Sender(once))
-    operation: Operation = await _runner(session)(once._made["async sender"].send, signature, key)
-    return operation
+    async def enqueue(self, signature: Any, key: str | None, session: Any) -> Operation:
+        operation: Operation = await _runner(session)(self._send, signature, key)
+        return operation
+
+    def _send(self, session: object, signature: Any, key: str | None) -> Operation:
+        submission = self._composer.submission(signature, key)
+        return self._enqueuer.enqueue(self._sessions.executor_for(session), submission)
 
 
 def _runner(session: Any) -> Any:
@@ -38,35 +50,17 @@ def _runner(session: Any) -> Any:
     )
 
 
-class _Sender:
-    def __init__(self, once: "Onceproof") -> None:
-        from ...jobs.operations.replies import Replies
-        from ...jobs.outbox.enqueue import Enqueuer
-        from ...models.postgres.sessions import Sessions
-
-        runtime = once._runtime
-        own = _OffTheLoop(runtime.database)
-        replies = Replies(own, runtime.receipts, once.app.main or "<your app>")
-        self._composer = runtime.composer
-        self._sessions = Sessions(own, runtime.database.schema)
-        self._enqueuer = Enqueuer(runtime.receipts, replies)
-
-    def send(self, session: object, signature: Any, key: str | None) -> Operation:
-        submission = self._composer.submission(signature, key)
-        return self._enqueuer.enqueue(self._sessions.executor_for(session), submission)
-
-
 class _OffTheLoop:
     """Onceproof's own connections, for code that runs in SQLAlchemy's greenlet."""
 
-    def __init__(self, database: "Executor") -> None:
+    def __init__(self, database: Executor) -> None:
         self._database = database
 
-    def run(self, statement: "Statement", /, **parameters: Any) -> "list[Row]":
+    def run(self, statement: Statement, /, **parameters: Any) -> list[Row]:
         from sqlalchemy import util
 
         wait = getattr(util, "await_", None) or util.await_only  # its name before 2.1
         return wait(asyncio.to_thread(self._database.run, statement, **parameters))
 
-    def atomic(self) -> "AbstractContextManager[Executor]":
+    def atomic(self) -> AbstractContextManager[Executor]:
         raise TypeError("A transaction of our own would hold a thread while the loop runs.")

@@ -1,10 +1,10 @@
 """Makes `celery beat` send a guarded task once for each slot, under a key that names the slot."""
 
 import hashlib
-import heapq
 import logging
 import uuid
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from celery.beat import ScheduleEntry, Scheduler
 from ...jobs.definitions.keys import LONGEST_KEY
 from ...jobs.definitions.timetable import Calendar, Interval, Timetable, missed
 from ..messages.envelope import KEY_HEADER, SLOT_HEADER
-from ..task import OnceTask
+from ..patches.scheduler import forget_times, mix_into, retime
+from ..task import OnceTask, definition_of
 
 logger = logging.getLogger("onceproof")
 
@@ -28,9 +29,7 @@ _LONGEST_NAME = LONGEST_KEY - len("@2000-01-01T00:00:00.000000Z")
 def adopt(scheduler: Any) -> None:
     """Keeps the user's choice of scheduler, which holds the entries and their last runs."""
     if not isinstance(scheduler, Slotted):
-        theirs = type(scheduler)
-        scheduler.__class__ = type(theirs.__name__, (Slotted, theirs), {})
-        scheduler._unsent, scheduler._warned_about = {}, set()
+        mix_into(scheduler, Slotted)
 
 
 class _Unsent(NamedTuple):
@@ -39,8 +38,15 @@ class _Unsent(NamedTuple):
 
 
 class Slotted(Scheduler):
-    _unsent: dict[str, _Unsent]
-    _warned_about: set[str]
+    # It is mixed into a scheduler that exists already, so it has no `__init__`.
+
+    @cached_property
+    def _unsent(self) -> dict[str, _Unsent]:
+        return {}
+
+    @cached_property
+    def _warned_about(self) -> set[str]:
+        return set()
 
     def is_due(self, entry: Any) -> Any:
         timetable = self._timetable(entry)
@@ -58,12 +64,13 @@ class Slotted(Scheduler):
     def populate_heap(self, *args: Any, **kwargs: Any) -> None:
         # Celery asks the entries themselves here, and not `is_due`.
         super().populate_heap(*args, **kwargs)
-        for index, event in enumerate(self._heap):
-            if self._timetable(event.entry) and not _has_rules_of_its_own(event.entry):
-                is_due, wait = self.is_due(event.entry)
-                moment = self._when(event.entry, 0 if is_due else wait)
-                self._heap[index] = event._replace(time=moment)
-        heapq.heapify(self._heap)
+        retime(self, self._wait_for_slot)
+
+    def _wait_for_slot(self, entry: Any) -> float | None:
+        if not self._timetable(entry) or _has_rules_of_its_own(entry):
+            return None
+        is_due, wait = self.is_due(entry)
+        return 0.0 if is_due else float(wait)
 
     def apply_async(
         self, entry: Any, producer: Any = None, advance: bool = True, **kwargs: Any
@@ -73,7 +80,7 @@ class Slotted(Scheduler):
             return super().apply_async(entry, producer, advance, **kwargs)
         task, now = self.app.tasks[entry.task], _now(entry)
         since = self._since(entry, now)
-        slots = _slots_to_send(entry.name, timetable, since, now, task._definition.catch_up)
+        slots = _slots_to_send(entry.name, timetable, since, now, definition_of(task).catch_up)
         if advance:
             self.reserve(entry)
         result = None
@@ -84,7 +91,7 @@ class Slotted(Scheduler):
                 )
             except Exception:
                 self._unsent[entry.name] = _Unsent(since, _now(entry) + _RETRY_AFTER)
-                self._heap: Any = None  # the next tick works out the times again
+                forget_times(self)
                 raise
             since = slot
         self._unsent.pop(entry.name, None)
@@ -158,7 +165,7 @@ def _for_slot(entry: Any, task: OnceTask, slot: datetime) -> Any:
     local = slot.astimezone(entry.schedule.tz).isoformat()
     key = _key(entry.name, slot)
     headers = {**(entry.options.get("headers") or {}), SLOT_HEADER: local}
-    if not task._definition.has_key:
+    if not definition_of(task).has_key:
         headers.setdefault(KEY_HEADER, key)
     sent = object.__new__(type(entry))  # `copy` would go through the entry's own pickling
     vars(sent).update(vars(entry))
@@ -167,7 +174,7 @@ def _for_slot(entry: Any, task: OnceTask, slot: datetime) -> Any:
         **entry.options,
         "headers": headers,
     }
-    if task._definition.leaves_open(SLOT_PARAMETER, entry.args or (), entry.kwargs or {}):
+    if definition_of(task).leaves_open(SLOT_PARAMETER, entry.args or (), entry.kwargs or {}):
         sent.kwargs = {**(entry.kwargs or {}), SLOT_PARAMETER: datetime.fromisoformat(local)}
     return sent
 

@@ -1,6 +1,6 @@
 """Makes stored messages: from a signature that is enqueued, or from a delivery that is claimed."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from celery import Signature, uuid
@@ -13,8 +13,9 @@ from ...jobs.outbox.enqueue import Submission
 from ...models.outbox import Message
 from ...models.transitions import NewOperation
 from ..messages import envelope, routes
-from ..messages.serialisation import NO_FOLLOWERS, KombuCodec, dump, with_models_dumped
-from ..task import OnceTask
+from ..messages.serialisation import NO_FOLLOWERS, KombuCodec, dump
+from ..patches.tasks import with_models_dumped
+from ..task import OnceTask, definition_of
 from . import signatures
 from .headers import Address, Addresser, depends_only_on_name
 
@@ -50,18 +51,14 @@ class Composer:
         timed, args, kwargs = self._compose(signature, task, self._addresser.reusable())
         if isinstance(task, OnceTask):
             key = _given_key(signature["options"])
-            task._definition.key_of(args, kwargs, key, timed.message.task_id)
+            definition_of(task).key_of(args, kwargs, key, timed.message.task_id)
         return timed
 
     def of_request(
-        self,
-        task: Any,
-        request: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        serializer: str,
+        self, task: Any, request: Any, serializer: str
     ) -> tuple[Message, list[Any], dict[str, Any]]:
         """The message that would deliver this request again, and the arguments that it holds."""
+        args, kwargs = request.args, request.kwargs
         followers = {name: getattr(request, name) for name in NO_FOLLOWERS}
         if request.is_eager or request.called_directly:
             args, kwargs = with_models_dumped(task, args, kwargs, serializer)
@@ -118,8 +115,10 @@ class Composer:
         if task is None:
             identity: tuple[str, str | None, str | None] = valid_key(key), None, None
         else:
-            identity = task._definition.identify(args, kwargs, key, timed.message.task_id)
-        return Submission(NewOperation(*identity, *timed), task and task._definition, args, kwargs)
+            identity = definition_of(task).identify(args, kwargs, key, timed.message.task_id)
+        return Submission(
+            NewOperation(*identity, *timed), task and definition_of(task), args, kwargs
+        )
 
     def _compose(
         self, signature: Signature, task: Any, reusable: _Reusable

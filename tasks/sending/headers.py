@@ -9,6 +9,7 @@ from celery.app.task import Task
 from ...jobs.base.text import describe
 from ...jobs.errors import InvalidCall
 from ..messages import envelope, routes
+from ..patches.tasks import default_options
 
 _PROPERTIES = ("priority", "delivery_mode", "compression", "message_id", "app_id")
 _HEADER_OPTIONS = (
@@ -59,7 +60,7 @@ class Addresser:
         """What `apply_async` works out, without touching the broker or the result backend."""
         app = self._app
         args, kwargs, followers = body
-        defaults = {**task._get_exec_options(), "ignore_result": task.ignore_result} if task else {}
+        defaults = {**default_options(task), "ignore_result": task.ignore_result} if task else {}
         options = {**{k: v for k, v in defaults.items() if v is not None}, **given}
         if parent := app.current_worker_task:
             options.setdefault("root_id", parent.request.root_id or parent.request.id)

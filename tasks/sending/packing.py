@@ -12,9 +12,11 @@ from kombu.common import Broadcast
 
 from ...models.outbox import Message, Outgoing
 from ..messages import envelope, routes
+from ..messages.packs import Member
 from ..messages.serialisation import NO_FOLLOWERS, KombuCodec, dump
 from ..names import PACK_TASK
-from ..worker.packs import member_of
+from ..patches.tasks import default_options
+from ..task import definition_named
 
 _LARGEST_PACK = 2**20
 _TRAVEL_ALONE = frozenset({"expires", "stamps", envelope.SLOT_HEADER})
@@ -57,8 +59,8 @@ class Packer:
 
     def _packing(self, row: Outgoing) -> tuple[int, object]:
         """How many may share this row's message, and what they must have in common."""
-        definition = getattr(self._app.tasks.get(row.message.task), "_definition", None)
-        # One that is sent again goes alone, in case it was what killed its batch.
+        definition = definition_named(self._app, row.message.task)
+        # One that is sent again goes alone, in case it was what killed its pack.
         if definition is None or definition.batch == 1 or row.key is None or not row.first_time:
             return 1, None
         if not (row.message.queue or routes.are_static(self._app)):
@@ -86,7 +88,7 @@ class Packer:
     def _packed(self, rows: list[Outgoing]) -> Publication:
         task = rows[0].message.task
         stored = envelope.opened(rows[0].message.envelope)
-        members = [member_of(row) for row in rows]
+        members = [list(_member_of(row)) for row in rows]
         limits = stored.get("headers", {}).get("timelimit") or [None, None]
         headers = {
             **self._headers(PACK_TASK, uuid()),
@@ -147,9 +149,7 @@ class Packer:
     def _route(self, message: Message) -> tuple[str | None, tuple[str, str], dict[str, Any]]:
         """For a sender that had neither the task's code nor a route for it."""
         task = self._app.tasks.get(message.task)
-        options = {
-            k: v for k, v in (task._get_exec_options() if task else {}).items() if v is not None
-        }
+        options = default_options(task) if task else {}
         if message.queue:
             options["queue"] = message.queue
         args, kwargs = (
@@ -178,6 +178,11 @@ def _what_a_pack_shares(sealed: str) -> str | None:
         return repr((stored.get("route"), stored.get("properties"), headers.get("timelimit")))
     except Exception:  # publishing it says what is wrong
         return None
+
+
+def _member_of(row: Outgoing) -> Member:
+    assert row.key is not None
+    return Member(row.key, row.message.task_id, row.message.envelope, *row.message.body)
 
 
 def _cut(text: str, longest: int) -> str:

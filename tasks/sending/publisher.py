@@ -6,7 +6,6 @@ from typing import Any
 
 import redis
 from celery import uuid
-from celery.backends.redis import RedisBackend
 from kombu import Producer
 from kombu.exceptions import ChannelError, OperationalError
 
@@ -16,7 +15,9 @@ from ...models.outbox import Message, Outgoing
 from ..messages import envelope
 from ..messages.redis_client import with_timeouts
 from ..messages.serialisation import KombuCodec
-from ..task import OnceTask
+from ..patches.channel import forget_declarations
+from ..patches.result_backend import without_subscribing
+from ..task import OnceTask, definition_of
 from .packing import Packer, Publication
 
 _TIMEOUT = 5.0
@@ -79,16 +80,15 @@ class KombuBroker:
 
     def largest_pack(self) -> int:
         tasks = list(self._app.tasks.values())
-        return max((t._definition.batch for t in tasks if isinstance(t, OnceTask)), default=1)
+        return max((definition_of(t).batch for t in tasks if isinstance(t, OnceTask)), default=1)
 
     def epoch(self) -> str | None:
         with self._connected() as producer:
             # The broker may have lost a queue or a binding, and would then drop what we send.
-            producer.connection.declared_entities.clear()
+            forget_declarations(producer)
             if producer.connection.transport.driver_type != "redis":
                 producer.connection.heartbeat_check()
                 return None
-            producer.channel.state.clear()
             # Kombu's own client would put its prefix on the key in SET, but not in GET.
             client = redis.Redis(connection_pool=producer.channel.pool)
             key = f"{producer.channel.global_keyprefix}{self._epoch_key}"
@@ -135,15 +135,11 @@ class KombuBroker:
                 in_one_write = getattr(producer, "batch", None) if len(publications) > 1 else None
                 with in_one_write() if in_one_write else nullcontext():
                     declared = set(self._foreign_queues)
-                    for publication in publications:
+                    for _, queue, body, options in publications:
                         # Kombu copies a queue to find out that it has declared it already.
-                        declare = (
-                            [] if publication.queue in declared else publication.options["declare"]
-                        )
-                        producer.publish(
-                            publication.body, **{**publication.options, "declare": declare}
-                        )
-                        declared.add(publication.queue)
+                        declare = [] if queue in declared else options["declare"]
+                        producer.publish(body, **{**options, "declare": declare})
+                        declared.add(queue)
         except Unavailable:
             raise
         except Exception as error:
@@ -152,23 +148,8 @@ class KombuBroker:
 
     def _apply(self, message: Message) -> None:
         canvas = self._app.signature(self._codec.load(message.body))
-        with self._connected() as producer, _without_subscribing(self._app.backend):
+        with self._connected() as producer, without_subscribing(self._app.backend):
             canvas.apply_async(producer=producer)
-
-
-@contextmanager
-def _without_subscribing(backend: Any) -> Iterator[None]:
-    """Celery would hold, and subscribe to, every member's result. The relay never reads one."""
-    # A backend belongs to one thread, unless it is called thread-safe.
-    if not isinstance(backend, RedisBackend) or backend.thread_safe:
-        yield
-        return
-    backend.add_pending_result = lambda result, *_, **__: result
-    backend.on_task_call = lambda *_: None
-    try:
-        yield
-    finally:
-        del backend.add_pending_result, backend.on_task_call
 
 
 def _is_amqp(producer: Any) -> bool:

@@ -1,63 +1,36 @@
 """Keeps a test's messages and results away from every real worker and every other test."""
 
-import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
-from unittest.mock import patch
+from typing import Any
 
 from celery.app import backends
 from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
-from kombu.transport import memory, virtual
+
+from ..patches.isolation import backends_from, disconnect, memory_broker
 
 Sent = deque[tuple[str, Any]]  # each message, with its queue
 CONTROL_QUEUE = "onceproof.testing.control"
 
 
-class _Channel(memory.Channel):
-    """All queues share one line, so messages are run in the order in which they were sent."""
-
-    sent: ClassVar[Sent] = deque()
-
-    def _put(self, queue: str, message: Any, **_: Any) -> None:
-        self.sent.append((queue, self.message_to_python(message)))
-
-    def _put_fanout(self, exchange: str, message: Any, *_: Any, **__: Any) -> None:
-        if exchange.endswith(".pidbox"):
-            self._put(CONTROL_QUEUE, message)
-        elif "task" in message["headers"]:
-            self._put(exchange, message)
-
-    def message_to_python(self, raw_message: Any) -> Any:
-        return self.Message(raw_message, channel=self)
-
-    def _size(self, queue: str) -> int:
-        return sum(name == queue for name, _ in self.sent)
-
-
-class _Transport(memory.Transport):
-    Channel = _Channel
-    global_state = virtual.BrokerState()
-
-
 @contextmanager
 def captured_messages(app: Any) -> Iterator[Sent]:
-    """Replaces the connections and not the settings, which the environment would overrule."""
+    """All queues share one line, so messages are run in the order in which they were sent."""
+    sent: Sent = deque()
 
-    def connect(*_: Any, **__: Any) -> Any:
-        return app.amqp.Connection(transport=_Transport)
+    def put(queue: str, message: Any) -> None:
+        sent.append((queue, message))
 
-    with (
-        patch.multiple(app, connection_for_write=connect, connection_for_read=connect, _pool=None),
-        patch.object(app.amqp, "_producer_pool", None),
-        patch.object(app, "control", type(app.control)(app)),  # it keeps the pool that it saw
-    ):
-        try:
-            yield _Channel.sent
-        finally:
-            _Channel.sent.clear()
+    def fan_out(exchange: str, message: Any) -> None:
+        if exchange.endswith(".pidbox"):
+            put(CONTROL_QUEUE, message)
+        elif "task" in message.headers:
+            put(exchange, message)
+
+    with memory_broker(app, put, fan_out, lambda queue: sum(name == queue for name, _ in sent)):
+        yield sent
 
 
 @contextmanager
@@ -79,9 +52,7 @@ def separate_results(app: Any, prefix: str, redis_url: str, *, is_apps_own: bool
             setattr(backend, name, prefix.encode() + getattr(backend, name))
         return backend
 
-    with patch.multiple(
-        app, _get_backend=new_backend, _backend_cache=None, _local=threading.local()
-    ):
+    with backends_from(app, new_backend):
         try:
             yield
         finally:
@@ -92,6 +63,4 @@ def _erase(made: list[Any], prefix: str) -> None:
     if made and (keys := list(made[0].client.scan_iter(f"{prefix}*", count=10_000))):
         made[0].client.delete(*keys)
     for backend in made:
-        backend.result_consumer.stop()
-        backend.result_consumer._pubsub = None  # or a result that is collected later reconnects
-        backend.client.connection_pool.disconnect()
+        disconnect(backend)

@@ -12,7 +12,7 @@ from ...jobs.definitions.policy import Effect
 from ...jobs.errors import InvalidCall
 from ...jobs.snapshots import Operation
 from ...models.states import State
-from ..task import OnceTask, onceproof_of
+from ..task import OnceTask, definition_of
 from .death import Executioner, Point
 from .isolation import current_worker
 from .worker import InlineWorker
@@ -74,7 +74,7 @@ def assert_crash_safe(
             states[str(point)] = trial.operation.state
             faults += [f"  a crash {point}: {fault}" for fault in _faults(trial, clean.effects)]
     if faults:
-        advice = _ADVICE[trials.task._definition.policy.effect]
+        advice = _ADVICE[definition_of(trials.task).policy.effect]
         raise AssertionError("\n".join([f"{trials.task.name} is not crash-safe:", *faults, advice]))
     return states
 
@@ -89,7 +89,7 @@ class _Trials:
     ) -> None:
         self.task: Any = None
         self._worker = worker
-        self._once = onceproof_of(worker.runtime.app)
+        self._runtime = worker.runtime
         self._call = call
         self._count = count
         self._numbers = itertools.count(1)
@@ -105,24 +105,24 @@ class _Trials:
         executioner = Executioner(self._worker.runtime, key, fatal, self._is_watched)
         with executioner.watching(), patch.object(self._worker, "revive", executioner.revive):
             self._worker.drain()
-            review = self._once.reviews.get(key)
+            review = self._runtime.reviews.get(key)
             if review and review.state == "open":
-                self._once.reviews.approve(key, review.version, by="assert_crash_safe")
+                self._runtime.reviews.approve(key, review.version, by="assert_crash_safe")
                 self._worker.drain()
         effects = self._counts()
         effects.subtract(before)
-        operation = self._once.operations.get(key)
+        operation = self._runtime.operations.get(key)
         assert operation is not None
         return _Trial(operation, dict(effects), executioner)
 
     def _enqueue(self, signature: Any) -> str:
-        operation = self._once.enqueue(signature)
+        operation = self._runtime.enqueue(signature)
         if not operation.created:
             raise InvalidCall(
                 f"The key {operation.key!r} is in use already. Each crash needs an operation of "
                 "its own, so put the number that `call` is given into the key's arguments."
             )
-        self.task = self._once.app.tasks.get(operation.task)
+        self.task = self._runtime.app.tasks.get(operation.task)
         if isinstance(self.task, OnceTask):
             self._code.update(_code_of(type(self.task).run))
         return operation.key

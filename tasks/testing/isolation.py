@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
-from celery import _state
-
 from ...jobs.definitions.options import is_duration
 from ...jobs.errors import InvalidCall, SetupError
 from ...jobs.snapshots import Operation
 from ..app import Onceproof
 from ..messages import redis_client
 from ..names import APP_ATTRIBUTE
+from ..patches.isolation import active_apps
 from ..runtime import Runtime
+from ..services import Services, services_of
 from .broker import captured_messages, separate_results
 from .schemas import django_blocks, temporary_schema
 from .servers import database_url, server_settings
@@ -40,25 +40,25 @@ def isolated(once: Onceproof | None = None, /, **settings: Any) -> Iterator[Isol
 
     `settings` overrule the app's. A server that nobody names, or that is given as None, is private.
     """
-    once = _the_only_onceproof() if once is None else once
-    if not isinstance(once, Onceproof):
+    if not isinstance(once, Onceproof | None):
         raise InvalidCall(f"isolated() takes your Onceproof, not a {type(once).__name__}.")
+    services = _the_only_onceproof() if once is None else services_of(once.app)
     if _workers:
         raise SetupError("isolated() is in force already, perhaps through a fixture. Use that one.")
     if "schema" in settings:
         raise InvalidCall("isolated() drops its schema afterwards, so it names the schema itself.")
     schema = f"onceproof_test_{secrets.token_hex(6)}"
-    private = server_settings(once, settings)
+    private = server_settings(services, settings)
     with ExitStack() as stack:
         # The clean-up of worktrees would take those of the real workspace for orphans.
         workspace = stack.enter_context(tempfile.TemporaryDirectory(prefix="onceproof-"))
         chosen = {"workspace": workspace, **settings, **private, "schema": schema}
-        sent = stack.enter_context(captured_messages(once.app))
-        runtime = stack.enter_context(_fresh_runtime(once, chosen))
-        redis_url = redis_client.lease_url(once.app, runtime.settings)
+        sent = stack.enter_context(captured_messages(services.app))
+        runtime = stack.enter_context(_fresh_runtime(services, chosen))
+        redis_url = redis_client.lease_url(services.app, runtime.settings)
         stack.enter_context(
             separate_results(
-                once.app, f"{schema}:", redis_url, is_apps_own="lease_url" not in chosen
+                services.app, f"{schema}:", redis_url, is_apps_own="lease_url" not in chosen
             )
         )
         stack.enter_context(temporary_schema(runtime))
@@ -85,21 +85,21 @@ def current_worker() -> InlineWorker:
             "This needs an isolated Onceproof. Give the test the onceproof_isolation fixture, "
             "or run it inside `with onceproof.testing.isolated():`."
         )
-    if not all(block._from_testcase for block in django_blocks()):
+    if not all(getattr(block, "_from_testcase", False) for block in django_blocks()):
         raise SetupError("No worker could see into this atomic() block. Drain after it has ended.")
     return _workers[0]
 
 
-def _the_only_onceproof() -> Onceproof:
-    found: list[Onceproof] = [
-        once for app in _state._get_active_apps() if (once := vars(app).get(APP_ATTRIBUTE))
+def _the_only_onceproof() -> Services:
+    found: list[Services] = [
+        each for app in active_apps() if (each := vars(app).get(APP_ATTRIBUTE))
     ]
     if not found:
         raise SetupError(
             "No Onceproof has been made yet. Import your Celery app in conftest.py or in the test."
         )
     if len(found) > 1:
-        names = ", ".join(sorted(repr(once.app.main) for once in found))
+        names = ", ".join(sorted(repr(each.app.main) for each in found))
         raise SetupError(
             f"The apps {names} each have an Onceproof. Choose one with isolated(once); "
             "under pytest, in an onceproof_isolation fixture of your own."
@@ -108,13 +108,15 @@ def _the_only_onceproof() -> Onceproof:
 
 
 @contextmanager
-def _fresh_runtime(once: Onceproof, settings: Mapping[str, Any]) -> Iterator[Runtime]:
-    events, pipelines = once.events, once._pipelines._in_code
-    with (
-        patch.multiple(once, _keywords={**once._keywords, **settings}, _made={}),
-        patch.multiple(events, _attached=None, _subscriptions=list(events._subscriptions)),
+def _fresh_runtime(services: Services, settings: Mapping[str, Any]) -> Iterator[Runtime]:
+    pipelines = services.pipelines.in_code
+    with patch.multiple(
+        services,
+        keywords={**services.keywords, **settings},
+        made={},
+        subscriptions=list(services.subscriptions),
     ):
         for pipeline in pipelines.values():
-            once._pipelines.add(pipeline)
-        with closing(once._runtime) as runtime:
+            services.pipelines.add(pipeline)
+        with closing(services.runtime) as runtime:
             yield runtime

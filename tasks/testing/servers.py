@@ -15,19 +15,19 @@ from ...config.local.server import LocalServer
 from ...config.settings import Settings, load_settings
 from ...jobs.errors import SetupError
 from .. import django_project
-from ..app import Onceproof
 from ..messages import redis_client
+from ..services import Services
 
 
-def server_settings(once: Onceproof, given: Mapping[str, Any]) -> dict[str, str]:
+def server_settings(services: Services, given: Mapping[str, Any]) -> dict[str, str]:
     """`database_url` and `lease_url` for the servers that are not named, or are given as None."""
-    settings = load_settings({**once._keywords, **given}, once.app.conf)
+    settings = load_settings({**services.keywords, **given}, services.app.conf)
     named: dict[str, object] = {
         "database_url": settings.database_url or django_project.is_configured() or None,
         "lease_url": None,
     }
     with suppress(SetupError):
-        named["lease_url"] = redis_client.lease_url(once.app, settings)
+        named["lease_url"] = redis_client.lease_url(services.app, settings)
     kinds = {"database_url": LocalPostgres, "lease_url": LocalRedis}
     return {
         name: _private(kind).url

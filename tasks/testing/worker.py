@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
-from unittest.mock import patch
 
 from celery.exceptions import Reject
 from celery.result import denied_join_result
@@ -17,6 +16,8 @@ from celery.worker import state
 from ...jobs.errors import SetupError
 from ...jobs.snapshots import Operation
 from ..messages.envelope import KEY_HEADER, is_from_outbox
+from ..patches.isolation import fresh_tracer
+from ..patches.request import decode_afresh
 from ..runtime import Runtime
 from ..task import OnceTask, WatchedTask
 from ..worker.request import GuardedRequest
@@ -110,11 +111,10 @@ class InlineWorker:
         self._last_task = task.name
         kind = GuardedRequest if isinstance(task, WatchedTask) else symbol_by_name(task.Request)
         # Decoded for each delivery, as the one before may have changed its arguments.
-        message._decoded_cache = None
+        decode_afresh(message)
         request = kind(message, app=self._app, task=task, hostname=NAME)
         try:
-            # A tracer holds on to `task.run`, which the next test may have replaced with a mock.
-            with patch.object(task, "__trace__", None), denied_join_result():
+            with fresh_tracer(task), denied_join_result():
                 outcome = request.execute()
         except Death:
             self.revive()

@@ -3,14 +3,13 @@
 import logging
 from contextlib import suppress
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ...jobs.operations.delivery import Answer, Verb
+from ...jobs.execution.delivery import Answer, Verb
 from ...models.states import State
 from ..messages.envelope import KEY_HEADER, SLOT_HEADER, is_from_outbox
-
-if TYPE_CHECKING:
-    from .calls import Call
+from ..task import definition_of
+from .call import Call
 
 logger = logging.getLogger("onceproof")
 
@@ -43,8 +42,8 @@ def kwargs_with_key(request: Any) -> str:
     key = headers.get(KEY_HEADER)
     try:
         if not is_from_outbox(headers):
-            key = request.task._definition.key_of(request.args, request.kwargs, key, request.id)
-    except Exception:  # a batch, which lists its own keys; or a call that the guard will refuse
+            key = definition_of(request.task).key_of(request.args, request.kwargs, key, request.id)
+    except Exception:  # a pack, which lists its own keys; or a call that the guard will refuse
         return shown
     if shown == "{}":
         return f"{KEY_PREFIX}{key!r}}}"
@@ -52,16 +51,16 @@ def kwargs_with_key(request: Any) -> str:
     return f"{KEY_PREFIX}{key!r}, {shown[1:]}" if is_dict else f"{KEY_PREFIX}{key!r}}} {shown}"
 
 
-def announce(call: "Call", answer: Answer) -> None:
+def announce(call: Call, answer: Answer) -> None:
     if answer.record is not None:
         _log(call, answer)
     if not call.sends_events:
         return
     if answer.verb is Verb.REVOKE:
-        expired = call.delivery.withdrawn is State.EXPIRED
+        expired = call.withdrawn is State.EXPIRED
         _send(call, "revoked", terminated=False, signum=None, expired=expired)
-    elif shown := _shown(answer, call.delivery.task_id):
-        _send(call, shown, operation_key=call.delivery.key)
+    elif shown := _shown(answer, call.request.id):
+        _send(call, shown, operation_key=call.key)
 
 
 def _shown(answer: Answer, task_id: str) -> Shown | None:
@@ -80,17 +79,17 @@ def _shown(answer: Answer, task_id: str) -> Shown | None:
     return waits.get(record.state) if answer.verb is Verb.PARK else None
 
 
-def _send(call: "Call", subject: str, **fields: Any) -> None:
+def _send(call: Call, subject: str, **fields: Any) -> None:
     with suppress(Exception):  # events are for watching only
         call.task.send_event(f"task-{subject}", retry=False, **fields)
 
 
-def _log(call: "Call", answer: Answer) -> None:
-    record, key = answer.record, call.delivery.key
+def _log(call: Call, answer: Answer) -> None:
+    record, key = answer.record, call.key
     assert record is not None
     headers = call.request.headers
     # Every beat gives a slot the same id, so another id means another slot.
-    is_new_slot = record.task_id != call.delivery.task_id and (
+    is_new_slot = record.task_id != call.request.id and (
         SLOT_HEADER in headers or "celery_beat_task" in headers
     )
     if answer.is_replay and is_new_slot:

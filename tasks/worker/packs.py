@@ -9,26 +9,22 @@ from celery import states
 from celery.app.task import Context
 
 from ...jobs.base.text import describe
+from ...jobs.execution.delivery import Answer, Mode, Verb
 from ...jobs.execution.guard import new_token
-from ...jobs.operations.delivery import Answer, Mode, Verb
-from ...models.outbox import Outgoing
+from ...jobs.execution.pack import run_pack
 from ...models.payload import Payload
 from ..messages import envelope
+from ..messages.notes import PROPERTY, Notes, notes_of
+from ..messages.packs import Member
 from ..messages.serialisation import KombuCodec
-from ..names import NOTES_PROPERTY
 from ..task import OnceTask
-from .calls import Call, Calls, as_celery_error, redelivery
+from .call import Call
+from .calls import Calls, as_celery_error, redelivery
 
 logger = logging.getLogger("onceproof")
 
 
-def member_of(row: Outgoing) -> list[str | None]:
-    """As it travels in a batch's message: key, task id, envelope, body type and body."""
-    message = row.message
-    return [row.key, message.task_id, message.envelope, *message.body]
-
-
-def run_pack(
+def run_members(
     calls: Calls, codec: KombuCodec, carrier: Any, name: str, members: Sequence[Sequence[str]]
 ) -> dict[str, int]:
     """A member that is not answered stays in the outbox, and is sent again by itself."""
@@ -38,33 +34,37 @@ def run_pack(
             "This worker has no guarded task %r. Its operations wait for one that has.", name
         )
         return {}
-    notes = (carrier.request.properties or {}).get(NOTES_PROPERTY) or {"token": new_token()}
+    token = notes_of(carrier.request).get("token") or new_token()
     readable = []
     for member in members:
         try:
-            request = _request(codec, carrier.request, member, notes["token"])
-            readable.append(Call(task, request, calls, Mode.WORKER))
+            readable.append(
+                calls.new(task, _request(codec, carrier.request, Member(*member), token))
+            )
         except Exception as error:
             logger.error("%r cannot be read: %s", member[0], describe(error))
+    deliveries = [call.delivery(Mode.WORKER) for call in readable]
     try:
-        answers = calls.guard.run_pack([call.delivery for call in readable]) if readable else []
+        answers = run_pack(calls.guard, deliveries) if deliveries else []
     except Exception as error:
         raise redelivery(error) from None
     counts: dict[str, int] = {}
-    for call, answer in zip(readable, answers, strict=True):
+    for call, delivery, answer in zip(readable, deliveries, answers, strict=True):
         counts[answer.verb.value] = counts.get(answer.verb.value, 0) + 1
+        told = (
+            answer._replace(error=as_celery_error(answer)) if answer.verb is Verb.RAISE else answer
+        )
         try:
-            _store(call, answer)
+            _store(call, told)
         except Exception as error:
-            logger.error("The outcome of %r was not stored: %s", call.delivery.key, describe(error))
+            logger.error("The outcome of %r was not stored: %s", call.key, describe(error))
         else:
-            calls.guard.acknowledge(call.delivery, answer, at_once=False)
-            _run_hooks(call, answer)
-        call.close()
+            calls.guard.acknowledge(delivery, told, at_once=False)
+            _run_hooks(call, told)
     return counts
 
 
-def _request(codec: KombuCodec, carrier: Any, member: Sequence[str], token: str) -> Context:
+def _request(codec: KombuCodec, carrier: Any, member: Member, token: str) -> Context:
     key, task_id, sealed, body_type, body = member
     args, kwargs = codec.load_arguments(Payload(body_type, body))
     stored = envelope.opened(sealed)
@@ -80,20 +80,18 @@ def _request(codec: KombuCodec, carrier: Any, member: Sequence[str], token: str)
         hostname=carrier.hostname,
         delivery_info=carrier.delivery_info,
         reply_to=stored.get("properties", {}).get("reply_to"),
-        properties={NOTES_PROPERTY: {"token": token, "content_type": body_type}},
+        properties={PROPERTY: Notes(token=token, content_type=body_type)},
     )
 
 
 def _store(call: Call, answer: Answer) -> None:
     task, request = call.task, call.request
-    ignores = task.ignore_result if request.ignore_result is None else request.ignore_result
     if answer.verb is Verb.RETURN:
-        if not ignores:
+        if not call.ignores_result:
             task.backend.mark_as_done(request.id, answer.value, request)
-    elif answer.verb is Verb.RAISE:
-        answer.error = as_celery_error(answer)
-        logger.error("%s for %r raised %s", task.name, call.delivery.key, describe(answer.error))
-        if not ignores or task.store_errors_even_if_ignored:
+    elif answer.verb is Verb.RAISE and answer.error is not None:
+        logger.error("%s for %r raised %s", task.name, call.key, describe(answer.error))
+        if call.stores_errors:
             task.backend.mark_as_failure(request.id, answer.error, request=request)
 
 
@@ -117,4 +115,4 @@ def _run_hooks(call: Call, answer: Answer) -> None:
                 task.on_failure(error, *about, info)
                 task.after_return(states.FAILURE, error, *about, None)
     except Exception:
-        logger.exception("A hook of %s raised for %r.", task.name, call.delivery.key)
+        logger.exception("A hook of %s raised for %r.", task.name, call.key)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from celery.worker import state
 
@@ -33,6 +33,13 @@ _DEAD = ("gone", "Z", "X")
 class PoolWatch:
     """Celery's callbacks must not block, so they leave their work here."""
 
+    _by_app: ClassVar[dict[Any, "PoolWatch"]] = {}
+
+    @classmethod
+    def of(cls, app: Any) -> "PoolWatch | None":
+        """None unless this is the main process of a worker that is running."""
+        return cls._by_app.get(app)
+
     def __init__(
         self, database: Database, leases: Leases, recovery: Recovery, *, pool_has_processes: bool
     ) -> None:
@@ -49,6 +56,11 @@ class PoolWatch:
         self.loops = [self._errand_loop]
         if pool_has_processes:
             self.loops.append(Loop("pool heartbeats", self._vouch_for_children, retry_after))
+
+    def start(self, app: Any) -> None:
+        self._by_app[app] = self
+        for loop in self.loops:
+            loop.start()
 
     def report_cut_off(
         self, cut_off: CutOff, pid: int | None, settle: Callable[[bool], None]
@@ -93,12 +105,13 @@ class PoolWatch:
         heartbeats.start()
         self._stop_vouching = heartbeats.stop
 
-    def finish(self) -> None:
+    def finish(self, app: Any) -> None:
         self._stop_vouching()
         for loop in self.loops:
             loop.stop(wait=1.0)
         with suppress(Unavailable):
             self._run_errands()
+        self._by_app.pop(app, None)
 
     def _add(self, errand: Errand) -> None:
         self._errands.append(errand)

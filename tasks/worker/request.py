@@ -20,22 +20,22 @@ from celery.exceptions import (
 )
 from celery.platforms import EX_FAILURE
 from celery.worker import state
-from celery.worker.request import Request
 
 from ...jobs.base.text import describe
 from ...jobs.execution.guard import new_token
 from ...jobs.liveness.recovery import CutOff
 from ...models.states import State
 from ..messages.envelope import KEY_HEADER, is_from_outbox
-from ..names import NOTES_PROPERTY, PACK_TASK
-from ..task import onceproof_of
+from ..messages.notes import PROPERTY, Notes
+from ..messages.packs import is_pack
+from ..patches.request import HookedRequest, context_of
 from . import announcements
 from .pool_watch import PoolWatch
 
 logger = logging.getLogger("onceproof")
 
 
-class GuardedRequest(Request):
+class GuardedRequest(HookedRequest):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Made here, so that this process can speak for the attempt if its own cannot.
@@ -43,18 +43,14 @@ class GuardedRequest(Request):
         self._accepted_on: int | None = None
         self._told_to_end: str | None = None
         self._is_handed_back = False
-        self._notes = {
+        self._notes: Notes = {
             "token": self.token,
             "content_type": self.content_type,
             "sends_events": announcements.sends_events(self),
         }
         if self._notes["sends_events"]:
-            self._kwargsrepr = announcements.kwargs_with_key(self)
-        # Among the properties, because anything else would show up in the task's headers.
-        self.request_dict["properties"] = {
-            **self.request_dict["properties"],
-            NOTES_PROPERTY: self._notes,
-        }
+            self.show_kwargs_as(announcements.kwargs_with_key(self))
+        self.request_dict["properties"] = {**self.request_dict["properties"], PROPERTY: self._notes}
 
     def revoked(self) -> bool:
         if "withdrawn" not in self._notes:
@@ -66,7 +62,7 @@ class GuardedRequest(Request):
         if self._runs_in_this_process:
             self.revoked()  # it may have waited long inside the pool, and shares our notes
         if "withdrawn" in self._notes:
-            self._terminate_on_ack = None  # the guard is about to end it in good order
+            self.forget_termination()  # the guard is about to end it in good order
         super().on_accepted(pid, time_accepted)
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
@@ -84,7 +80,7 @@ class GuardedRequest(Request):
             if self._accepted_on == threading.get_ident():
                 raise WorkerTerminate(EX_FAILURE) from None
 
-    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+    def on_revoked(self, *, terminated: bool, signum: Any, expired: bool) -> None:
         if not terminated:
             self._notes["withdrawn"] = str(State.EXPIRED if expired else State.CANCELLED)
             return
@@ -94,9 +90,9 @@ class GuardedRequest(Request):
             pool_watch.report_revoked([self.id])
         how = {"terminated": True, "signum": signum, "expired": False}
         self.send_event("task-revoked", **how)
-        signals.task_revoked.send(self.task, request=self._context, **how)
+        signals.task_revoked.send(self.task, request=context_of(self), **how)
 
-    def _announce_cancelled(self, *_args: Any, **_kwargs: Any) -> None:
+    def on_cancelled(self) -> None:
         self._told_to_end = "its worker cancelled it"
         self.send_event("task-cancelled")
         if not self._runs_in_this_process:  # a pool that is closing may report no death
@@ -131,7 +127,7 @@ class GuardedRequest(Request):
 
     @property
     def _pool_watch(self) -> PoolWatch | None:
-        return onceproof_of(self.app)._runtime.pool_watch
+        return PoolWatch.of(self.app)
 
     @property
     def _runs_in_this_process(self) -> bool:
@@ -148,7 +144,7 @@ class GuardedRequest(Request):
         cut_off = CutOff(
             self.token,
             reason,
-            task_id=None if self.type == PACK_TASK else self.id,
+            task_id=None if is_pack(headers) else self.id,
             key=headers.get(KEY_HEADER) if is_from_outbox(headers) else None,
             is_redelivered=bool(self.delivery_info.get("redelivered")),
         )

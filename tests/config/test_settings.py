@@ -20,7 +20,7 @@ def test_configuration_that_is_loaded_after_onceproof_counts():
     app = Celery(set_as_current=False)
     once = Onceproof(app)
     app.config_from_object(Config)
-    assert once._settings.schema_name == "later"
+    assert once._services.settings.schema_name == "later"
 
 
 @pytest.mark.parametrize("ttl", [0, None, -1, float("nan"), float("inf"), True, "soon"])

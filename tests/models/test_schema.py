@@ -2,6 +2,7 @@ import importlib
 import pkgutil
 import re
 import threading
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -14,6 +15,7 @@ import onceproof.models
 from onceproof import SetupError, State
 from onceproof.jobs.admin.migrate import migrate
 from onceproof.models.migrations.versions import HEAD
+from onceproof.models.moves import Transition
 from onceproof.models.postgres import pool
 from onceproof.models.postgres.database import Database
 from onceproof.models.postgres.metadata import metadata
@@ -127,6 +129,7 @@ def test_the_database_allows_only_the_listed_transitions(database, module_sandbo
         except psycopg.errors.CheckViolation:
             pass
     assert allowed == set(ALLOWED.get(before, "").split())
+    assert allowed == {each.target for each in Transition if before in each.sources}
 
 
 def test_the_database_refuses_to_call_cancelled_what_may_be_applied(database, module_sandbox):
@@ -173,3 +176,16 @@ def test_a_schema_that_is_behind_is_refused_and_a_later_one_is_used(sandbox):
     migrate(database)
     assert database.verify()
     database.close()
+
+
+def test_one_module_writes_the_outbox():
+    models = Path(onceproof.models.__file__).parent
+    writes = re.compile(r"(INSERT INTO|UPDATE|DELETE FROM) \{+schema\}+\.outbox")
+    sources = [
+        path
+        for layer in ("models", "jobs", "tasks")
+        for path in (models.parent / layer).rglob("*.py")
+    ]
+    assert [path.name for path in sources if writes.search(path.read_text())] == [
+        "outbox_writes.py"
+    ]

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from onceproof.jobs.operations import endings
-from onceproof.models import outbox_relay, transitions
+from onceproof.models import outbox_writes, transitions
 from onceproof.models.postgres.statement import Statement
 from storm.machine.explore import explore
 from storm.machine.rules import Machine, prepare
@@ -37,7 +37,7 @@ def no_guard_on_the_claim():
 
 
 def no_second_publish():
-    return outbox_relay, "resend_abandoned", lambda *_: 0
+    return outbox_writes, "resend_abandoned", lambda *_: 0
 
 
 def no_settle_time():

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....models import outbox
+from ....models import outbox_writes
 from ....models.outbox import Message
 from ....models.pipelines import runs
 from ....models.pipelines.runs import NewRun, RunRecord, Stage
@@ -77,4 +77,4 @@ class Dispatch:
             pipeline.queue if pipeline else run.queue,
             pipeline,
         )
-        outbox.add(executor, self._compose(canvas))
+        outbox_writes.add(executor, self._compose(canvas))

@@ -16,6 +16,6 @@ def migrate() -> None:
     onceproof -A shop migrate
     """
     target = current_target()
-    target.once.migrate()
+    target.runtime.migrate()
     database = target.runtime.database
     click.echo(line(f"The schema {database.schema} at {database.server.address} is up to date."))

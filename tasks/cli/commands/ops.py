@@ -121,7 +121,7 @@ def resolve(words: tuple[str, ...], result: object, by: str, **given: Any) -> No
         intent=f"This will settle {{them}} {how}",
         outcome=f"Settled {{them}} {how}",
         caution=caution,
-        apply=lambda target, it: target.once.operations.resolve(it, outcome, by, result).state,
+        apply=lambda target, it: target.runtime.operations.resolve(it, outcome, by, result).state,
         always_asks=True,
         with_steps=True,
     )
@@ -143,7 +143,7 @@ def retry(by: str, **given: Any) -> None:
         states=[State.FAILED],
         intent="This will run {them} again",
         outcome="Retried {them}",
-        apply=lambda target, it: target.once.operations.retry(it, by).state,
+        apply=lambda target, it: target.runtime.operations.retry(it, by).state,
     )
     _run(change, **given)
 
@@ -162,7 +162,7 @@ def cancel(by: str, **given: Any) -> None:
     """
 
     def apply(target: Target, it: Operation) -> State:
-        now = target.once.operations.cancel(it.key, by)
+        now = target.runtime.operations.cancel(it.key, by)
         if now.state is State.SUCCEEDED:
             raise StaleDecision(f"{it.key!r} succeeded before it could be cancelled.")
         return now.state
@@ -226,7 +226,7 @@ def forget(by: str, **given: Any) -> None:
         intent="This will erase the arguments, result and errors of {them}",
         outcome="Erased the data of {them}",
         caution="This cannot be undone, and a failed one can no longer be retried.",
-        apply=lambda target, it: target.once.operations.forget(it.key, by).state,
+        apply=lambda target, it: target.runtime.operations.forget(it.key, by).state,
     )
     _run(change, **given)
 

@@ -103,7 +103,7 @@ def approve(key: str, version: int, by: str, as_json: bool) -> None:
     onceproof -A shop reviews approve refund:7 --version 1
     """
     target = current_target()
-    target.once.reviews.approve(review_named(target, key), version, by)
+    target.runtime.reviews.approve(review_named(target, key), version, by)
     _report(target, key, version, as_json)
 
 
@@ -117,7 +117,7 @@ def deny(key: str, version: int, by: str, as_json: bool, reason: str) -> None:
     onceproof -A shop reviews deny refund:7 --version 1 --reason "Refunded by hand"
     """
     target = current_target()
-    target.once.reviews.deny(review_named(target, key), version, by, reason)
+    target.runtime.reviews.deny(review_named(target, key), version, by, reason)
     _report(target, key, version, as_json)
 
 
@@ -131,7 +131,7 @@ def revise(key: str, version: int, by: str, as_json: bool, feedback: str) -> Non
     onceproof reviews revise fix:81 --version 1 --feedback "Leave the schema alone"
     """
     target = current_target()
-    target.once.reviews.revise(review_named(target, key), version, by, feedback)
+    target.runtime.reviews.revise(review_named(target, key), version, by, feedback)
     _report(target, key, version, as_json)
 
 

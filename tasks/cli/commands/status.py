@@ -8,17 +8,18 @@ from ....jobs.admin.overview import Cause, Count, Status
 from ....jobs.base.escaping import quoted
 from ....jobs.base.phrases import counted, span
 from ....jobs.pipelines.values import TodoState
+from ....models.outbox import MessageState
 from ....models.states import State
 from ..arguments import options
 from ..output import screen, shapes
 from ..target import Target, current_target
 
-_OUTBOX = {
-    "due": "to publish",
-    "sent": "in the broker",
-    "taken": "in hand",
-    "parked": "parked",
-    "kept": "kept for a decision",
+_OUTBOX: dict[str, str] = {
+    MessageState.DUE: "to publish",
+    MessageState.SENT: "in the broker",
+    MessageState.TAKEN: "in hand",
+    MessageState.PARKED: "parked",
+    MessageState.KEPT: "kept for a decision",
 }
 
 
@@ -70,7 +71,10 @@ def _number(count: Count) -> str:
 
 
 def _outbox(now: Status) -> str:
-    ages = {"due": now.oldest_due, "sent": now.oldest_sent}
+    ages: dict[str, float | None] = {
+        MessageState.DUE: now.oldest_due,
+        MessageState.SENT: now.oldest_sent,
+    }
     parts = [
         f"{_number(count)} {_OUTBOX[state]}"
         + ("" if (age := ages.get(state)) is None else f" (the oldest for {span(age)})")

@@ -63,8 +63,8 @@ def add(title: str, wait: bool, timeout: float | None, as_json: bool, **given: A
     body = options.read_text(given["body_file"]) if given["body_file"] else given["body"] or ""
     target, key = current_target(), given["key"]
     _ = target.tasks  # pipelines are defined in their modules
-    is_new = key is None or target.once.todos.get(key) is None
-    todo = target.once.todos.add(
+    is_new = key is None or target.runtime.todos.get(key) is None
+    todo = target.runtime.todos.add(
         title,
         pipeline=given["pipeline"] or _only_pipeline(target),
         key=key,
@@ -94,7 +94,7 @@ def start(key: str, wait: bool, timeout: float | None, as_json: bool) -> None:
     if before.state.is_final:
         instead = f" Start its follow-up, {before.follow_up}." if before.follow_up else ""
         raise Refusal(f"{before.key!r} is {before.state} for good.{instead}")
-    target.once.todos.start(before.key)
+    target.runtime.todos.start(before.key)
     is_open = before.state is TodoState.OPEN
     screen.say(f"Started {before.key}." if is_open else f"{before.key} has begun.", err=as_json)
     _go_on(target, before.key, wait, timeout, as_json)
@@ -175,7 +175,7 @@ def cancel(key: str, by: str, as_json: bool) -> None:
     onceproof todos cancel fix:81
     """
     target = current_target()
-    todo = target.once.todos.cancel(todo_named(target, key), by)
+    todo = target.runtime.todos.cancel(todo_named(target, key), by)
     if todo.state is not TodoState.CANCELLED:
         raise Refusal(f"{todo.key!r} is {todo.state} already, so nothing was changed.")
     if as_json:
@@ -215,7 +215,7 @@ def _go_on(target: Target, key: str, wait: bool, timeout: float | None, as_json:
 
 
 def _print_json(target: Target, key: str) -> None:
-    todo = target.once.todos.get(key)
+    todo = target.runtime.todos.get(key)
     screen.as_json(todo and shapes.todo(todo))
 
 

@@ -7,6 +7,7 @@ from ....jobs.base.phrases import counted, span
 from ....jobs.definitions.policy import Effect
 from ....jobs.snapshots import Event
 from ....models.events import PROVISIONAL
+from ....models.outbox import MessageState
 from ....models.states import State
 from ..target import Target
 from . import screen, shapes
@@ -140,10 +141,13 @@ def _message(history: History) -> str | None:
         return None
     for each in history.messages:
         if each.task_id == history.operation.task_id:
+            since = screen.moment(each.since)
             places = {
-                "due": f"cannot be published: {each.error}" if each.error else "in the outbox",
-                "sent": f"in the broker's queue {each.queue} since {screen.moment(each.since)}",
-                "parked": "waits its turn under its concurrency key",
+                MessageState.DUE: f"cannot be published: {each.error}"
+                if each.error
+                else "in the outbox",
+                MessageState.SENT: f"in the broker's queue {each.queue} since {since}",
+                MessageState.PARKED: "waits its turn under its concurrency key",
             }
             return places.get(each.state, "on its way to a worker")
     return None

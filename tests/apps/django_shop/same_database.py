@@ -54,7 +54,7 @@ def test_django_uses_the_driver_under_test():
 
 
 def test_settings_are_read_from_celerys_namespace():
-    assert once._settings.max_batch == 77
+    assert once._services.settings.max_batch == 77
 
 
 def test_a_test_that_asked_for_no_database_cannot_enqueue():

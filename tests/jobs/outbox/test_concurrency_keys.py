@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from onceproof.models import operations, outbox, transitions
+from onceproof.models import operations, outbox_writes, transitions
 
 
 @pytest.fixture
@@ -80,10 +80,12 @@ class Lane:
         assert transitions.claim(self.database, seen, claimant, **options)
 
     def park(self, key, limit):
-        assert outbox.wait_for_seat(self.database, operations.read(self.database, key), limit)
+        assert outbox_writes.wait_for_seat(
+            self.database, operations.read(self.database, key), limit
+        )
 
     def woken(self, at_least=1):
-        outbox.wake_for_seats(self.database, ["tenant:t"], at_least)
+        outbox_writes.wake_for_seats(self.database, ["tenant:t"], at_least)
         due = "SELECT key FROM {schema}.outbox WHERE state = 'due' ORDER BY key"
         return [key for (key,) in self.sandbox.sql(due)]
 

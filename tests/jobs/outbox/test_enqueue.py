@@ -1,7 +1,6 @@
 """The sender's side, on real Postgres with no worker."""
 
 import datetime as dt
-import gc
 import threading
 
 import pytest
@@ -194,15 +193,3 @@ def test_a_database_that_cannot_be_reached_is_named_without_its_password(sandbox
         with pytest.raises(error, match="Postgres") as refusal:
             call()
         assert "hunter2" not in str(refusal.value)
-
-
-@pytest.mark.parametrize("is_on", [True, False])
-def test_a_refused_batch_leaves_the_garbage_collector_as_it_was(shop, is_on):
-    if not is_on:
-        gc.disable()
-    try:
-        with pytest.raises(InvalidCall):
-            shop.once.enqueue_many([shop.charge.s(1), "no signature"])
-        assert gc.isenabled() is is_on
-    finally:
-        gc.enable()

@@ -19,9 +19,9 @@ def _retry_blindly():
 
 
 def _publish_once():
-    from onceproof.models import outbox_relay
+    from onceproof.models import outbox_writes
 
-    outbox_relay.resend_abandoned = lambda *_: 0
+    outbox_writes.resend_abandoned = lambda *_: 0
 
 
 SABOTAGES = {"retry-blindly": _retry_blindly, "publish-once": _publish_once}

@@ -5,7 +5,7 @@ from collections import Counter
 from psycopg.rows import namedtuple_row
 
 from onceproof import OperationFailed, OutcomeUnknown
-from onceproof.jobs.operations.delivery import Verb
+from onceproof.jobs.execution.delivery import Verb
 from storm.truth import NOTHING_APPLIED, untruth
 
 FINAL = ("succeeded", "denied", "expired", "cancelled")

@@ -11,11 +11,11 @@ from onceproof.jobs.admin.operations import Operations
 from onceproof.jobs.base import persistence
 from onceproof.jobs.base.loops import Health
 from onceproof.jobs.definitions.policy import Effect
-from onceproof.jobs.execution import guard
+from onceproof.jobs.execution import claim, guard, pack, steps
 from onceproof.jobs.execution.attempt import Attempts
+from onceproof.jobs.execution.delivery import Delivery, Verb
 from onceproof.jobs.liveness import heartbeats
 from onceproof.jobs.liveness.recovery import CutOff, Recovery
-from onceproof.jobs.operations.delivery import Delivery, Verb
 from onceproof.jobs.operations.endings import RetryRequested
 from onceproof.jobs.outbox.relay import Relay
 from onceproof.models.outbox import Message
@@ -64,13 +64,13 @@ class World:
         self.operations = Operations(self.database, runtime.receipts, 100, runtime.retention)
         self.processes = []
         self.cut_off = set()  # keys whose process was killed or frozen
-        self.crowded = []  # bodies that started in a lane that was full
+        self.crowded = []  # bodies that started with no seat free
         self.answers = defaultdict(list)  # by key and task id, what Celery would have stored
         self.acknowledged = set()  # callers whose message Celery has taken off the broker for good
         self._idle = defaultdict(list)
         self._numbers = itertools.count(1)
         self._patches = ExitStack()
-        for real in (guard, heartbeats, persistence):
+        for real in (claim, pack, steps, heartbeats, persistence):
             self._patches.enter_context(mock.patch.object(real, "time", self.clock))
         self._patches.enter_context(mock.patch.object(heartbeats, "Loop", _HeldLoop))
 
@@ -172,9 +172,9 @@ class World:
         return [[Call(row.key, row.message, is_recorded=True) for row in pack] for pack in packs]
 
     def _work_on(self, letter, withdrawn):
-        attempts = Attempts(self.database, self.runtime.receipts)
+        begin = lambda: wires.BreakableTransaction(self.runtime.database)  # noqa: E731
+        attempts = Attempts(self.database, self.runtime.receipts, begin)
         attempts.at_checkpoint = lambda point, _key: reach(point)
-        attempts.begin = lambda: wires.BreakableTransaction(self.runtime.database)
         own_guard = guard.Guard(attempts, self.leases, self.runtime.replies)
         deliveries = [self._delivery(call, current().name, withdrawn) for call in letter]
         try:
@@ -182,7 +182,7 @@ class World:
                 deliveries[0].is_followed = True
                 answers = [own_guard.run(deliveries[0])]
             else:
-                answers = own_guard.run_pack(deliveries)
+                answers = pack.run_pack(own_guard, deliveries)
         except Unavailable:
             self.queue.letters.append(letter)
             return
@@ -191,8 +191,7 @@ class World:
             if answer.verb in (Verb.RETURN, Verb.RAISE, Verb.REVOKE):
                 self.answers[delivery.key, delivery.task_id].append(answer)
             own_guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
-            if answer.let_go:
-                answer.let_go()
+            own_guard.release(answer)
             self.acknowledged.add((delivery.key, delivery.task_id))
         own_guard.heartbeats.get().flush()
 

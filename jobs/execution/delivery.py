@@ -3,18 +3,28 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...models.operations import Record
 from ...models.outbox import Message
 from ...models.states import State
 from ..definitions.task import Definition, Identity
+from ..liveness.heartbeats import Hold
 
 
 class Mode(Enum):
     WORKER = "worker"
     EAGER = "eager"  # retries at once, as Celery's eager mode does
     DIRECT = "direct"  # never retries, as a task that is called directly does not
+
+
+class Debt(Enum):
+    """What the outbox owes the caller of this message."""
+
+    NONE = "none"  # it does not have the message, or sends it again by itself
+    OWED = "owed"  # this answer, and what follows it
+    PAID = "paid"  # an earlier copy of the message has sent what follows it
+    BEING_PAID = "being paid"  # another copy is giving this very answer right now
 
 
 @dataclass(slots=True)
@@ -37,6 +47,10 @@ class Delivery:
     def is_recorded(self) -> bool:
         return self.identity is None
 
+    @property
+    def debt(self) -> Debt:
+        return Debt.OWED if self.is_recorded else Debt.NONE
+
 
 class Verb(Enum):
     RETURN = "return"
@@ -46,14 +60,20 @@ class Verb(Enum):
     REVOKE = "revoke"
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(NamedTuple):
     verb: Verb
     value: Any = None
     error: BaseException | None = None
-    is_replay: bool = False
-    was_given: bool = False  # an earlier copy of this message has sent what follows it
-    gives_way: bool = False  # to another copy, which is giving this `value` or `error` right now
     record: Record | None = None  # not read after a plain success
-    in_outbox: bool = False  # its message must be cleared once Celery has acted on the answer
-    let_go: Callable[[], None] | None = None  # gives up a lease that was kept until then
+    debt: Debt = Debt.NONE
+    is_replay: bool = False  # a repeated call, answered from what was recorded
+    hold: Hold | None = None  # a lease that is kept until Celery has acted on the answer
+
+    @property
+    def in_outbox(self) -> bool:
+        """Whether its message must be cleared once Celery has acted on the answer."""
+        return self.debt in (Debt.OWED, Debt.PAID)
+
+    @property
+    def is_plain_success(self) -> bool:
+        return self.verb is Verb.RETURN and self.record is None

@@ -1,0 +1,80 @@
+"""What a delivery is answered: after its own attempt, or from what an earlier one recorded."""
+
+from ...models import events, outbox, outbox_writes
+from ...models.operations import Record
+from ...models.postgres.database import Database
+from ...models.states import State
+from ..liveness.heartbeats import Hold
+from ..operations import apply
+from ..operations.replies import Replies
+from .delivery import Answer, Debt, Delivery, Mode, Verb
+from .receipt import Ended, Returned
+
+_SOON = 0.25
+
+
+class Answers:
+    def __init__(self, database: Database, replies: Replies, ttl: float) -> None:
+        self._database = database
+        self._replies = replies
+        self._ttl = ttl
+
+    def after_attempt(self, delivery: Delivery, outcome: Returned | Ended) -> Answer:
+        if isinstance(outcome, Returned):
+            return Answer(Verb.RETURN, outcome.value, debt=Debt.OWED)
+        record, error = outcome.record, outcome.failure.error if outcome.failure else None
+        if record is None or not outcome.is_ours:
+            return Answer(Verb.PARK, record=record)
+        if not record.is_concluded:
+            verb = Verb.RETRY if record.state is State.PENDING else Verb.PARK
+            return Answer(verb, error=error, record=record)
+        answer = self.concluded(delivery, record)
+        if error and record.state is State.FAILED:
+            return answer._replace(error=error)
+        if answer.error:
+            answer.error.__cause__ = error
+        return answer
+
+    def concluded(self, delivery: Delivery, record: Record) -> Answer:
+        debt = Debt.OWED if record.task_id == delivery.task_id else delivery.debt
+        if delivery.withdrawn and record.state in (State.CANCELLED, State.EXPIRED):
+            return Answer(Verb.REVOKE, record=record, debt=debt)
+        if record.state is State.SUCCEEDED:
+            return Answer(Verb.RETURN, self._replies.value_of(record), record=record, debt=debt)
+        return Answer(Verb.RAISE, error=self._replies.error_for(record), record=record, debt=debt)
+
+    def replay(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:
+        """For a delivery that finds its operation concluded."""
+        is_first_caller = record.task_id == delivery.task_id
+        answer = self.concluded(delivery, record)
+        if is_first_caller and self._gives_way(delivery, record, hold):
+            return answer._replace(verb=Verb.PARK, debt=Debt.BEING_PAID)
+        if not (delivery.is_recorded and is_first_caller):
+            answer = answer._replace(is_replay=True)
+            data = {"task": record.task, "task_id": delivery.task_id, "state": record.state}
+            events.append(self._database, "operation.replayed", record.key, data)
+        elif record.has_waiters or record.concurrency_key is not None:
+            apply.wake_waiters(self._database, record)  # in case its attempt died before it could
+        if (
+            delivery.mode is Mode.WORKER
+            and is_first_caller
+            and not outbox.is_owed(self._database, record.key, record.task_id)
+        ):
+            return answer._replace(debt=Debt.PAID)
+        return answer
+
+    def without_lease(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:
+        if delivery.mode is Mode.WORKER:
+            delay = min(self._ttl / 4, 2.0 if hold.refusal else _SOON)
+            outbox_writes.postpone(self._database, record, delay)
+        elif hold.refusal:
+            return Answer(Verb.RAISE, error=hold.refusal)
+        return Answer(Verb.PARK, record=record)
+
+    def _gives_way(self, delivery: Delivery, record: Record, hold: Hold) -> bool:
+        """Whoever has the lease may be sending the followers of this very message."""
+        return (
+            delivery.is_followed
+            and not (delivery.key in hold.keys or hold.refusal)
+            and outbox_writes.postpone_answer(self._database, record, min(self._ttl / 4, _SOON))
+        )

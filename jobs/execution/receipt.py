@@ -1,0 +1,184 @@
+"""Recording how an attempt ended. Every write is fenced on its claim, and outlasts an outage."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...models import events, moves, operations, outbox_writes, transitions
+from ...models.moves import Transition
+from ...models.operations import Record
+from ...models.payload import Payload
+from ...models.postgres.database import Database
+from ...models.postgres.statement import Executor
+from ...models.states import State
+from ..base.persistence import persistently
+from ..base.text import shortened
+from ..definitions.policy import Effect, Policy, stored_policy
+from ..errors import Unavailable
+from ..operations import apply, endings
+from ..operations.endings import Failure
+
+logger = logging.getLogger("onceproof")
+
+_CAN_STILL_SUCCEED = (*Transition.SUCCEED.sources, *Transition.SUCCEED_LATE.sources)
+
+
+class Claim(NamedTuple):
+    key: str
+    token: str
+    policy: Policy
+    attempt: int = 1
+    retries: int = 0
+    generation: int = 0
+    parent: str | None = None
+    arguments: tuple[Sequence[Any], Mapping[str, Any]] | None = None  # None for the delivery's
+
+    @classmethod
+    def of(cls, record: Record, policy: Policy) -> "Claim":
+        assert record.claim is not None
+        return cls(
+            record.key,
+            record.claim,
+            policy,
+            record.attempt,
+            record.retries,
+            record.generation,
+            record.parent,
+        )
+
+
+class Returned(NamedTuple):
+    receipt: Payload
+    value: Any
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The attempt did not simply succeed."""
+
+    record: Record | None  # the operation afterwards
+    failure: Failure | None = None
+    is_ours: bool = True  # False if the attempt had been given up, so that its ending did not count
+
+
+class Recorder:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def succeed(self, claim: Claim, returned: Returned) -> Returned | Ended:
+        if claim.policy.effect is not Effect.STEPS:
+            written = persistently(
+                lambda: self.write_receipt(self._database, claim, returned), claim.key
+            )
+            if written:
+                self.wake(claim, *written)
+                return returned
+        return persistently(lambda: self._succeed_slowly(claim, returned), claim.key)
+
+    def succeed_together(
+        self, claims: Mapping[str, Claim], returns: Mapping[str, Returned]
+    ) -> dict[str, Returned | Ended]:
+        """One statement for the members of a pack, which share a token."""
+        if not returns:
+            return {}
+        first = claims[next(iter(returns))]
+        receipts = {key: returned.receipt for key, returned in returns.items()}
+        awaited = persistently(
+            lambda: transitions.write_receipts(self._database, first.token, receipts), first.key
+        )
+        outcomes: dict[str, Returned | Ended] = {}
+        for key, returned in returns.items():
+            if key in awaited:
+                self.wake(claims[key], *awaited[key])
+            outcomes[key] = returned if key in awaited else self.succeed(claims[key], returned)
+        return outcomes
+
+    def fail(self, claim: Claim, failure: Failure) -> Ended:
+        has_tried = False
+
+        def end() -> Ended:
+            nonlocal has_tried
+            while (record := operations.read(self._database, claim.key)) and _holds(claim, record):
+                has_tried = True
+                if ended := self._end(record, failure):
+                    return Ended(ended, failure)
+            # If an earlier try was cut off, it may be what ended the attempt.
+            return Ended(
+                record, failure, has_tried and record is not None and record.claim == claim.token
+            )
+
+        if failure.error is None or isinstance(failure.error, Exception):
+            return persistently(end, claim.key)
+        # The process is being stopped, and must not wait. The sweeper ends what this cannot.
+        with suppress(Exception):
+            end()
+        raise failure.error
+
+    def wake(self, claim: Claim, has_waiters: bool, concurrency_key: str | None) -> None:
+        if has_waiters or concurrency_key is not None:
+            with suppress(Unavailable):  # the relay finds them a little later
+                if has_waiters:
+                    outbox_writes.wake_duplicates(self._database, [claim.key])
+                if concurrency_key is not None:
+                    outbox_writes.wake_for_seats(
+                        self._database, [concurrency_key], claim.policy.concurrency_limit
+                    )
+
+    def _end(self, record: Record, failure: Failure) -> Record | None:
+        if record.parent is None:
+            return apply.end_attempt(self._database, record, failure, in_hand=True)
+        to = endings.after_step(record, stored_policy(record.policy), failure)
+        return transitions.move(self._database, record, to)
+
+    def write_receipt(
+        self, executor: Executor, claim: Claim, returned: Returned
+    ) -> tuple[bool, str | None] | None:
+        return transitions.write_receipt(
+            executor,
+            claim.key,
+            claim.token,
+            returned.receipt,
+            in_transaction=executor is not self._database,
+        )
+
+    def _succeed_slowly(self, claim: Claim, returned: Returned) -> Returned | Ended:
+        """For a parent of steps, a receipt whose acknowledgement was lost, and a late success."""
+        while True:
+            record = operations.read(self._database, claim.key)
+            if record is None or record.claim != claim.token:
+                self._report_late_result(claim, returned)
+                return Ended(record, is_ours=False)
+            if record.state not in _CAN_STILL_SUCCEED:
+                self.wake(claim, record.has_waiters, record.concurrency_key)
+                is_our_receipt = record.result == returned.receipt.text
+                return returned if is_our_receipt else Ended(record, is_ours=False)
+            is_late = record.state is not State.RUNNING
+            if (
+                is_late
+                and apply.has_steps(record)
+                and apply.unknown_steps(self._database, record.key)
+            ):
+                return Ended(record, is_ours=False)
+            to = (moves.succeed_late if is_late else moves.succeed)(returned.receipt)
+            if record.parent is not None:
+                moved = apply.move_step(self._database, record, to)
+            else:
+                moved = apply.move(self._database, record, to, in_hand=True)
+            if moved:
+                return returned if moved.state is State.SUCCEEDED else Ended(moved)
+
+    def _report_late_result(self, claim: Claim, returned: Returned) -> None:
+        logger.error(
+            "Attempt %d of %r succeeded after another attempt had taken over. "
+            "Check whether its effect was applied twice.",
+            claim.attempt,
+            claim.key,
+        )
+        data = {"attempt": claim.attempt, "result": shortened(returned.receipt.text)}
+        events.append(self._database, "operation.late_result", claim.key, data)
+
+
+def _holds(claim: Claim, record: Record) -> bool:
+    return record.state is State.RUNNING and record.claim == claim.token

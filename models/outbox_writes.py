@@ -1,0 +1,408 @@
+"""Every statement that adds a message to the outbox, changes its state or deletes it."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from .operations import CONCLUDED, Record
+from .outbox import DUE, KEPT, OLDEST_FIRST, PARKED, SENT, TAKEN, Message, Outgoing
+from .payload import Payload
+from .postgres.statement import (
+    NEED_NOT_BE_DURABLE,
+    NOW,
+    WAKE_RELAYS,
+    Executor,
+    Statement,
+    after,
+    opaque,
+)
+
+# Parts of statements that change an operation, so that it and its message change together.
+
+DELETE_KEPT = f"""
+    DELETE FROM {{schema}}.outbox
+    WHERE key = ANY(%(keys)s::text[]) AND state IS NOT DISTINCT FROM {KEPT}
+"""
+
+
+def insert_from(source: str, *, since: str, in_hand: str, content: str) -> str:
+    """`content` gives the queue, the envelope, the body's type and the body."""
+    return f"""
+        INSERT INTO {{schema}}.outbox
+            (key, task, task_id, state, since, queue, envelope, body_type, body)
+        SELECT key, task, task_id, CASE WHEN {in_hand} THEN {TAKEN} ELSE {DUE} END, {since},
+            {content}
+        FROM {source}
+    """
+
+
+def follow(moved: str, *, is_new_revision: bool) -> str:
+    """The first caller's message follows its operation. Returns whether it is due."""
+    return f"""
+        UPDATE {{schema}}.outbox m SET
+            state = CASE
+                WHEN {moved}.due_at IS NOT NULL THEN {DUE}
+                WHEN {moved}.state = 'awaiting_review' THEN {PARKED}
+                WHEN %(in_hand)s::bool THEN {TAKEN}
+                ELSE {DUE}
+            END,
+            since = coalesce({moved}.due_at, {NOW})
+            {f", revision = {moved}.revision, resends = 0" if is_new_revision else ""}
+        FROM {moved} WHERE m.key = %(key)s::text AND m.task_id = {moved}.task_id
+        RETURNING m.state = {DUE} AS is_due
+    """
+
+
+# Callers' messages
+
+_MESSAGE = """
+    %(task)s::text, %(task_id)s::text, %(queue)s::text, %(envelope)s::text, %(body_type)s::text,
+    %(body)s::text
+"""
+_INTO = "{schema}.outbox (key, state, since, task, task_id, queue, envelope, body_type, body)"
+
+_ADD = Statement(f"""
+    INSERT INTO {_INTO} VALUES (
+        %(key)s::text, {DUE},
+        greatest({after("%(delay)s::float8")}, %(not_before)s::text::timestamptz), {_MESSAGE}
+    )
+    ON CONFLICT (key, task_id) DO NOTHING
+    RETURNING {WAKE_RELAYS}::text
+""")
+
+# Writing the operation's row orders this against its ending, which then knows to wake it.
+_PARK_DUPLICATE = Statement(f"""
+    WITH awaited AS (
+        UPDATE {{schema}}.operations o SET has_waiters = true
+        WHERE key = %(key)s::text AND NOT {CONCLUDED} RETURNING key
+    )
+    INSERT INTO {_INTO} SELECT key, {PARKED}, {NOW}, {_MESSAGE} FROM awaited
+    ON CONFLICT (key, task_id) DO UPDATE SET state = {PARKED}, since = excluded.since, resends = 0
+    RETURNING 1
+""")
+
+_AS_SEEN = "key = %(key)s::text AND task_id = %(task_id)s::text AND revision <= %(revision)s::int"
+
+_POSTPONE_SQL = f"""
+    UPDATE {{schema}}.outbox SET state = {DUE}, since = {after("%(delay)s::float8")}
+    WHERE {_AS_SEEN}
+"""
+_POSTPONE = Statement(f"{_POSTPONE_SQL} RETURNING {WAKE_RELAYS}::text")
+_POSTPONE_ANSWER = Statement(
+    f"{_POSTPONE_SQL} AND state IS DISTINCT FROM {KEPT} RETURNING {WAKE_RELAYS}::text"
+)
+
+# Asking reconcile again changes no revision, and needs this message to go out.
+_KEEP = Statement(f"""
+    UPDATE {{schema}}.outbox SET state = {KEPT}, since = {NOW}
+    WHERE {_AS_SEEN} AND (
+        SELECT due_at IS NULL FROM {{schema}}.operations WHERE key = %(key)s::text FOR SHARE
+    )
+""")
+
+_REPLACE = Statement("""
+    UPDATE {schema}.outbox SET queue = %(queue)s::text, envelope = %(envelope)s::text,
+        body_type = %(body_type)s::text, body = %(body)s::text
+    WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+""")
+
+_CLEAR = Statement(f"""
+    DELETE FROM {{schema}}.outbox WHERE id = ANY(ARRAY(
+        SELECT (
+            SELECT id FROM {{schema}}.outbox
+            WHERE key = answered ->> 0 AND task_id = answered ->> 1
+        )
+        FROM jsonb_array_elements({opaque("answered", "text")}::jsonb) answered
+    )) AND {NEED_NOT_BE_DURABLE}
+""")
+
+_WAKE_DUPLICATES = Statement(f"""
+    UPDATE {{schema}}.outbox SET state = {DUE}, since = {NOW}
+    WHERE key = ANY(%(keys)s::text[]) AND state IS NOT DISTINCT FROM {PARKED}
+    RETURNING {WAKE_RELAYS}::text
+""")
+
+_WAITING_FOR_SEAT = f"""
+    FROM {{schema}}.operations
+    WHERE lane = shared.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
+    ORDER BY lane, id
+"""
+_LIMIT = "greatest(lane_limit, %(at_least)s::int)"
+# Wakes those for which there is room, going by their own limits. Woken with none, a message would
+# be parked and woken without end. Whoever has locked a row is about to move it.
+_WAKE_FOR_SEATS = Statement(f"""
+    UPDATE {{schema}}.outbox SET state = {DUE}, since = {NOW} WHERE id = ANY(ARRAY(
+        SELECT (
+            SELECT id FROM {{schema}}.outbox
+            WHERE key = next.key AND task_id = next.task_id AND state IS NOT DISTINCT FROM {PARKED}
+            FOR UPDATE SKIP LOCKED
+        )
+        FROM unnest({opaque("concurrency_keys", "text[]")}) AS shared(name), LATERAL (
+            SELECT count(*) FROM {{schema}}.operations WHERE lane = shared.name AND slot IS NOT NULL
+        ) taken(seats), LATERAL (
+            SELECT {_LIMIT} {_WAITING_FOR_SEAT} LIMIT 1
+        ) head(most), LATERAL (
+            SELECT *, row_number() OVER (ORDER BY id) AS place FROM (
+                SELECT id, key, task_id, {_LIMIT} AS most
+                {_WAITING_FOR_SEAT} LIMIT greatest(head.most - seats, 0)
+            ) first
+        ) next
+        WHERE seats + place <= next.most
+    ))
+    RETURNING {WAKE_RELAYS}::text
+""")
+
+_WAIT_FOR_SEAT = Statement(f"""
+    WITH waiting AS (
+        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
+        WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING task_id
+    )
+    UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}
+    WHERE key = %(key)s::text AND task_id = (SELECT task_id FROM waiting)
+    RETURNING 1
+""")
+
+_DROP_UNSENT = Statement(
+    "DELETE FROM {schema}.outbox WHERE key IS NULL AND task_id = %(task_id)s::text"
+)
+
+
+def add(
+    executor: Executor,
+    message: Message,
+    *,
+    key: str | None = None,
+    delay: float = 0.0,
+    not_before: str | None = None,
+) -> None:
+    executor.run(_ADD, key=key, delay=delay, not_before=not_before, **message.fields())
+
+
+def park_duplicate(executor: Executor, key: str, message: Message) -> bool:
+    """False if the operation has nothing left to wait for."""
+    return bool(executor.run(_PARK_DUPLICATE, key=key, **message.fields()))
+
+
+def wait_for_seat(executor: Executor, seen: Record, concurrency_limit: int) -> bool:
+    """False if the operation has changed since it was seen."""
+    return bool(
+        executor.run(
+            _WAIT_FOR_SEAT,
+            key=seen.key,
+            revision=seen.revision,
+            concurrency_limit=concurrency_limit,
+        )
+    )
+
+
+def postpone(executor: Executor, seen: Record, delay: float) -> None:
+    executor.run(_POSTPONE, key=seen.key, task_id=seen.task_id, revision=seen.revision, delay=delay)
+
+
+def postpone_answer(executor: Executor, seen: Record, delay: float) -> bool:
+    """False if the first caller has had its answer."""
+    as_seen = {"key": seen.key, "task_id": seen.task_id, "revision": seen.revision}
+    return bool(executor.run(_POSTPONE_ANSWER, delay=delay, **as_seen))
+
+
+def keep(executor: Executor, seen: Record) -> None:
+    executor.run(_KEEP, key=seen.key, task_id=seen.task_id, revision=seen.revision)
+
+
+def replace(executor: Executor, key: str, message: Message) -> None:
+    executor.run(_REPLACE, key=key, **message.fields())
+
+
+def clear(executor: Executor, answered: Sequence[tuple[str, str]]) -> None:
+    """Deletes messages, each named by its key and task id."""
+    executor.run(_CLEAR, answered=json.dumps(answered))
+
+
+def wake_duplicates(executor: Executor, keys: list[str]) -> None:
+    executor.run(_WAKE_DUPLICATES, keys=keys)
+
+
+def wake_for_seats(executor: Executor, concurrency_keys: list[str], at_least: int = 1) -> None:
+    """`at_least` is the limit in the code that runs now, which a deploy may have raised."""
+    executor.run(_WAKE_FOR_SEATS, concurrency_keys=concurrency_keys, at_least=at_least)
+
+
+def drop_plain(executor: Executor, task_id: str) -> None:
+    executor.run(_DROP_UNSENT, task_id=task_id)
+
+
+# The relay's statements. None of them waits for a lock.
+
+
+def _update(assignments: str, chosen: str) -> str:
+    """Going by `ctid` saves a second search. A row that changes meanwhile is skipped as well."""
+    return f"""
+        UPDATE {{schema}}.outbox SET {assignments}
+        WHERE ctid = ANY(ARRAY(
+            SELECT m.ctid FROM {{schema}}.outbox m {chosen} FOR UPDATE OF m SKIP LOCKED
+        )) AND {NEED_NOT_BE_DURABLE}
+    """
+
+
+_IDS = opaque("ids", "bigint[]")
+# A worker may have redirected the row since the relay took it.
+_STILL_OURS = f"""
+    WHERE id = ANY({_IDS}) AND state IS NOT DISTINCT FROM {TAKEN}
+        AND since IS NOT DISTINCT FROM %(taken_at)s::timestamptz
+"""
+_OF_FIRST_CALLERS = "AND ((key, task_id) IN (SELECT key, task_id FROM behind)) IS TRUE"
+_RESEND = f"state = {DUE}, since = {NOW}, resends = resends + 1"
+
+_TAKE = Statement(
+    _update(
+        f"state = {TAKEN}, since = {NOW}", f"WHERE state = {DUE} AND since <= {NOW} {OLDEST_FIRST}"
+    )
+    + """RETURNING id, key, revision = 1 AND resends = 0, task, task_id, queue, envelope,
+        body_type, body, since"""
+)
+
+_MARK_SENT = Statement(
+    _update(f"state = {SENT}, queue = %(queue)s::text, epoch = %(epoch)s::text", _STILL_OURS)
+)
+_PUT_BACK = Statement(_update(f"state = {DUE}", _STILL_OURS))
+_MARK_REFUSED = Statement(
+    _update(
+        f"""state = {DUE}, failures = failures + 1, error = %(error)s::text,
+        since = {after("least(2 ^ least(failures, 10), %(longest)s::float8)")}""",
+        _STILL_OURS,
+    )
+)
+_DELETE = Statement(f"DELETE FROM {{schema}}.outbox WHERE id = ANY({_IDS})")
+
+_NOTE_LEFT_BROKER = Statement(
+    _update(
+        f"state = {TAKEN}, since = {NOW}",
+        f"WHERE state = {SENT} AND queue = %(queue)s::text {OLDEST_FIRST}",
+    )
+)
+_NOTE_BROKER_LOST = Statement(
+    _update(
+        f"state = {TAKEN}, since = {NOW}",
+        f"WHERE state = {SENT} AND epoch <> %(epoch)s::text {OLDEST_FIRST}",
+    )
+)
+_NOTE_OVERDUE = Statement(
+    _update(
+        f"state = {TAKEN}, since = {NOW}",
+        f"""WHERE state = {SENT} AND since < {after("-%(age)s::float8")}
+            AND since < {after("-%(age)s::float8 * 2 ^ least(resends, 10)")} {OLDEST_FIRST}""",
+    )
+)
+
+_BACKED_OFF = after("-%(patience)s::float8 * 2 ^ least(greatest(m.resends - 3, 0), 8)")
+_RESEND_ABANDONED = Statement(
+    _update(
+        _RESEND,
+        f"""WHERE state = {TAKEN} AND since < {after("-%(patience)s::float8")} AND NOT coalesce((
+            -- A running attempt is the sweeper's business, and one that has just ended is still
+            -- being answered. An answer that keeps failing is tried less and less often.
+            SELECT o.state = 'running' OR o.updated_at > {after("-%(patience)s::float8")}
+                OR {CONCLUDED} AND m.since > {_BACKED_OFF}
+            FROM {{schema}}.operations o WHERE o.key = m.key
+        ), false) {OLDEST_FIRST}""",
+    )
+    + f"RETURNING {WAKE_RELAYS}::text"
+)
+
+_UNPARK = Statement(
+    _update(
+        f"state = {DUE}, since = {NOW}",
+        f"""WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+            AND state IS NOT DISTINCT FROM {PARKED}""",
+    )
+    + f"RETURNING {WAKE_RELAYS}::text"
+)
+
+# One that has waited or run before is due because its turn has come.
+_PARK_BEHIND_OTHERS = Statement(f"""
+    WITH fresh AS MATERIALIZED (
+        SELECT key, task_id, lane, id FROM {{schema}}.operations
+        WHERE key = ANY({opaque("keys", "text[]")}) AND revision = 1 AND lane_limit IS NULL
+        FOR UPDATE SKIP LOCKED
+    ), last_to_go AS MATERIALIZED (
+        SELECT name, (
+            SELECT id {_WAITING_FOR_SEAT} OFFSET {opaque("concurrency_limit", "int")} - 1 LIMIT 1
+        ) FROM (SELECT DISTINCT lane FROM fresh) shared(name)
+    ), behind AS (
+        SELECT fresh.* FROM fresh JOIN last_to_go ON name = lane AND last_to_go.id < fresh.id
+    ), waiting AS (
+        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
+        WHERE key = ANY(ARRAY(SELECT key FROM behind))
+    ), parked AS (
+        {_update(f"state = {PARKED}, since = {NOW}", _STILL_OURS + _OF_FIRST_CALLERS)}
+        RETURNING id
+    )
+    SELECT ARRAY(SELECT id FROM parked), ARRAY(SELECT DISTINCT lane FROM behind)
+""")
+
+
+class Taken(NamedTuple):
+    messages: list[Outgoing]
+    at: datetime | None
+
+
+def take(executor: Executor, limit: int) -> Taken:
+    rows = sorted(executor.run(_TAKE, limit=limit))
+    messages = [
+        Outgoing(row[0], row[1], row[2], Message(*row[3:7], body=Payload(row[7], row[8])))  # type: ignore[misc]
+        for row in rows
+    ]
+    return Taken(messages, rows[0][9] if rows else None)
+
+
+def mark_sent(
+    executor: Executor, taken: Taken, ids: list[int], queue: str | None, epoch: str | None
+) -> None:
+    executor.run(_MARK_SENT, ids=ids, taken_at=taken.at, queue=queue, epoch=epoch)
+
+
+def mark_refused(executor: Executor, taken: Taken, id_: int, error: str, longest: float) -> None:
+    executor.run(_MARK_REFUSED, ids=[id_], taken_at=taken.at, error=error, longest=longest)
+
+
+def park_behind_others(
+    executor: Executor, taken: Taken, rows: list[Outgoing], concurrency_limit: int
+) -> tuple[list[int], list[str]]:
+    """Parks those for which no seat will be left. Returns their ids and concurrency keys."""
+    [(ids, concurrency_keys)] = executor.run(
+        _PARK_BEHIND_OTHERS,
+        ids=[row.id for row in rows],
+        keys=[row.key for row in rows],
+        taken_at=taken.at,
+        concurrency_limit=concurrency_limit,
+    )
+    return ids, concurrency_keys
+
+
+def put_back(executor: Executor, taken: Taken) -> None:
+    executor.run(_PUT_BACK, ids=[row.id for row in taken.messages], taken_at=taken.at)
+
+
+def delete(executor: Executor, ids: list[int]) -> None:
+    executor.run(_DELETE, ids=ids)
+
+
+def note_left_broker(executor: Executor, queue: str, limit: int) -> None:
+    executor.run(_NOTE_LEFT_BROKER, queue=queue, limit=limit)
+
+
+def note_broker_lost(executor: Executor, epoch: str, limit: int) -> None:
+    executor.run(_NOTE_BROKER_LOST, epoch=epoch, limit=limit)
+
+
+def note_overdue(executor: Executor, age: float, limit: int) -> None:
+    executor.run(_NOTE_OVERDUE, age=age, limit=limit)
+
+
+def resend_abandoned(executor: Executor, patience: float, limit: int) -> int:
+    return len(executor.run(_RESEND_ABANDONED, patience=patience, limit=limit))
+
+
+def unpark(executor: Executor, key: str, task_id: str) -> None:
+    executor.run(_UNPARK, key=key, task_id=task_id)

@@ -1,0 +1,34 @@
+"""Hooks into Celery's consumer and its remote control."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from celery.worker.control import Panel, control_command
+
+
+def around_unknown_tasks(consumer: Any, hook: Callable[..., None]) -> None:
+    """`hook` gets Celery's own handler, the body, the message and the error."""
+    consumer.on_unknown_task = partial(hook, consumer.on_unknown_task)
+
+
+def reconnect_after(consumer: Any, error: type[Exception]) -> None:
+    consumer.connection_errors = (*consumer.connection_errors, error)
+
+
+def around_control_command(name: str, hook: Callable[..., Any]) -> None:
+    """`hook` gets the command as it was, then that command's arguments."""
+    theirs, about = Panel.data[name], Panel.meta[name]
+
+    @wraps(theirs)
+    def command(*args: Any, **kwargs: Any) -> Any:
+        return hook(theirs, *args, **kwargs)
+
+    control_command(name=name, args=about.args, variadic=about.variadic, signature=about.signature)(
+        command
+    )
+
+
+def ask_workers(app: Any, command: str, timeout: float) -> dict[str, Any]:
+    replies = app.control.broadcast(command, reply=True, timeout=timeout) or ()
+    return {worker: answer for reply in replies for worker, answer in reply.items()}

@@ -1,0 +1,39 @@
+"""What Celery works out about a task, and keeps to itself."""
+
+import inspect
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def default_options(task: Any) -> dict[str, Any]:
+    """The options that `apply_async` takes from the task, where it has them."""
+    return {name: value for name, value in task._get_exec_options().items() if value is not None}
+
+
+def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raises the `TypeError` that `apply_async` would."""
+    if task.typing and hasattr(task, "__header__"):
+        task.__header__(*args, **kwargs)
+
+
+def with_models_dumped(
+    task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """What `apply_async` does to the arguments of a `pydantic=True` task."""
+    dump_models = getattr(task, "_dump_pydantic_arguments", None)
+    return dump_models(args, kwargs) if dump_models and serializer != "pickle" else (args, kwargs)
+
+
+def is_refusal_by_pydantic(task: Any, error: Exception) -> bool:
+    """Whether `pydantic=True` refused the arguments, which it does before the body starts."""
+    if type(error).__module__.partition(".")[0] not in ("pydantic", "pydantic_core"):
+        return False
+    body = getattr(inspect.unwrap(type(task).run), "__code__", None)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raised_in_celery = any(f.f_globals.get("__name__") == "celery.app.base" for f in frames[-2:])
+    return raised_in_celery and all(frame.f_code is not body for frame in frames)
+
+
+def run_without_autoretry(task: Any) -> Any:
+    return getattr(task, "_orig_run", task.run)

@@ -19,8 +19,8 @@ from pydantic import (
     field_validator,
 )
 
-from .encodings import detect_encoding
 from .errors import SetupError
+from .text_files import NotText, text_of
 
 PIPELINE_NAME = re.compile(r"\w[\w.-]{0,99}")
 _PLACEHOLDERS = {
@@ -157,19 +157,11 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
-        text = content.decode(detect_encoding(content))
-        return tomllib.loads(re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a")))
+        return tomllib.loads(text_of(path.read_bytes()))
     except OSError as error:
         raise SetupError(f"The pipeline file {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise SetupError(
-            f"{path}: line {line} is not {error.encoding}. Save the file as UTF-8, or name its "
-            "encoding on the first line, as in: # coding: cp1252"
-        ) from None
-    except LookupError as error:
-        raise SetupError(f"{path}: {error}. Save the file as UTF-8.") from None
+    except NotText as error:
+        raise SetupError(f"{path}: {error}") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SetupError(f"{path} is not valid TOML: {error}.") from None
 

@@ -40,11 +40,10 @@ def test_a_url_is_kept_as_it_is(load, url):
         GOOD.replace("\n", "\r\n").encode(),
         GOOD.replace("\n", "\r").encode(),
         codecs.BOM_UTF8 + GOOD.encode(),
-        GOOD.replace("\n", "\r\n").encode("utf-16"),
-        GOOD.encode("utf-16-be"),
-        f"# -*- coding: cp1252 -*-\r\n{GOOD}".encode("cp1252"),
+        f"# Agentic coding: the fix\n{GOOD}".encode(),
+        f"# -*- coding: cp1252 -*-\n{GOOD}".encode(),
     ],
-    ids=["crlf", "cr", "bom", "utf-16", "utf-16 without a mark", "declared"],
+    ids=["crlf", "cr", "bom", "a comment about coding", "a comment that names an encoding"],
 )
 def test_a_file_saved_another_way_reads_like_a_clean_one(load, content):
     assert load(content) == load(GOOD)
@@ -72,8 +71,6 @@ WRONG = {
     "must stand under a line": GOOD.replace(".fix", ""),
     "has no pipeline": "",
     "line 5": GOOD + "base = main",
-    "line 2 is not utf-8": GOOD.encode("cp1252"),
-    "unknown encoding": "# coding: nonsense\n" + GOOD,
 }
 
 
@@ -83,6 +80,22 @@ def test_a_wrong_file_is_refused_with_the_key_and_the_fix(load, complaint):
         load(WRONG[complaint])
     assert complaint in str(refusal.value)
     assert "onceproof.toml" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (GOOD.encode("utf-16"), "UTF-16"),
+        (GOOD.replace("é", "e").encode("utf-16-le"), "UTF-16"),
+        (GOOD.encode("utf-16-be"), "UTF-16"),
+        (GOOD.encode("cp1252"), "line 2 is not UTF-8"),
+        (f"# coding: cp1252\r\n{GOOD}".encode("cp1252"), "line 3 is not UTF-8"),
+    ],
+    ids=["utf-16", "utf-16-le without a mark", "utf-16-be without a mark", "cp1252", "declared"],
+)
+def test_a_file_in_another_encoding_is_refused_with_the_cause_and_the_fix(load, content, cause):
+    with pytest.raises(SetupError, match=rf"onceproof\.toml: .*{cause}.* Save the file as UTF-8"):
+        load(content)
 
 
 def test_a_refusal_repeats_no_secret(load):

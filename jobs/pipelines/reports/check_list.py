@@ -11,8 +11,8 @@ from .naming import bounded_detail, bounded_id
 MOST_VALUES = 2_000_000
 
 
-def read_check_list(pieces: Iterable[str]) -> Iterator[Result]:
-    document = _parse(pieces)
+def read_check_list(blocks: Iterable[bytes]) -> Iterator[Result]:
+    document = _parse(blocks)
     if not isinstance(document, dict) or "checks" not in document:
         raise NotAReport('is JSON, but not of the form {"checks": [...]}')
     if not isinstance(document["checks"], list):
@@ -32,17 +32,22 @@ def read_check_list(pieces: Iterable[str]) -> Iterator[Result]:
         )
 
 
-def _parse(pieces: Iterable[str]) -> object:
+def _parse(blocks: Iterable[bytes]) -> object:
     kept, values = [], 0
-    for piece in pieces:
-        values += sum(map(piece.count, ",[{"))
+    for block in blocks:
+        values += sum(map(block.count, b",[{"))
         if values > MOST_VALUES:
             raise BadReport(f"holds more than {MOST_VALUES:,} JSON values")
-        kept.append(piece)
+        kept.append(block)
     try:
-        return json.loads("".join(kept), object_pairs_hook=_without_repeats)
+        return json.loads(b"".join(kept), object_pairs_hook=_without_repeats)
     except RecursionError:
         raise BadReport("is nested too deeply") from None
+    except UnicodeDecodeError as error:
+        raise BadReport(
+            f"is not valid {error.encoding.upper()} at byte {error.start:,}; "
+            "have the verifier write it as UTF-8"
+        ) from None
     except ValueError as error:
         raise BadReport(f"is cut short or is not valid JSON ({error})") from None
 

@@ -5,6 +5,7 @@ This uses expat directly because the JUnit libraries build the whole tree in mem
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from xml.parsers import expat
 
 from ..evidence import FAILURES, SEVERITY, Outcome, Result
@@ -31,26 +32,32 @@ _STATUSES = {
     **dict.fromkeys(("error", "errored"), Outcome.ERROR),
 }
 # XML forbids these, but runners copy colour codes and the like into their reports.
-_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-_CONTROL_REFERENCE = re.compile(
-    r"&#(?:x0{0,4}(?:[0-8bcef]|1[0-9a-f])|0{0,4}(?:[0-8]|1[124-9]|2[0-9]|3[01]));", re.IGNORECASE
+_CONTROL = re.compile(
+    rb"[\x00-\x08\x0b\x0c\x0e-\x1f]|\xef\xbf[\xbe\xbf]"
+    rb"|&#(?i:x0{0,4}(?:[0-8bcef]|1[0-9a-f])|0{0,4}(?:[0-8]|1[124-9]|2[0-9]|3[01]));"
 )
+_REPLACEMENT = "&#xFFFD;"
+
+_FIX = "have the verifier write it as UTF-8, and declare that or no encoding"
+_CAUSES = {
+    expat.errors.XML_ERROR_UNKNOWN_ENCODING: "declares an encoding that cannot be read",
+    expat.errors.XML_ERROR_INCORRECT_ENCODING: "is not in the encoding that it declares",
+    expat.errors.XML_ERROR_INVALID_TOKEN: (
+        "is not well-formed XML: it has a stray sign, or a byte that is not of its encoding"
+    ),
+}
 
 
-def read_junit(pieces: Iterable[str], namer: Namer) -> Iterator[Result]:
+def read_junit(first: bytes, rest: Iterable[bytes], namer: Namer) -> Iterator[Result]:
     document = _Document(namer)
     fed = 0
-    try:
-        for text in _legal(pieces):
-            data = text.encode()
-            document.parser.Parse(data, False)
-            fed += len(data)
-            # Twice the limit, since newer parsers wait for their buffer to double.
-            if fed - document.parser.CurrentByteIndex > 2 * LARGEST_TAG:
-                raise BadReport(f"has a single tag of more than {LARGEST_TAG:,} bytes")
-            yield from document.take()
-    except expat.ExpatError as error:
-        raise BadReport(f"is not well-formed XML ({error})") from None
+    for block in _legal(first, rest):
+        document.feed(block)
+        fed += len(block)
+        # Twice the limit, since newer parsers wait for their buffer to double.
+        if fed - document.parser.CurrentByteIndex > 2 * LARGEST_TAG:
+            raise BadReport(f"has a single tag of more than {LARGEST_TAG:,} bytes")
+        yield from document.take()
     try:
         document.parser.Parse(b"", True)
     except expat.ExpatError as error:
@@ -58,15 +65,19 @@ def read_junit(pieces: Iterable[str], namer: Namer) -> Iterator[Result]:
     yield from document.take()
 
 
-def _legal(pieces: Iterable[str]) -> Iterator[str]:
-    held = ""
-    for piece in pieces:
-        text = held + piece
-        # A character reference may straddle two pieces.
-        cut = text.rfind("&", -10)
-        text, held = (text, "") if cut < 0 else (text[:cut], text[cut:])
-        yield _CONTROL_REFERENCE.sub("\ufffd", _CONTROL.sub("\ufffd", text))
-    yield _CONTROL_REFERENCE.sub("\ufffd", _CONTROL.sub("\ufffd", held))
+def _legal(first: bytes, rest: Iterable[bytes]) -> Iterator[bytes]:
+    # In UTF-16 these bytes are halves of ordinary characters.
+    if b"\0" in first[:4]:
+        yield from chain([first], rest)
+        return
+    held = b""
+    for block in chain([first.lstrip(b"\xef\xbb\xbf \t\r\n")], rest):
+        data = held + block
+        # A match may straddle two blocks.
+        cut = max(data.rfind(b"&", -10), data.rfind(b"\xef", -2))
+        data, held = (data, b"") if cut < 0 else (data[:cut], data[cut:])
+        yield _CONTROL.sub(_REPLACEMENT.encode(), data)
+    yield _CONTROL.sub(_REPLACEMENT.encode(), held)
 
 
 class _Document:
@@ -77,10 +88,21 @@ class _Document:
         self._cases: list[Case] = []
         self._names: set[str] = set()
         self._finished: list[Result] = []
-        self.parser = expat.ParserCreate("utf-8")
+        self.parser = expat.ParserCreate()
         self.parser.StartElementHandler = self._start
         self.parser.EndElementHandler = self._end
         self.parser.StartDoctypeDeclHandler = self._doctype
+
+    def feed(self, block: bytes) -> None:
+        try:
+            self.parser.Parse(block, False)
+        # Python raises the other two for a codec that it cannot lend to expat.
+        except (expat.ExpatError, LookupError, ValueError) as error:
+            if cause := _CAUSES.get(expat.ErrorString(self.parser.ErrorCode)):
+                raise BadReport(f"{cause} ({error}); {_FIX}") from None
+            if isinstance(error, expat.ExpatError):
+                raise BadReport(f"is not well-formed XML ({error})") from None
+            raise
 
     def take(self) -> list[Result]:
         finished, self._finished = self._finished, []
@@ -122,7 +144,7 @@ class _Document:
 
     def _text(self, text: str) -> None:
         case = self._cases[-1]
-        case.detail += text
+        case.detail += text.replace(_REPLACEMENT, "\ufffd")  # CDATA leaves a reference as it is
         if len(case.detail) > LONGEST_DETAIL:
             self.parser.CharacterDataHandler = None
 

@@ -1,13 +1,11 @@
-"""Finds a report's files, decodes them, and hands each to the reader for its format."""
+"""Finds a report's files, and hands each to the reader for its format."""
 
-import codecs
 import os
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
 
-from ....config.encodings import detect_encoding
 from ..evidence import Result
 from .check_list import read_check_list
 from .errors import BadReport, NotAReport
@@ -18,6 +16,8 @@ MIB = 1024 * 1024
 DEFAULT_LIMIT = 100 * MIB
 MOST_FILES = 100_000
 MOST_RESULTS = 500_000
+# What may stand before a report's first sign: white space and byte order marks, however wide.
+_LEAD = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
 
 
 def read_report(
@@ -74,27 +74,15 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _read_file(file: Path, namer: Namer) -> Iterator[Result]:
     with file.open("rb") as stream:
-        pieces = _decode(stream)
-        first = next(filter(None, (piece.lstrip("\ufeff \t\r\n") for piece in pieces)), "")
-        if not first:
-            raise BadReport("is empty")
-        if first.startswith("<"):
-            yield from read_junit(chain([first], pieces), namer)
-        elif first.startswith(("{", "[")):
-            yield from read_check_list(chain([first], pieces))
-        else:
-            # None of it is quoted: a secret that is cut short would not be redacted.
-            raise BadReport("is neither JUnit XML nor JSON")
-
-
-def _decode(stream: BinaryIO) -> Iterator[str]:
-    block = stream.read(MIB)
-    try:
-        # Captured output may hold any bytes. Escaping them keeps different names different.
-        decoder = codecs.getincrementaldecoder(detect_encoding(block))("backslashreplace")
-        while block:
-            yield decoder.decode(block)
-            block = stream.read(MIB)
-        yield decoder.decode(b"", final=True)
-    except (LookupError, UnicodeError) as error:
-        raise BadReport(f"declares an encoding that cannot be read ({error})") from None
+        blocks = iter(partial(stream.read, MIB), b"")
+        first = next((block for block in blocks if block.lstrip(_LEAD)), b"")
+        match first.lstrip(_LEAD)[:1]:
+            case b"":
+                raise BadReport("is empty")
+            case b"<":
+                yield from read_junit(first, blocks, namer)
+            case b"{" | b"[":
+                yield from read_check_list(chain([first], blocks))
+            case _:
+                # None of it is quoted: a secret that is cut short would not be redacted.
+                raise BadReport("is neither JUnit XML nor JSON")

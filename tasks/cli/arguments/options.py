@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ....config.encodings import detect_encoding
+from ....config.text_files import NotText, text_of
 from ..output.failures import BadUsage
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,18 +62,17 @@ def json_value(text: str) -> Any:
 
 
 def read_text(path: str) -> str:
-    """A file as any editor may have saved it; `-` is standard input."""
+    """A UTF-8 file; `-` is standard input."""
     try:
         with sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
             content = file.read(_LARGEST_FILE + 1)
         if len(content) > _LARGEST_FILE:
             raise BadUsage(f"{path} is larger than {_LARGEST_FILE // 2**20} MiB.")
-        text = content.decode(detect_encoding(content))
+        return text_of(content)
     except OSError as error:
         raise BadUsage(f"{path} cannot be read: {error.strerror}.") from None
-    except (UnicodeError, LookupError):
-        raise BadUsage(f"{path} is not UTF-8 text. Save it as that.") from None
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    except NotText as error:
+        raise BadUsage(f"{path}: {error}") from None
 
 
 def _login_name() -> str:

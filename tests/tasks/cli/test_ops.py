@@ -149,8 +149,8 @@ def test_bulk_change_covers_only_what_was_previewed(shop, run, monkeypatch):
     assert deciders(shop, kept.key) == ["on-call"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_file_of_keys_is_read_as_any_program_saves_it(shop, run, tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_file_of_keys_is_read_with_any_mark_quotes_and_line_endings(shop, run, tmp_path, encoding):
     one, two = unknowns(shop, "café-1", "café-2")
     text = f'{one.key} \r\n\r\n"{two.idempotency_key}"\r\n{one.idempotency_key}\r\n'
     (tmp_path / "keys").write_bytes(text.encode(encoding))

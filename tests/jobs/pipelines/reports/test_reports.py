@@ -102,22 +102,53 @@ def test_a_failing_test_whose_title_ends_like_a_file_keeps_its_id(read):
     [
         (codecs.BOM_UTF8, "utf-8", "UTF-8"),
         (codecs.BOM_UTF16_LE, "utf-16-le", "UTF-16"),
-        (codecs.BOM_UTF16_BE, "utf-16-be", "UTF-8"),
+        (codecs.BOM_UTF16_BE, "utf-16-be", "UTF-16"),
         (b"", "utf-16-le", "UTF-16"),
-        (b"", "utf-8", "utf-16"),
         (b"", "cp1252", "windows-1252"),
-        (b"", "gb18030", "GB18030"),
         (b"\r\n", "latin-1", "ISO-8859-1"),
     ],
 )
-def test_any_marked_or_declared_encoding_reads_like_utf8(read, mark, codec, declared):
+def test_an_encoding_that_expat_knows_reads_like_utf8(read, mark, codec, declared):
     text = f'<?xml version="1.0" encoding="{declared}"?>\r\n{suite(case("café"))}\r\n'
     assert outcomes(read(mark + text.encode(codec))) == {"c::café": "passed"}
 
 
-def test_colour_codes_and_stray_bytes_in_output_do_no_harm(read):
-    report = suite(case(inner="<failure>\x1b[31m&#x1B;[0m&#27;&#0;BYTE</failure>")).encode()
-    assert outcomes(read(report.replace(b"BYTE", b"\xff\x00"))) == {"c::t": "failed"}
+@pytest.mark.parametrize(
+    ("codec", "declared", "cause"),
+    [
+        ("utf-16", "UTF-8", "not in the encoding that it declares"),
+        ("utf-8", "utf-16", "not in the encoding that it declares"),
+        ("gb18030", "GB18030", "encoding that cannot be read"),
+        ("utf-8", "nonsense", "encoding that cannot be read"),
+        ("cp1252", "UTF-8", "a byte that is not of its encoding .*line 2"),
+        ("utf-32", "UTF-32", "a byte that is not of its encoding"),
+    ],
+)
+def test_xml_that_expat_cannot_decode_is_refused_with_the_fix(read, codec, declared, cause):
+    text = f'<?xml version="1.0" encoding="{declared}"?>\n{suite(case("café"))}'
+    with pytest.raises(BadReport, match=f"{cause}.* write it as UTF-8"):
+        read(text.encode(codec))
+
+
+def test_json_is_read_in_utf16_and_refused_in_cp1252(read):
+    text = '{"checks": [{"name": "café", "passed": true}]}'
+    assert outcomes(read(text.encode("utf-16"))) == {"café": "passed"}
+    with pytest.raises(BadReport, match=r"not valid UTF-8 at byte 25; .* write it as UTF-8"):
+        read(text.encode("cp1252"))
+
+
+@pytest.mark.parametrize("form", ["{}", "<![CDATA[{}]]>"])
+def test_colour_codes_and_control_characters_in_output_do_no_harm(read, form):
+    output = form.format("a\x1b&#x1B;&#27;&#0;\x00\uffffb")
+    [result] = read(suite(case(inner=f"<failure>{output}</failure>")))
+    assert outcomes([result]) == {"c::t": "failed"}
+    assert result.detail == "a" + "\ufffd" * 6 + "b"
+
+
+@pytest.mark.parametrize("illegal", ["&#27;", "\uffff"])
+def test_a_control_character_across_two_blocks_does_no_harm(read, illegal):
+    before, after = suite(case(inner="<failure>|</failure>")).split("|")
+    assert outcomes(read(before.ljust(MIB - 2) + illegal + after)) == {"c::t": "failed"}
 
 
 def test_a_folder_of_reports_is_read_whole_and_other_files_are_passed_over(tmp_path):

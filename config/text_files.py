@@ -1,0 +1,24 @@
+"""The files that people write for Onceproof are UTF-8, with any line ending."""
+
+import re
+
+_FIX = (
+    "Save the file as UTF-8: choose that in your editor, or in PowerShell write it with "
+    "Set-Content -Encoding utf8."
+)
+
+
+class NotText(Exception):
+    """The message gives the cause and the fix, and follows the file's name."""
+
+
+def text_of(content: bytes) -> str:
+    # UTF-16 without a byte order mark would pass for UTF-8.
+    if b"\0" in content:
+        raise NotText(f"it holds NUL bytes, so it is UTF-16 or is not text. {_FIX}")
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise NotText(f"line {line} is not UTF-8, but perhaps cp1252 (ANSI). {_FIX}") from None
+    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))

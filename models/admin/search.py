@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Select, exists, func, literal_column, select, tuple_
 
 from ..events import EVENT
-from ..operations import RECORD, Record, operations
+from ..operations import COLUMNS, RECORD, Record, operations
 from ..postgres.database import Database
 from ..postgres.statement import NOW, Executor, Row, Statement
 from ..reviews import ReviewRecord, reviews
@@ -95,7 +95,7 @@ def ids_around(executor: Executor, moment: datetime) -> tuple[int, int]:
 def matching(database: Database, criteria: Criteria, limit: int, after: str | None) -> list[Record]:
     """Newest first; with a prefix, in the order of the keys. `after` is an existing key."""
     column = operations.c
-    query = select(*(column[name] for name in Record._fields[:-1]), func.now())
+    query = select(*(column[name] for name in COLUMNS.split(", ")), func.now())
     query = query.where(*_conditions(criteria))
     low = ids_around(database, criteria.since)[0] if criteria.since else 0
     high = ids_around(database, criteria.until)[1] if criteria.until else _LAST_ID

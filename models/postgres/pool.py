@@ -4,18 +4,17 @@ Every job makes two statements, so these go to libpq prepared and without a curs
 the worker about a third of what each costs through SQLAlchemy's pool and a psycopg cursor.
 """
 
+import select
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
-from psycopg import generators
 from psycopg.adapt import PyFormat, Transformer
-from psycopg.errors import error_from_result
-from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from ...config.errors import Unavailable
@@ -35,6 +34,8 @@ _BEGIN = (
 _CAN_ROLL_BACK = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 _TRUSTED_FOR = 0.01
 _WAIT_FOR_A_CONNECTION = 30.0
+# A signal that another thread received is handled only once this one wakes.
+_WAKE_EVERY_MS = 100
 
 
 class PooledConnection:
@@ -97,12 +98,55 @@ class PooledConnection:
         return self._result().command_status
 
     def _result(self) -> PGresult:
-        # psycopg's own wait, which yields to gevent and to signals.
-        results: list[PGresult] = self.connection.wait(generators.execute(self._pgconn))
+        """The last result of what was just sent, or else its first error."""
+        pgconn = self._pgconn
+        results: list[PGresult] = []
+        try:
+            while pgconn.flush():
+                self._wait(select.POLLIN | select.POLLOUT)
+            while True:
+                while pgconn.is_busy():
+                    self._wait(select.POLLIN)
+                if (result := pgconn.get_result()) is None:
+                    break
+                results.append(result)
+        except psycopg.OperationalError:
+            # A server that hangs up may first have said why.
+            if not any(result.status == ExecStatus.FATAL_ERROR for result in results):
+                raise
+        except (KeyboardInterrupt, SystemExit):
+            with suppress(psycopg.Error):
+                self.connection.cancel_safe(timeout=5)
+            raise
         for result in results:
             if result.status == ExecStatus.FATAL_ERROR:
-                raise error_from_result(result, encoding=self.connection.info.encoding)
+                raise _error_in(result, self.connection.info.encoding)
         return results[-1]
+
+    def _wait(self, events: int) -> None:
+        # Looked up each time, since gevent replaces it with one that yields.
+        poller = select.poll()
+        poller.register(self._pgconn.socket, events)
+        while not poller.poll(_WAKE_EVERY_MS):
+            pass
+        self._pgconn.consume_input()
+
+
+def _error_in(result: PGresult, encoding: str) -> psycopg.Error:
+    sqlstate = (result.error_field(DiagnosticField.SQLSTATE) or b"").decode()
+    kind = _error_class(sqlstate)
+    return kind(result.get_error_message(encoding), info=result, encoding=encoding)
+
+
+def _error_class(sqlstate: str) -> type[psycopg.Error]:
+    if not sqlstate:  # libpq's own, about the connection
+        return psycopg.OperationalError
+    with suppress(KeyError):
+        return psycopg.errors.lookup(sqlstate)
+    # A code that is newer than psycopg gets the DB-API class of its family.
+    with suppress(KeyError):
+        return psycopg.errors.lookup(f"{sqlstate[:2]}000").__bases__[0]
+    return psycopg.DatabaseError
 
 
 class Pool:

@@ -139,7 +139,7 @@ class DjangoDatabase(Database):
             return caller
         if not _is_under_test():
             return None
-        wrapped = (c for c in _in_use() if any(b._from_testcase for b in c.atomic_blocks))
+        wrapped = (c for c in _in_use() if any(map(is_from_test_case, c.atomic_blocks)))
         return next(filter(self.is_shared_with, wrapped), None)
 
     def _follow(self) -> None:
@@ -155,6 +155,11 @@ class DjangoDatabase(Database):
                 connections[DEFAULT_DB_ALIAS].ensure_connection()
 
 
+def is_from_test_case(block: object) -> bool:
+    """Whether Django's `TestCase` opened this `atomic()` block. Only a private name says so."""
+    return getattr(block, "_from_testcase", False)
+
+
 def _in_use() -> list[Any]:
     if not django_settings.configured:
         return []
@@ -168,7 +173,7 @@ def _default_first(some: list[Any]) -> list[Any]:
 def _is_in_a_transaction(connection: Any) -> bool:
     """One that the application has opened: a test case's is no reason to refuse anything."""
     if connection.in_atomic_block:
-        return not all(block._from_testcase for block in connection.atomic_blocks)
+        return not all(map(is_from_test_case, connection.atomic_blocks))
     return is_held(connection) or not connection.settings_dict["AUTOCOMMIT"]
 
 

@@ -1,4 +1,4 @@
-"""SQLAlchemy as a guest on one of Django's connections. Only Django ends the transaction."""
+"""SQLAlchemy on one of Django's connections. Only Django ends the transaction."""
 
 from functools import cache
 from typing import Any

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from .values import Check
+from .values import Check, Origin
 
 
 class Role(StrEnum):
@@ -146,14 +145,5 @@ class Findings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recorded(Findings):
-    """Findings, with whose they are and the database's times. Users see a part, as `Evidence`."""
-
-    id: int
-    todo: str
-    pipeline: str
-    run: str
-    step: str
-    attempt: int
-    started_at: datetime
-    ended_at: datetime
+class Recorded(Origin, Findings):
+    """Findings as they were stored. Users see a part, as `Evidence`."""

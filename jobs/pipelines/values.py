@@ -57,8 +57,8 @@ class ChangedFile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
-    """What the runtime recorded of one attempt at a step, without its secrets."""
+class Origin:
+    """Whose a piece of evidence is, and the database's times for it."""
 
     id: int
     todo: str
@@ -68,6 +68,12 @@ class Evidence:
     attempt: int
     started_at: datetime
     ended_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence(Origin):
+    """What the runtime recorded of one attempt at a step, without its secrets."""
+
     succeeded: bool
     exit_status: int | None
     problem: str | None

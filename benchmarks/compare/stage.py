@@ -166,16 +166,17 @@ class Stage:
 
     def drain(self, jobs):
         """Of a backlog made while the workers were stopped, so the clock covers all their work."""
-        before, started = self._all_cpu_seconds(), time.time()
-        each_before = [usage.cpu_seconds(worker.pid) for worker in self.workers]
+        before, started = self._cpu_seconds_of_each(), time.time()
         with self.turn():
             seconds = self.effects(jobs)[-1][1] - started
-        for worker, then in zip(self.workers, each_before, strict=True):
-            if jobs >= 1000 and usage.cpu_seconds(worker.pid) - then < seconds / 50:
+        readings = zip(before, self._cpu_seconds_of_each(), strict=True)
+        *workers, postgres, redis = (now - then for then, now in readings)
+        for worker, spent in zip(self.workers, workers, strict=True):
+            if jobs >= 1000 and spent < seconds / 50:
                 print(f"A worker of {self.contender.label} was idle:", file=sys.stderr)
                 print(worker.last_words(), file=sys.stderr)
-        spent = zip(before, self._all_cpu_seconds(), strict=True)
-        return Drained(jobs / seconds, *((now - then) / jobs * 1000 for then, now in spent))
+        costs = (spent / jobs * 1000 for spent in (sum(workers), postgres, redis))
+        return Drained(jobs / seconds, *costs)
 
     def cpu_seconds(self):
         return sum(usage.cpu_seconds(worker.pid) for worker in self.workers)
@@ -184,9 +185,9 @@ class Stage:
         """The largest worker's resident set, in MiB."""
         return max(usage.resident_mib(worker.pid) for worker in self.workers)
 
-    def _all_cpu_seconds(self):
-        servers = self.postgres, self._redis_server
-        return self.cpu_seconds(), *(usage.cpu_seconds(server.child.pid) for server in servers)
+    def _cpu_seconds_of_each(self):
+        children = *self.workers, self.postgres.child, self._redis_server.child
+        return [usage.cpu_seconds(child.pid) for child in children]
 
     def _command(self, *words):
         return [sys.executable, "-m", "compare.systems", self.contender.module, *words]

@@ -25,7 +25,7 @@ SECTIONS = (
     "latency",
     "kills",
     "pipelines",
-    "lanes",
+    "concurrency",
     "scale",
     "memory",
     "settings",
@@ -45,7 +45,7 @@ RATIOS = (
 parser = argparse.ArgumentParser(
     prog="./dev bench",
     description="Measures on private servers. Use a Linux machine that is doing nothing else.",
-    epilog="\n".join(f"{name:10}{getattr(sections, name).__doc__}" for name in SECTIONS),
+    epilog="\n".join(f"{name:13}{getattr(sections, name).__doc__}" for name in SECTIONS),
     formatter_class=argparse.RawDescriptionHelpFormatter,
 )
 parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: the first four")

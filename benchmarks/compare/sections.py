@@ -97,9 +97,11 @@ def pipelines(postgres, figures, options):
             figures.add(PIPELINES, who.label, drained.rate)
 
 
-def lanes(postgres, figures, options):
+def concurrency(postgres, figures, options):
     """Draining under concurrency keys, and the wait behind the backlog of a busy one."""
-    contenders = [ONCEPROOF.but(f"keys: {count:,}", lanes=count) for count in (1, 10, 100)]
+    contenders = [
+        ONCEPROOF.but(f"keys: {count:,}", concurrency_keys=count) for count in (1, 10, 100)
+    ]
     with side_by_side(postgres, contenders) as stages:
         for who, drained in _drains(stages, options.rounds, options.jobs // 3):
             figures.add("Drain with concurrency_key, jobs/s", who.label, drained.rate)

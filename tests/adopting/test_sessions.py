@@ -122,7 +122,7 @@ def test_a_session_on_another_database_is_refused(orders, module_sandbox, clone,
 
 
 @pytest.mark.parametrize("driver", [psycopg, psycopg2])
-def test_a_batch_on_a_connection_in_autocommit_is_still_all_or_nothing(
+def test_enqueue_many_on_a_connection_in_autocommit_is_still_all_or_nothing(
     orders, module_sandbox, driver, order
 ):
     once, charge = orders.once, orders.charge

@@ -151,6 +151,6 @@ def test_killed_attempt_ends_as_its_effect_allows(crash, cell):
 
 
 @pytest.mark.parametrize(("task", "point"), BATCHES)
-def test_killed_batch_loses_no_member_and_repeats_no_finished_one(crash, task, point):
+def test_killed_pack_loses_no_member_and_repeats_no_finished_one(crash, task, point):
     for call, effects in zip(crash.calls[task, point], BATCHES[task, point], strict=True):
         call.ends(DONE, effects)

@@ -54,9 +54,9 @@ def rewrite_todo(facts, *, is_honest, state):
     facts.todo_records[key] = facts.todo_records[key]._replace(state=state, run_id=None)
 
 
-def crowd_a_lane(facts):
-    entry = {"name": "entered lane", "lane": "one", "limit": 1}
-    facts.lane_traffic += [{**entry, "key": "first"}, {**entry, "key": "second"}]
+def crowd_a_concurrency_key(facts):
+    entry = {"name": "took seat", "concurrency_key": "one", "limit": 1}
+    facts.seat_traffic += [{**entry, "key": "first"}, {**entry, "key": "second"}]
 
 
 def report_an_outage_as_the_outcome(facts):
@@ -80,7 +80,7 @@ FORGERIES = [
     ("untrue", lambda f: rewrite_todo(f, is_honest=False, state="done")),
     ("untrue", report_an_outage_as_the_outcome),
     ("unanswered", lambda f: f.answers.pop(f.records[quiet_job(f, "bulk_charge")].task_id)),
-    ("over a concurrency limit", crowd_a_lane),
+    ("over a concurrency limit", crowd_a_concurrency_key),
     ("unknown despite reconcile", lambda f: rewrite(f, "wire", **UNKNOWN)),
     ("unknown though not cut off", lambda f: rewrite(f, "mail", **UNKNOWN)),
 ]

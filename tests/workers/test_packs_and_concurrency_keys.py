@@ -12,7 +12,7 @@ def most_at_once(shop, name):
     return max(itertools.accumulate(change for _, change in sorted(moments)))
 
 
-def test_a_batch_shares_one_claim_and_each_member_keeps_its_own_outcome(shop, module_sandbox):
+def test_a_pack_shares_one_claim_and_each_member_keeps_its_own_outcome(shop, module_sandbox):
     scripts = [["ok"]] * 7 + [["refused"], ["bug"], ["not_applied", "ok"]]
     made = shop.once.enqueue_many([shop.bulk.s(n, script) for n, script in enumerate(scripts)])
     outcomes = [shop.app.AsyncResult(one.task_id).get(PATIENCE, propagate=False) for one in made]
@@ -83,6 +83,6 @@ def test_a_limit_of_two_is_used_and_never_passed(shop, parked, send):
     assert most_at_once(shop, send) == 2
 
 
-def test_a_lane_goes_on_with_retries_that_have_no_end(shop):
+def test_a_concurrency_key_goes_on_with_retries_that_have_no_end(shop):
     made = shop.once.enqueue_many([shop.report.s("endless", n) for n in range(3)])
     assert shop.once.operations.wait(made[-1].key, PATIENCE).state == "succeeded"

@@ -44,7 +44,7 @@ shop.once._runtime.new_relay("doomed")[1].run_once()
     assert shop.ledger.counts("charge:") == {f"charge:{order}": 1 for order in range(1000)}
 
 
-def test_a_backlog_of_batches_that_is_merely_slow_is_not_sent_again(sandbox):
+def test_a_backlog_of_packs_that_is_merely_slow_is_not_sent_again(sandbox):
     shop = sandbox.load("apps.shop")
     shop.once.enqueue_many([shop.bulk.s(order) for order in range(100)])
     broker, relay = shop.once._runtime.new_relay("test")
@@ -75,7 +75,7 @@ def test_a_warm_shutdown_gives_back_prefetched_messages_that_redis_kept_no_copy_
     )
 
 
-def test_a_batch_that_redis_kept_no_copy_of_outlives_its_worker(sandbox):
+def test_a_pack_that_redis_kept_no_copy_of_outlives_its_worker(sandbox):
     shop = sandbox.load("apps.shop")
     worker = sandbox.worker("apps.shop", pool="prefork", concurrency=1)
     shop.charge.delay("first").get(60)  # Kombu still copies the first message of a connection

@@ -23,8 +23,8 @@ def job(number):
     effect(number)
 
 
-@once.task(key="held:{number}", concurrency_key="lane:{lane}")
-def held(number, lane):
+@once.task(key="held:{number}", concurrency_key="tenant:{tenant}")
+def held(number, tenant):
     effect(number)
 
 
@@ -57,22 +57,22 @@ def enqueue_many(numbers):
     if SETTINGS.get("pipelines"):
         for number in numbers:
             enqueue(number)
-    elif lanes := SETTINGS.get("lanes"):
-        _in_batches(lambda number: held.s(number, number % lanes), numbers)
+    elif keys := SETTINGS.get("concurrency_keys"):
+        _in_chunks(lambda number: held.s(number, number % keys), numbers)
     else:
-        _in_batches(job.s, numbers)
+        _in_chunks(job.s, numbers)
 
 
 def delay_for_a_day(numbers):
-    _in_batches(lambda number: job.s(number).set(countdown=86_400), numbers)
+    _in_chunks(lambda number: job.s(number).set(countdown=86_400), numbers)
 
 
 def park(numbers):
-    """Operations that wait for a lane whose one slot is taken for the rest of the run."""
+    """Operations under a concurrency key whose one seat is taken for the rest of the run."""
     blocker = once.enqueue(held.s(-numbers[0], f"full {numbers[0]}").set(countdown=86_400))
     with psycopg.connect(DATABASE_URL) as connection:
         connection.execute("UPDATE onceproof.operations SET slot = 1 WHERE key = %s", [blocker.key])
-    _in_batches(lambda number: held.s(number, f"full {numbers[0]}"), numbers)
+    _in_chunks(lambda number: held.s(number, f"full {numbers[0]}"), numbers)
 
 
 def store_finished(numbers):
@@ -100,7 +100,7 @@ def store_finished(numbers):
         )
 
 
-def _in_batches(signature, numbers):
+def _in_chunks(signature, numbers):
     for first in range(0, len(numbers), 10_000):
         once.enqueue_many([signature(number) for number in numbers[first : first + 10_000]])
 

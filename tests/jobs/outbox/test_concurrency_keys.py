@@ -37,7 +37,7 @@ def test_a_delayed_operation_parks_nobody(shop, relay_once):
     assert relay_once() == {"sync:0": "due", "sync:1": "sent"}
 
 
-def test_as_many_are_woken_as_there_are_free_slots_and_none_is_parked_again(shop, relay_once):
+def test_as_many_are_woken_as_there_are_free_seats_and_none_is_parked_again(shop, relay_once):
     shop.once.enqueue_many([shop.export.s("tenant", n) for n in range(5)])
     relay_once()
     for key in ("export:0", "export:1"):
@@ -52,7 +52,7 @@ def test_a_task_with_a_concurrency_key_is_never_packed(shop, sandbox, relay_once
     assert sandbox.redis.llen("shop") == 3
 
 
-def test_an_open_transaction_on_the_head_of_a_lane_does_not_stop_the_relay(
+def test_an_open_transaction_on_the_head_of_a_concurrency_key_does_not_stop_the_relay(
     shop, sandbox, relay_once
 ):
     shop.once.enqueue_many([shop.sync.s("one", n) for n in range(2)])
@@ -65,7 +65,7 @@ def test_an_open_transaction_on_the_head_of_a_lane_does_not_stop_the_relay(
         assert relay_once()["charge:0"] == "sent"
 
 
-class Lane:
+class Seats:
     """Does to operations what workers with a given limit would."""
 
     def __init__(self, shop, sandbox):
@@ -91,25 +91,25 @@ class Lane:
 def test_after_a_limit_is_lowered_a_refused_message_is_not_woken_again(shop, sandbox, relay_once):
     shop.once.enqueue_many([shop.export.s("t", n) for n in range(4)])
     relay_once()
-    lane = Lane(shop, sandbox)
-    lane.claim("export:0", 1)
-    lane.park("export:1", 2)
-    assert lane.woken() == ["export:1"]
-    lane.park("export:1", 1)
-    assert lane.woken() == []
+    seats = Seats(shop, sandbox)
+    seats.claim("export:0", 1)
+    seats.park("export:1", 2)
+    assert seats.woken() == ["export:1"]
+    seats.park("export:1", 1)
+    assert seats.woken() == []
 
 
 def test_after_a_limit_is_raised_the_parked_backlog_uses_it(shop, sandbox, relay_once):
     shop.once.enqueue_many([shop.export.s("t", n) for n in range(6)])
     relay_once()
-    lane = Lane(shop, sandbox)
-    lane.claim("export:0", 4)
-    assert lane.woken(at_least=4) == ["export:2", "export:3"]
+    seats = Seats(shop, sandbox)
+    seats.claim("export:0", 4)
+    assert seats.woken(at_least=4) == ["export:2", "export:3"]
 
 
 def test_one_with_a_low_limit_is_not_woken_behind_one_with_a_high_limit(shop, sandbox, relay_once):
     shop.once.enqueue_many([shop.export.s("t", 0), shop.report.s("t", 1)])
     assert relay_once() == {"export:0": "sent", "report:1": "parked"}
-    lane = Lane(shop, sandbox)
-    lane.park("export:0", 2)
-    assert lane.woken() == ["export:0"]
+    seats = Seats(shop, sandbox)
+    seats.park("export:0", 2)
+    assert seats.woken() == ["export:0"]

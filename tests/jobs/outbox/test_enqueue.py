@@ -55,7 +55,7 @@ def test_a_conflict_leaves_the_first_operation_and_the_transaction_untouched(
     assert shop.once.events.list(key="charge:clash")[-1].type == "operation.conflict"
 
 
-def test_a_batch_is_all_or_nothing(shop, session):
+def test_enqueue_many_is_all_or_nothing(shop, session):
     shop.once.enqueue(shop.charge.s("b2", 5))
     batch = [shop.charge.s("b1"), shop.charge.s("b2", 9), shop.charge.s("b3")]
     with pytest.raises(KeyConflict):

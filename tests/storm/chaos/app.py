@@ -57,7 +57,7 @@ def do_step(effect, seconds, mishap, step):
     return call_provider(effect, step.key, seconds, mishap)
 
 
-def do_job(kind, key, seconds, mishap, lane):
+def do_job(kind, key, seconds, mishap, concurrency_key):
     if kind.steps:
         for effect in kind.steps:
             # The mishap befalls the step that is hardest to recover.
@@ -66,13 +66,15 @@ def do_job(kind, key, seconds, mishap, lane):
             step = partial(do_step, effect, seconds / len(kind.steps), its_mishap)
             current_operation().step(effect, step, effect=effect, **options)
         return {"receipt": key}
-    if lane is None:
+    if concurrency_key is None:
         return call_provider(kind.effect, key, seconds, mishap)
-    outside.diary.record("entered lane", key=key, lane=lane, limit=kind.concurrency_limit)
+    outside.diary.record(
+        "took seat", key=key, concurrency_key=concurrency_key, limit=kind.concurrency_limit
+    )
     try:
         return call_provider(kind.effect, key, seconds, mishap)
     finally:
-        outside.diary.record("left lane", key=key, lane=lane)
+        outside.diary.record("left seat", key=key, concurrency_key=concurrency_key)
 
 
 def define_task(name, kind):
@@ -82,12 +84,15 @@ def define_task(name, kind):
     if kind.effect != "at_most_once":
         options["autoretry_for"] = (TimeoutError,)
     if kind.concurrency_limit:
-        options |= {"concurrency_key": "{lane}", "concurrency_limit": kind.concurrency_limit}
+        options |= {
+            "concurrency_key": "{concurrency_key}",
+            "concurrency_limit": kind.concurrency_limit,
+        }
 
     # With no limit on retries, a job that ends `failed` for no fault of its own has been lost.
     @once.task(name=name, key="{key}", max_retries=None, default_retry_delay=0.2, **options)
-    def job(key, seconds, mishap, lane):
-        return do_job(kind, key, seconds, mishap, lane)
+    def job(key, seconds, mishap, concurrency_key):
+        return do_job(kind, key, seconds, mishap, concurrency_key)
 
 
 def do_work(worker, assignment):

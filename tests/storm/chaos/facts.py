@@ -37,7 +37,7 @@ class Facts:
     effects: Counter
     cut_off: Counter  # for each key, attempts that died, fell silent, or were hung up on
     answers: dict  # for each task id, every (state, value or error) that was stored
-    lane_traffic: list  # entries and exits, in order
+    seat_traffic: list  # entries and exits, in order
 
 
 def gather(sandbox, sender, outside, diary):
@@ -66,7 +66,7 @@ def gather(sandbox, sender, outside, diary):
         effects=Counter(name for name, *_ in [*calls, *writes]),
         cut_off=cut_off(diary),
         answers=dict(answers),
-        lane_traffic=[entry for entry in diary if entry["name"].endswith(" lane")],
+        seat_traffic=[entry for entry in diary if entry["name"].endswith(" seat")],
     )
 
 

@@ -125,13 +125,13 @@ def _of_todo(facts, todo, steps):
 
 
 def _crowding(facts):
-    """An attempt that was cut off may have lost its place, and so is not counted."""
+    """An attempt that was cut off may have lost its seat, and so is not counted."""
     inside = defaultdict(list)
-    for entry in facts.lane_traffic:
-        keys = inside[entry["lane"]]
+    for entry in facts.seat_traffic:
+        keys = inside[entry["concurrency_key"]]
         if facts.cut_off[entry["key"]]:
             continue
-        if entry["name"] == "left lane":
+        if entry["name"] == "left seat":
             keys.remove(entry["key"])
         else:
             keys.append(entry["key"])

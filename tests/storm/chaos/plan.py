@@ -12,7 +12,7 @@ _BEATS_PER_FAULT = 6
 _JOBS_PER_TODO = 100
 _MISHAPS = {None: 96, "closed": 1, "declined": 1, "request_lost": 1, "reply_lost": 1}
 _SECONDS_OF_WORK = {0.0: 500, 0.02: 400, 0.2: 50, LEASE_TTL * 1.5: 2}
-_LANES = 8
+_CONCURRENCY_KEYS = 8
 _MOMENTS = ("before the effect", "after the effect", None)
 
 
@@ -21,7 +21,7 @@ class Job(NamedTuple):
     key: str
     seconds: float
     mishap: str | None
-    lane: str | None
+    concurrency_key: str | None
     through_outbox: bool
 
 
@@ -86,7 +86,11 @@ def _jobs(dice):
                 key=f"{task}:{next(numbers)}",
                 seconds=_weighted(dice, _SECONDS_OF_WORK),
                 mishap=_weighted(dice, _MISHAPS),
-                lane=f"{task}-{dice.randrange(_LANES)}" if kind.concurrency_limit else None,
+                concurrency_key=(
+                    f"{task}-{dice.randrange(_CONCURRENCY_KEYS)}"
+                    if kind.concurrency_limit
+                    else None
+                ),
                 through_outbox=bool(kind.batch) or dice.random() < 0.75,
             )
 

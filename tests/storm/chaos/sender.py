@@ -56,7 +56,7 @@ class Sender:
         self._once.todos.add("Deliver", pipeline=todo.pipeline, key=todo.key, params=params)
 
     def _signature(self, job):
-        return self._app.tasks[job.task].s(job.key, job.seconds, job.mishap, job.lane)
+        return self._app.tasks[job.task].s(job.key, job.seconds, job.mishap, job.concurrency_key)
 
     def _delay(self, job):
         try:

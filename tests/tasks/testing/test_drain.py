@@ -163,7 +163,7 @@ def test_links_chains_and_chords_go_on(once, cook, serve, done):
     assert sorted(served, key=str) == [["fish", "chips"], "egg", "rice"]
 
 
-def test_batches_lanes_and_subscribers_are_served(once, done):
+def test_packs_concurrency_keys_and_subscribers_are_served(once, done):
     @once.task(key="chop:{n}", effect="idempotent", batch=10)
     def chop(n):
         return n

@@ -76,7 +76,7 @@ class Readings:
             todos[state] += number
         operations = {state: count.number for state, count in status.operations.items()}
         messages = {state: count.number for state, count in status.outbox.items()}
-        ages = {
+        ages: dict[str, float] = {
             MessageState.DUE: status.oldest_due or 0.0,
             MessageState.SENT: status.oldest_sent or 0.0,
         }

@@ -18,7 +18,7 @@ from ..patches.isolation import active_apps
 from ..runtime import Runtime
 from ..services import Services, services_of
 from .broker import captured_messages, separate_results
-from .schemas import django_blocks, temporary_schema
+from .schemas import is_inside_atomic, temporary_schema
 from .servers import database_url, server_settings
 from .worker import InlineWorker
 
@@ -85,7 +85,7 @@ def current_worker() -> InlineWorker:
             "This needs an isolated Onceproof. Give the test the onceproof_isolation fixture, "
             "or run it inside `with onceproof.testing.isolated():`."
         )
-    if not all(getattr(block, "_from_testcase", False) for block in django_blocks()):
+    if is_inside_atomic():
         raise SetupError("No worker could see into this atomic() block. Drain after it has ended.")
     return _workers[0]
 

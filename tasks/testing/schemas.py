@@ -39,6 +39,15 @@ def django_blocks() -> list[Any]:
     return [block for connection in connections for block in connection.atomic_blocks]
 
 
+def is_inside_atomic() -> bool:
+    """Whether the test itself has opened one, apart from its test case's."""
+    if not (blocks := django_blocks()):
+        return False
+    from ...models.postgres.django.database import is_from_test_case
+
+    return not all(map(is_from_test_case, blocks))
+
+
 @atexit.register
 def _drop_what_is_free() -> None:
     for server, schema in _still_in_use.copy():

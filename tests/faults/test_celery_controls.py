@@ -18,6 +18,8 @@ def scene(module_scene):
     ]
     for worker in module_scene.workers:
         worker.wait_ready()
+    # Under gevent, a worker that is ready may not yet listen for broadcasts.
+    eventually(lambda: len(module_scene.app.control.ping(timeout=1, limit=3)) == 3)
     return module_scene
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from celery import Celery, current_task
 from sqlalchemy import text
-from upgrade.calls import Channel, receipt
 
 import onceproof
 from onceproof import Applied, Check, NotApplied, Onceproof, Work, current_operation
 from support.ledger import Ledger
+from upgrade.calls import Channel, receipt
 
 app = Celery("upgrade")
 once = Onceproof(app)

@@ -1,4 +1,5 @@
 import pytest
+
 from upgrade.releases import LEASE_TTL, RELEASES, lacking, unpack
 
 

@@ -1,9 +1,8 @@
 """An installation in the middle of its upgrade: a worker and a sender of each release."""
 
+from support.waiting import PATIENCE
 from upgrade.calls import call
 from upgrade.releases import APP, CURRENT
-
-from support.waiting import PATIENCE
 
 SIDES = ("release", "current")
 OTHER = {"release": "current", "current": "release"}

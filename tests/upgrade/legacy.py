@@ -5,11 +5,10 @@ import json
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from upgrade.calls import SPELLINGS, call, enqueue_by_sql, spelled
-from upgrade.releases import LEASE_TTL
-
 from support import repositories
 from support.waiting import eventually
+from upgrade.calls import SPELLINGS, call, enqueue_by_sql, spelled
+from upgrade.releases import LEASE_TTL
 
 # Only the current workers consume this queue, so what is sent there waits for the upgrade.
 LATER = "later"

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from multiprocessing.connection import Client
 from pathlib import Path
 
-from upgrade.remote import Remote
-
 import onceproof
 from support.programs import program
 from support.sandbox import TESTS
+from upgrade.remote import Remote
 
 # Every test of this folder runs for each of these.
 RELEASES = {

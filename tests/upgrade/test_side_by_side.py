@@ -4,12 +4,12 @@ import time
 from contextlib import ExitStack
 
 import pytest
-from upgrade.calls import SPELLINGS, call, enqueue_by_sql, receipt, spelled
-from upgrade.fleet import OTHER, SIDES, Fleet
-from upgrade.releases import LEASE_TTL
 
 from onceproof import KeyConflict
 from support.waiting import PATIENCE, eventually
+from upgrade.calls import SPELLINGS, call, enqueue_by_sql, receipt, spelled
+from upgrade.fleet import OTHER, SIDES, Fleet
+from upgrade.releases import LEASE_TTL
 
 
 @pytest.fixture(scope="module")

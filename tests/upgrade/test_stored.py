@@ -4,15 +4,15 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from upgrade.calls import call, enqueue_by_sql, receipt
-from upgrade.legacy import BACKLOG, CASES, ERRORS, LATER, TODOS, UNDECIDED, Legacy, read_everything
-from upgrade.releases import APP, CURRENT
-from upgrade.remote import plain
 
 import onceproof
 from onceproof import KeyConflict, NotApplied, OperationFailed, OutcomeUnknown
 from support.repositories import git
 from support.waiting import PATIENCE, eventually
+from upgrade.calls import call, enqueue_by_sql, receipt
+from upgrade.legacy import BACKLOG, CASES, ERRORS, LATER, TODOS, UNDECIDED, Legacy, read_everything
+from upgrade.releases import APP, CURRENT
+from upgrade.remote import plain
 
 STILL_WAITING = ("pending", "awaiting_review")
 

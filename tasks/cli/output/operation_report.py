@@ -142,10 +142,9 @@ def _message(history: History) -> str | None:
     for each in history.messages:
         if each.task_id == history.operation.task_id:
             since = screen.moment(each.since)
-            places = {
-                MessageState.DUE: f"cannot be published: {each.error}"
-                if each.error
-                else "in the outbox",
+            due = f"cannot be published: {each.error}" if each.error else "in the outbox"
+            places: dict[str, str] = {
+                MessageState.DUE: due,
                 MessageState.SENT: f"in the broker's queue {each.queue} since {since}",
                 MessageState.PARKED: "waits its turn under its concurrency key",
             }

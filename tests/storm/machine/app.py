@@ -85,7 +85,7 @@ def with_steps(name, *effects, asks=False, swallows=(), **options):
     _register(name, body, {"effect": "steps", **options})
 
 
-def lane(name, limit):
+def seats(name, limit):
     return {"concurrency_key": lambda number: name, "concurrency_limit": limit}
 
 
@@ -98,10 +98,10 @@ plain("credit", "transactional")
 plain("bulk_charge", "idempotent", batch=3)
 plain("bulk_credit", "transactional", batch=3)
 plain("refund", "at_most_once", review=True)
-plain("mail_in_turn", "at_most_once", **ASKS, **lane("one", 1))
-plain("credit_in_turn", "transactional", **lane("one", 1))
-plain("charge_in_pairs", "idempotent", **lane("two", 2))
+plain("mail_in_turn", "at_most_once", **ASKS, **seats("one", 1))
+plain("credit_in_turn", "transactional", **seats("one", 1))
+plain("charge_in_pairs", "idempotent", **seats("two", 2))
 with_steps("ship", "idempotent", "at_most_once")
 with_steps("order", "at_most_once", "transactional", "idempotent", asks=True)
-with_steps("ship_in_turn", "at_most_once", "repeatable", asks=True, **lane("one", 1))
+with_steps("ship_in_turn", "at_most_once", "repeatable", asks=True, **seats("one", 1))
 with_steps("careless", "at_most_once", "idempotent", swallows=[GivenUp])

@@ -36,7 +36,7 @@ class Promises:
     def check_always(self):
         self.look()
         assert not self._world.database.errors, "Postgres refused a statement"
-        assert not self._world.crowded, "more bodies ran in a lane than its limit"
+        assert not self._world.crowded, "more bodies ran under a concurrency key than its limit"
         twice = [key for key, times in self.applied.items() if times > 1]
         assert not twice, f"{twice} applied twice"
         for key, ending in self._final.items():

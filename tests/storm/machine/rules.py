@@ -52,7 +52,7 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(data=st.data(), first_calls=st.lists(calls, min_size=1, max_size=3))
     def begin(self, data, first_calls):
-        # Few kinds at a time, so that lanes and batches fill.
+        # Few kinds at a time, so that seats and packs fill.
         self.tasks = data.draw(st.lists(st.sampled_from(self.tasks), min_size=1, max_size=2))
         for call in first_calls:
             self.send(call)

@@ -93,6 +93,13 @@ _POSTPONE_ANSWER = Statement(
     f"{_POSTPONE_SQL} AND state IS DISTINCT FROM {KEPT} RETURNING {WAKE_RELAYS}::text"
 )
 
+_TURN_AWAY = Statement(f"""
+    UPDATE {{schema}}.outbox SET state = {DUE}, failures = failures + 1, error = %(error)s::text,
+        since = {after("least(2 ^ least(failures, 10), %(longest)s::float8)")}
+    WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state IS DISTINCT FROM {KEPT}
+    RETURNING {WAKE_RELAYS}::text
+""")
+
 # Asking reconcile again changes no revision, and needs this message to go out.
 _KEEP = Statement(f"""
     UPDATE {{schema}}.outbox SET state = {KEPT}, since = {NOW}
@@ -204,6 +211,11 @@ def postpone_answer(executor: Executor, seen: Record, delay: float) -> bool:
     """False if the first caller has had its answer."""
     as_seen = {"key": seen.key, "task_id": seen.task_id, "revision": seen.revision}
     return bool(executor.run(_POSTPONE_ANSWER, delay=delay, **as_seen))
+
+
+def turn_away(executor: Executor, key: str, task_id: str, reason: str, longest: float) -> None:
+    """This worker cannot take the message. It goes out again, less and less often."""
+    executor.run(_TURN_AWAY, key=key, task_id=task_id, error=reason, longest=longest)
 
 
 def keep(executor: Executor, seen: Record) -> None:

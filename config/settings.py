@@ -42,6 +42,7 @@ class Settings(BaseModel):
     database_url: PostgresUrl | None = Field(default=None, repr=False)
     listen_url: PostgresUrl | None = Field(default=None, repr=False)
     schema_name: Annotated[str, BeforeValidator(_schema_name)] = Field("onceproof", alias="schema")
+    namespace: Annotated[str, Field(min_length=1, max_length=255)] | None = None
     pool_size: Count = 10
     lease_url: RedisUrl | None = Field(default=None, repr=False)
     lease_ttl: Annotated[Seconds, Field(le=86_400)] = 15.0

@@ -3,6 +3,8 @@
 Each error is rebuilt from its `args` by Celery's result backend, so `args` holds all its state.
 """
 
+from datetime import timedelta
+
 from ..config.errors import OnceproofError, SetupError, Unavailable
 
 __all__ = [
@@ -74,7 +76,16 @@ class NotApplied(OnceproofError):
 
     __module__ = "onceproof"
 
-    def __init__(self, reason: object = "", retry: bool = True, countdown: float | None = None):
+    def __init__(
+        self,
+        reason: object = "",
+        retry: bool = True,
+        countdown: float | timedelta | str | None = None,
+    ):
+        if isinstance(countdown, timedelta):
+            countdown = countdown.total_seconds()
+        elif not isinstance(countdown, int | float | None):
+            countdown = str(countdown)  # such as a header, or a Decimal
         super().__init__(str(reason), retry, countdown)
         self.reason = str(reason)
         self.retry = retry

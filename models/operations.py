@@ -1,5 +1,6 @@
 """The operations table: what it holds, and how it is read."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from sqlalchemy import (
 )
 
 from .postgres.metadata import metadata
-from .postgres.statement import NOW, Executor, Row, Statement
+from .postgres.statement import NOW, Executor, Row, Statement, opaque
 from .states import LIVE_STATES, State
 
 _Name = Text(collation="C")
@@ -31,6 +32,8 @@ operations = Table(
     Column("task_id", Text, nullable=False),
     Column("parent", _Name),
     Column("fingerprint", Text),
+    Column("digests", Text),
+    Column("plain_key", _Name),
     Column("state", _Name, nullable=False),
     Column("revision", Integer, nullable=False),
     Column("attempt", Integer, nullable=False),
@@ -47,7 +50,7 @@ operations = Table(
     Column("lane_limit", Integer),  # its task's concurrency_limit when it was last parked
     Column("slot", Integer),  # its seat under that key, while it runs
     Column("due_at", _Time),
-    Column("alive_until", _Time),
+    Column("alive_until", _Time),  # as of its claim; `heartbeats` may know of a later time
     Column("window_from", _Time),
     Column("unknown_since", _Time),
     Column("arguments_type", Text),
@@ -58,6 +61,12 @@ operations = Table(
     Column("created_at", _Time, nullable=False),
     Column("updated_at", _Time, nullable=False),
     Index("operations_in_order", "id"),
+    Index(
+        "operations_one_per_plain_key",
+        "plain_key",
+        unique=True,
+        postgresql_where=text("plain_key IS NOT NULL"),
+    ),
     Index("operations_by_task", "task", "id"),
     Index("operations_by_state", "state", "id", postgresql_where=text("state <> 'succeeded'")),
     Index("operations_by_parent", "parent", postgresql_where=text("parent IS NOT NULL")),
@@ -82,7 +91,9 @@ class Record(NamedTuple):
     task: str
     task_id: str  # the first caller's Celery id; only that message may claim the operation
     parent: str | None  # set on a step
-    fingerprint: str | None  # None until a process with the task's code has seen the call
+    # Only 0.1.0 writes this. Where it is missing, a worker of 0.1.0 reads the row before its claim,
+    # and so finds the generation.
+    fingerprint: str | None
     state: State
     revision: int
     attempt: int
@@ -99,6 +110,7 @@ class Record(NamedTuple):
     due_at: datetime | None  # set exactly while it is pending, or while reconcile is being asked
     window_from: datetime | None
     unknown_since: datetime | None
+    digests: str | None  # None until a process with the task's code has seen the call
     arguments_type: str | None
     arguments: str | None  # None once erased
     result_type: str | None
@@ -118,6 +130,11 @@ class Record(NamedTuple):
         return self.state not in LIVE_STATES and self.due_at is None
 
     @property
+    def is_bound(self) -> bool:
+        """Whether some version of its task has taken the call."""
+        return self.digests is not None or self.fingerprint is not None
+
+    @property
     def is_due(self) -> bool:
         return self.due_at is not None and self.due_at <= self.now
 
@@ -126,6 +143,11 @@ _STORED = ["lane" if name == "concurrency_key" else name for name in Record._fie
 COLUMNS = ", ".join(_STORED)
 RECORD = f"{COLUMNS}, {NOW}"
 CONCLUDED = "(o.state NOT IN ('pending', 'awaiting_review', 'running') AND o.due_at IS NULL)"
+
+
+# A token may be a claim's own, or its request's, which is the part before the dot.
+IS_CLAIMED_BY = """state = 'running' AND parent IS NULL
+    AND (claim = ANY(%(tokens)s::text[]) OR split_part(claim, '.', 1) = ANY(%(tokens)s::text[]))"""
 
 
 def has_state(state: State) -> str:
@@ -141,6 +163,17 @@ _BY_KEY = Statement(f"SELECT {RECORD} FROM {{schema}}.operations WHERE key = %(k
 _LOCKED = Statement(
     f"SELECT {RECORD} FROM {{schema}}.operations WHERE key = %(key)s::text FOR UPDATE"
 )
+_SPELLINGS = f"""(
+    SELECT * FROM {{schema}}.operations WHERE key = ANY({opaque("keys", "text[]")})
+    UNION ALL SELECT * FROM {{schema}}.operations WHERE plain_key = %(plain_key)s::text
+) found"""
+_BY_ANY_SPELLING = Statement(
+    f"SELECT {RECORD} FROM {_SPELLINGS} ORDER BY key = %(key)s::text DESC, id LIMIT 1"
+)
+_OTHER_SPELLING = Statement(f"""
+    SELECT key FROM {_SPELLINGS}
+    WHERE key <> %(key)s::text AND coalesce(digests, fingerprint) IS NOT NULL LIMIT 1
+""")
 _BY_KEYS = Statement(
     f"SELECT {RECORD} FROM {{schema}}.operations WHERE key = ANY(%(keys)s::text[])"
 )
@@ -152,15 +185,7 @@ _HAS_FINISHED_STEP = Statement(f"""
     SELECT 1 FROM {{schema}}.operations o
     WHERE parent = %(parent)s::text AND {has_state(State.SUCCEEDED)} LIMIT 1
 """)
-_SILENT = Statement(f"""
-    SELECT key, claim, {NOW} FROM {{schema}}.operations
-    WHERE state = 'running' AND parent IS NULL AND alive_until < {NOW}
-    ORDER BY id LIMIT %(limit)s::int FOR SHARE SKIP LOCKED
-""")
-_CLAIMED_WITH = Statement(f"""
-    SELECT {RECORD} FROM {{schema}}.operations
-    WHERE state = 'running' AND parent IS NULL AND claim = %(token)s::text
-""")
+_CLAIMED_WITH = Statement(f"SELECT {RECORD} FROM {{schema}}.operations WHERE {IS_CLAIMED_BY}")
 _CANCEL_REQUESTED = Statement(
     "SELECT cancel_requested FROM {schema}.operations WHERE key = %(key)s::text"
 )
@@ -169,6 +194,22 @@ _CANCEL_REQUESTED = Statement(
 def read(executor: Executor, key: str, *, lock: bool = False) -> Record | None:
     rows = executor.run(_LOCKED if lock else _BY_KEY, key=key)
     return Record.of(rows[0]) if rows else None
+
+
+def find(
+    executor: Executor, key: str, plain_key: str | None, others: Sequence[str] = ()
+) -> Record | None:
+    """Under its key, or else under another spelling of it."""
+    rows = executor.run(_BY_ANY_SPELLING, key=key, keys=[key, *others], plain_key=plain_key)
+    return Record.of(rows[0]) if rows else None
+
+
+def first_of_others(
+    executor: Executor, key: str, plain_key: str, others: Sequence[str]
+) -> str | None:
+    """The key of another operation that stands for the same values and has been bound."""
+    rows = executor.run(_OTHER_SPELLING, key=key, keys=list(others), plain_key=plain_key)
+    return str(rows[0][0]) if rows else None
 
 
 def read_many(executor: Executor, keys: list[str]) -> list[Record]:
@@ -187,10 +228,5 @@ def has_finished_step(executor: Executor, parent: str) -> bool:
     return bool(executor.run(_HAS_FINISHED_STEP, parent=parent))
 
 
-def silent_attempts(executor: Executor, limit: int) -> list[tuple[str, str, datetime]]:
-    """Key, token and the time now, for attempts whose heartbeat is overdue."""
-    return [(key, token, now) for key, token, now in executor.run(_SILENT, limit=limit)]
-
-
 def claimed_with(executor: Executor, token: str) -> list[Record]:
-    return [Record.of(row) for row in executor.run(_CLAIMED_WITH, token=token)]
+    return [Record.of(row) for row in executor.run(_CLAIMED_WITH, tokens=[token])]

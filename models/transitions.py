@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from psycopg.errors import UniqueViolation
 
+from .heartbeats import IS_SILENT
 from .moves import Move
 from .operations import COLUMNS, RECORD, Record, has_state
 from .outbox import Message
@@ -17,8 +19,10 @@ from .states import State
 
 class NewOperation(NamedTuple):
     key: str
-    fingerprint: str | None
+    digests: str | None
     concurrency_key: str | None
+    plain_key: str | None
+    other_spellings: tuple[str, ...]
     message: Message
     delay: float = 0.0
     not_before: str | None = None  # an ISO 8601 time
@@ -42,6 +46,9 @@ def _log(source: str, data: str | None = None) -> str:
 
 _CONTENT = "%(queue)s::text, %(envelope)s::text, %(body_type)s::text, %(body)s::text"
 _CONTENT_COLUMNS = "queue, envelope, body_type, body"
+_IDENTITY = "key, plain_key, task, task_id, digests, generation"
+_GIVEN_IDENTITY = """%(key)s::text, %(plain_key)s::text, %(task)s::text, %(task_id)s::text,
+    %(digests)s::text, %(generation)s::int"""
 _BY_WORKER = "jsonb_build_object('worker', %(worker)s::text)"
 _ALIVE_UNTIL = after("%(ttl)s::float8")
 _CLAIM = f"""
@@ -59,14 +66,14 @@ _SUCCEED = f"""
 _RECORD = Statement(f"""
     WITH created AS (
         INSERT INTO {{schema}}.operations
-            (key, task, task_id, fingerprint, lane, state, due_at, arguments_type, arguments)
+            ({_IDENTITY}, lane, state, due_at, arguments_type, arguments)
         VALUES (
-            %(key)s::text, %(task)s::text, %(task_id)s::text, %(fingerprint)s::text,
+            {_GIVEN_IDENTITY},
             %(concurrency_key)s::text, 'pending',
             greatest({after("%(delay)s::float8")}, %(not_before)s::text::timestamptz),
             %(body_type)s::text, %(body)s::text
         )
-        ON CONFLICT (key) DO NOTHING
+        ON CONFLICT DO NOTHING
         RETURNING key, task, task_id, state, attempt, due_at, created_at
     ), {_log("created")}, recorded AS (
         {insert_from("created", since="due_at", in_hand="%(in_hand)s::bool", content=_CONTENT)}
@@ -77,19 +84,19 @@ _RECORD = Statement(f"""
 _RECORD_MANY = Statement(f"""
     WITH given AS MATERIALIZED (
         SELECT nextval('{{schema}}.operations_id_seq') AS id,
-            c ->> 0 AS key, c ->> 1 AS fingerprint, c ->> 2 AS lane, c ->> 3 AS task_id,
+            c ->> 0 AS key, c ->> 1 AS digests, c ->> 2 AS lane, c ->> 3 AS task_id,
             c ->> 4 AS body, s ->> 0 AS task, s ->> 1 AS queue, s ->> 2 AS envelope,
-            s ->> 3 AS body_type,
+            s ->> 3 AS body_type, c ->> 6 AS plain_key, %(generation)s::int AS generation,
             greatest({after("(s ->> 4)::float8")}, (s ->> 5)::timestamptz) AS due_at
         FROM jsonb_array_elements(%(calls)s::text::jsonb) c,
             LATERAL (SELECT (SELECT %(shared)s::text::jsonb) -> (c ->> 5)::int AS s OFFSET 0) shared
     ), created AS (
         INSERT INTO {{schema}}.operations
-            (id, key, task, task_id, fingerprint, lane, state, due_at, arguments_type, arguments)
-        SELECT id, key, task, task_id, fingerprint, lane, 'pending', due_at, body_type, body
+            (id, {_IDENTITY}, lane, state, due_at, arguments_type, arguments)
+        SELECT id, {_IDENTITY}, lane, 'pending', due_at, body_type, body
         -- In one order everywhere, so that two batches with common keys cannot deadlock.
-        FROM given ORDER BY key COLLATE "C"
-        ON CONFLICT (key) DO NOTHING
+        FROM given ORDER BY coalesce(plain_key, key) COLLATE "C"
+        ON CONFLICT DO NOTHING
         RETURNING id
     ), in_use AS MATERIALIZED (
         SELECT id FROM given EXCEPT SELECT id FROM created
@@ -103,17 +110,20 @@ _RECORD_MANY = Statement(f"""
         {WAKE_RELAYS}::text
 """)
 
+# The SQL function knows no `namespace` setting, so its generation is only a stand-in.
 _BIND = Statement("""
     UPDATE {schema}.operations
-    SET fingerprint = %(fingerprint)s::text, lane = %(concurrency_key)s::text
-    WHERE key = %(key)s::text AND fingerprint IS NULL
+    SET digests = %(digests)s::text, plain_key = %(plain_key)s::text,
+        lane = %(concurrency_key)s::text, generation = coalesce(%(generation)s::int, generation)
+    WHERE key = %(key)s::text AND digests IS NULL AND fingerprint IS NULL
 """)
 
 
 def _fields(new: NewOperation) -> dict[str, Any]:
     return {
         "key": new.key,
-        "fingerprint": new.fingerprint,
+        "plain_key": new.plain_key,
+        "digests": new.digests,
         "concurrency_key": new.concurrency_key,
         "delay": new.delay,
         "not_before": new.not_before,
@@ -121,29 +131,52 @@ def _fields(new: NewOperation) -> dict[str, Any]:
     }
 
 
-def record(executor: Executor, new: NewOperation, *, in_hand: bool = False) -> Any:
+def record(executor: Executor, new: NewOperation, generation: int, *, in_hand: bool = False) -> Any:
     """The time, or None if the key is in use. A message that is `in_hand` is not sent again."""
-    rows = executor.run(_RECORD, in_hand=in_hand, **_fields(new))
+    rows = executor.run(_RECORD, generation=generation, in_hand=in_hand, **_fields(new))
     return rows[0][0] if rows else None
 
 
-def record_many(executor: Executor, batch: Sequence[NewOperation]) -> tuple[Any, list[str]]:
+def record_many(
+    executor: Executor, batch: Sequence[NewOperation], generation: int
+) -> tuple[Any, list[str]]:
     """The time, and the keys that were already in use."""
     # What many calls have in common is sent once.
     shared: dict[tuple[Any, ...], int] = {}
     calls = []
-    for key, fingerprint, concurrency_key, message, delay, not_before in batch:
+    for key, digests, concurrency_key, plain_key, _, message, delay, not_before in batch:
         task, task_id, queue, envelope, body = message
         common = task, queue, envelope, body.content_type, delay, not_before
         place = shared.setdefault(common, len(shared))
-        calls.append((key, fingerprint, concurrency_key, task_id, body.text, place))
-    [row] = executor.run(_RECORD_MANY, calls=json.dumps(calls), shared=json.dumps(list(shared)))
+        calls.append((key, digests, concurrency_key, task_id, body.text, place, plain_key))
+    [row] = executor.run(
+        _RECORD_MANY,
+        generation=generation,
+        calls=json.dumps(calls),
+        shared=json.dumps(list(shared)),
+    )
     return row[0], row[1]
 
 
-def bind(executor: Executor, key: str, fingerprint: str, concurrency_key: str | None) -> None:
-    """Adds what a sender without the task's code could not work out."""
-    executor.run(_BIND, key=key, fingerprint=fingerprint, concurrency_key=concurrency_key)
+def bind(
+    executor: Executor,
+    key: str,
+    *,
+    digests: str | None,
+    plain_key: str | None,
+    concurrency_key: str | None,
+    generation: int | None,
+) -> None:
+    """Adds what a sender without the task's code could not work out, if its plain key is free."""
+    with suppress(UniqueViolation):
+        executor.run(
+            _BIND,
+            key=key,
+            digests=digests,
+            plain_key=plain_key,
+            concurrency_key=concurrency_key,
+            generation=generation,
+        )
 
 
 # Claims
@@ -151,30 +184,30 @@ def bind(executor: Executor, key: str, fingerprint: str, concurrency_key: str | 
 _RECORD_AND_CLAIM = Statement(f"""
     WITH claimed AS (
         INSERT INTO {{schema}}.operations (
-            key, task, task_id, fingerprint, state, attempt, claim, policy, alive_until,
+            {_IDENTITY}, state, attempt, claim, policy, alive_until,
             window_from, arguments_type, arguments
         )
         VALUES (
-            %(key)s::text, %(task)s::text, %(task_id)s::text, %(fingerprint)s::text, 'running', 1,
+            {_GIVEN_IDENTITY}, 'running', 1,
             %(token)s::text, %(policy)s::text, {_ALIVE_UNTIL}, {NOW},
             %(body_type)s::text, %(body)s::text
         )
-        ON CONFLICT (key) DO NOTHING
+        ON CONFLICT DO NOTHING
         RETURNING key, task, task_id, state, attempt
     ), {_log("claimed", _BY_WORKER)}
     {insert_from("claimed", since=NOW, in_hand="true", content=_CONTENT)} RETURNING 1
 """)
 
 # Revision 1 means pending, never attempted and untouched since it was recorded.
-_UNTOUCHED = f"revision = 1 AND fingerprint IS NOT NULL AND due_at <= {NOW}"
+_UNTOUCHED = f"revision = 1 AND coalesce(digests, fingerprint) IS NOT NULL AND due_at <= {NOW}"
 
 _CLAIM_FIRST = Statement(f"""
     WITH claimed AS (
         UPDATE {{schema}}.operations o SET {_CLAIM}
         WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND {_UNTOUCHED}
-        RETURNING key, task, state, attempt
+        RETURNING key, task, state, attempt, generation
     ), {_log("claimed", _BY_WORKER)}
-    SELECT 1 FROM claimed
+    SELECT generation FROM claimed
 """)
 
 _CLAIM_FIRST_OF_MANY = Statement(f"""
@@ -186,9 +219,9 @@ _CLAIM_FIRST_OF_MANY = Statement(f"""
     ), claimed AS (
         UPDATE {{schema}}.operations o SET {_CLAIM}
         WHERE ctid = ANY(ARRAY(SELECT place FROM free))
-        RETURNING key, task, state, attempt
+        RETURNING key, task, state, attempt, generation
     ), {_log("claimed", _BY_WORKER)}
-    SELECT key FROM claimed
+    SELECT key, generation FROM claimed
 """)
 
 _TAKEN_SEATS = "SELECT slot FROM {schema}.operations r WHERE r.lane = o.lane AND slot IS NOT NULL"
@@ -219,13 +252,15 @@ _CLAIM_AS_SEEN = Statement(f"""
 
 _CLAIM_STEP = Statement(f"""
     WITH parent AS (
-        SELECT key, task, task_id FROM {{schema}}.operations o
+        SELECT key, task, task_id, generation FROM {{schema}}.operations o
         WHERE key = %(parent)s::text AND claim = %(token)s::text AND {has_state(State.RUNNING)}
         FOR SHARE
     ), claimed AS (
-        INSERT INTO {{schema}}.operations AS o
-            (key, parent, task, task_id, fingerprint, state, attempt, claim, policy, window_from)
-        SELECT %(key)s::text, key, task, task_id, 'step', 'running', 1,
+        INSERT INTO {{schema}}.operations AS o (
+            key, parent, task, task_id, generation, fingerprint, state, attempt, claim, policy,
+            window_from
+        )
+        SELECT %(key)s::text, key, task, task_id, generation, 'step', 'running', 1,
             %(token)s::text, %(policy)s::text, {NOW}
         FROM parent
         ON CONFLICT (key) DO UPDATE SET
@@ -238,31 +273,25 @@ _CLAIM_STEP = Statement(f"""
     SELECT {RECORD} FROM claimed
 """)
 
-_HEARTBEAT = Statement(f"""
-    UPDATE {{schema}}.operations SET alive_until = {_ALIVE_UNTIL}
-    WHERE key = ANY(ARRAY(
-        SELECT key FROM {{schema}}.operations
-        WHERE state = 'running' AND parent IS NULL AND claim = ANY(%(tokens)s::text[])
-        FOR UPDATE SKIP LOCKED
-    ))
-    RETURNING key, claim
-""")
+
+def record_and_claim(
+    executor: Executor, new: NewOperation, generation: int, claimant: Claimant
+) -> bool:
+    fields = {**_fields(new), **claimant._asdict()}
+    return bool(executor.run(_RECORD_AND_CLAIM, generation=generation, **fields))
 
 
-def record_and_claim(executor: Executor, new: NewOperation, claimant: Claimant) -> bool:
-    return bool(executor.run(_RECORD_AND_CLAIM, **_fields(new), **claimant._asdict()))
-
-
-def claim_first(executor: Executor, key: str, task_id: str, claimant: Claimant) -> bool:
-    """The first attempt of an enqueued operation that needs neither a review nor a seat."""
-    return bool(executor.run(_CLAIM_FIRST, key=key, task_id=task_id, **claimant._asdict()))
+def claim_first(executor: Executor, key: str, task_id: str, claimant: Claimant) -> int | None:
+    """The first attempt of one that needs neither a review nor a seat. Returns its generation."""
+    rows = executor.run(_CLAIM_FIRST, key=key, task_id=task_id, **claimant._asdict())
+    return int(rows[0][0]) if rows else None
 
 
 def claim_first_of_many(
     executor: Executor, task_ids: Mapping[str, str], claimant: Claimant
-) -> set[str]:
+) -> dict[str, int]:
     rows = executor.run(_CLAIM_FIRST_OF_MANY, task_ids=json.dumps(task_ids), **claimant._asdict())
-    return {key for (key,) in rows}
+    return {row[0]: row[1] for row in rows}
 
 
 def claim(
@@ -298,11 +327,6 @@ def claim_step(
         _CLAIM_STEP, key=key, parent=parent, revision=revision, **claimant._asdict()
     )
     return Record.of(rows[0]) if rows else None
-
-
-def heartbeat(executor: Executor, tokens: list[str], ttl: float) -> list[tuple[str, str]]:
-    """The keys that these tokens still hold, each with its token."""
-    return [(key, token) for key, token in executor.run(_HEARTBEAT, tokens=tokens, ttl=ttl)]
 
 
 # Endings
@@ -357,7 +381,7 @@ _MOVE = Statement(f"""
             slot = NULL, alive_until = NULL, revision = revision + 1, updated_at = {NOW}
         WHERE key = %(key)s::text AND revision = %(revision)s::int
             -- A heartbeat leaves the revision alone, so one may have come since the sweeper looked.
-            AND (NOT %(if_silent)s::bool OR alive_until < {NOW})
+            AND (NOT %(if_silent)s::bool OR {IS_SILENT})
         RETURNING {COLUMNS}
     ), {_log("moved", "%(data)s::text::jsonb")}, redirected AS (
         {follow("moved", is_new_revision=True)}

@@ -11,6 +11,7 @@ from ..jobs.admin.overview import Overview
 from ..jobs.admin.retention import Retention
 from ..jobs.base.codec import Receipts
 from ..jobs.base.sweeper import Chore
+from ..jobs.definitions.keys import first_generation
 from ..jobs.definitions.policy import Effect
 from ..jobs.definitions.task import Definition
 from ..jobs.errors import SetupError
@@ -52,14 +53,17 @@ class Runtime:
         self.receipts = Receipts(codec, settings.max_result_bytes)
         self.replies = Replies(database, self.receipts, self.app_name)
         self.composer = Composer(app, codec)
-        self.enqueuer = Enqueuer(self.receipts, self.replies)
+        self.enqueuer = Enqueuer(self.receipts, self.replies, self.generation)
         self.leases = Leases(
             partial(redis_client.connect, app, settings),
             redis_client.key_prefix(app, settings),
             settings.lease_ttl,
+            self.generation,
         )
         begin = django_project.shared_transactions(self.django) if self.django else None
-        self.guard = Guard(Attempts(database, self.receipts, begin), self.leases, self.replies)
+        self.guard = Guard(
+            Attempts(database, self.receipts, begin), self.leases, self.replies, self.generation
+        )
         self.calls = Calls(self.guard, self.composer)
         self.retention = Retention(database, CeleryCopies(app, codec))
         self.operations = Operations(database, self.receipts, settings.max_page, self.retention)
@@ -75,6 +79,10 @@ class Runtime:
             database, self.events, self.enqueuer, self._call_for_event, self._is_guarded
         )
         self.todos = self.pipelines.todos
+
+    def generation(self) -> int:
+        """Of this installation's new operations. It also keeps its leases apart."""
+        return first_generation(self.settings.namespace or self.database.verify())
 
     def migrate(self) -> None:
         from ..jobs.admin.migrate import migrate

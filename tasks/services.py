@@ -74,7 +74,13 @@ class Services:
         from .sending.async_enqueue import AsyncSender
 
         runtime = self.runtime
-        return AsyncSender(runtime.database, runtime.receipts, runtime.composer, runtime.app_name)
+        return AsyncSender(
+            runtime.database,
+            runtime.receipts,
+            runtime.composer,
+            runtime.app_name,
+            runtime.generation,
+        )
 
     def _lazily(self, name: str, make: Callable[[], T]) -> T:
         # No lock, which a forked child could inherit held. A thread that loses drops its own.

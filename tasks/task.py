@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from celery import VERSION, Celery, Task
@@ -13,7 +13,10 @@ from celery.exceptions import Retry
 from celery.local import Proxy
 from celery.utils.imports import symbol_by_name
 
+from ..jobs.base.finishing import finished
 from ..jobs.definitions import options
+from ..jobs.definitions.options import as_delay
+from ..jobs.definitions.parameters import signature_of
 from ..jobs.definitions.task import Definition
 from ..jobs.errors import SetupError
 from . import django_project
@@ -78,6 +81,7 @@ class OnceTask(WatchedTask):
     """A Celery task whose effect is applied once for each key."""
 
     _definition: Definition
+    _has_aliases = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -89,6 +93,10 @@ class OnceTask(WatchedTask):
     def __init__(self) -> None:
         super().__init__()
         self._define(self.name)  # before Celery registers it
+        if getattr(self, "autoretry_for", None):
+            # Celery wraps `run` next, and must see the errors of a coroutine that it returns.
+            run = self.run
+            vars(self)["run"] = wraps(run)(lambda *args, **kwargs: finished(run(*args, **kwargs)))
 
     @classmethod
     def on_bound(cls, app: Any) -> None:
@@ -96,6 +104,13 @@ class OnceTask(WatchedTask):
         if cls.run is not Task.run:
             # Again, with the app's `task_annotations`, and the name that Celery gives a class.
             cls._define(cls.name or app.gen_task_name(cls.__name__, cls.__module__))
+            if cls._definition.aliases and not vars(cls).get("_has_aliases"):
+                cls._has_aliases = True
+                if app.finalized:
+                    _register_aliases(cls._definition, app)
+                else:
+                    register = partial(_register_aliases, cls._definition)
+                    app.on_after_finalize.connect(register, weak=False)
 
     @classmethod
     def _define(cls, name: str | None) -> None:
@@ -166,9 +181,10 @@ class OnceTask(WatchedTask):
             countdown = (
                 (eta if eta.tzinfo else eta.replace(tzinfo=now.tzinfo)) - now
             ).total_seconds()
-        countdown = self.default_retry_delay if countdown is None else countdown
-        retry = DeferredRetry(exc=exc, when=countdown)
-        retry.countdown, retry.cause = max(0.0, float(countdown or 0)), exc
+        delay = as_delay(countdown)
+        delay = (as_delay(self.default_retry_delay) or 0.0) if delay is None else delay
+        retry = DeferredRetry(exc=exc, when=delay)
+        retry.countdown, retry.cause = delay, exc
         given = {"args": args, "kwargs": kwargs, **options}
         retry.changes = {name: value for name, value in given.items() if value is not None}
         if retry.changes:  # the message is written anew
@@ -208,7 +224,7 @@ def run_body(task: OnceTask, request: Any, args: Sequence[Any], kwargs: Mapping[
     if is_pushed := task.request_stack.top is not request:
         task.request_stack.push(request)
     try:
-        value = super(OnceTask, task).__call__(*args, **kwargs)
+        value = finished(super(OnceTask, task).__call__(*args, **kwargs))
     finally:
         if is_pushed:
             task.request_stack.pop()
@@ -257,14 +273,30 @@ def define(
         raise SetupError(
             f"{name}: Celery's rate_limit counts messages, so it cannot go with batch."
         )
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     if is_method:
         signature = signature.replace(parameters=list(signature.parameters.values())[1:])
-    return Definition(name, signature, chosen, simplify)
+    return Definition(
+        name, signature, chosen, simplify, getattr(inspect.unwrap(function), "__globals__", {})
+    )
+
+
+def _register_aliases(definition: Definition, sender: Any, **_: Any) -> None:
+    """Messages that were sent under an old name reach the task too."""
+    tasks = sender.tasks
+    task = tasks[definition.name]
+    for alias in definition.aliases:
+        if tasks.setdefault(alias, task) is not task:
+            raise SetupError(
+                f"{definition.name} has the alias {alias!r}, which is another task's name. "
+                "Remove that task, or the alias."
+            )
+    # Celery's logs go by the name that it meets last.
+    tasks[definition.name] = tasks.pop(definition.name)
 
 
 def _takes_self(function: Callable[..., Any]) -> bool:
-    return next(iter(inspect.signature(function).parameters), None) == "self"
+    return next(iter(signature_of(function).parameters), None) == "self"
 
 
 def _refuse_a_way_around_the_guard(name: str, base: type) -> None:

@@ -15,6 +15,7 @@ from ..base.text import describe, person, storable
 from ..base.waiting import page_size, wait_for
 from ..definitions.keys import stored_key
 from ..errors import InvalidCall, NotFound, StaleDecision
+from ..execution.context import refuse_to_wait_for_own_seat
 from ..operations import apply
 from ..operations.withdrawal import withdraw
 from ..snapshots import Operation, snapshot
@@ -33,7 +34,7 @@ class Operations:
         self._retention = retention
 
     def get(self, key: str) -> Operation | None:
-        record = operations.read(self._database, stored_key(key))
+        record = operations.find(self._database, stored_key(key), key)
         return record and snapshot(record, self._receipts)
 
     def list(
@@ -64,7 +65,9 @@ class Operations:
         stored_key(key)
 
         def concluded() -> Record | None:
-            record = operations.read(self._database, key)
+            record = operations.find(self._database, key, key)
+            if record and record.state is State.PENDING:
+                refuse_to_wait_for_own_seat(key, record.concurrency_key)
             return record if record and record.is_concluded else None
 
         return snapshot(wait_for(concluded, timeout, f"{key!r} has not ended"), self._receipts)

@@ -1,6 +1,7 @@
-"""What makes two calls the same call.
+"""Text that is equal exactly for equal values, and the fingerprints of format 1.
 
-Fingerprints are stored for ever, so format 1 can never change under its prefix.
+Digests of both are stored for ever, so neither text can change. An operation has a fingerprint of
+format 1 if 0.1.0 recorded it, and that is all there is to compare once its arguments are erased.
 """
 
 import datetime as dt
@@ -14,25 +15,40 @@ from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from ..errors import InvalidCall
+from .spelling import in_utc, plain
 
 # Gives plain data for a type that the application has taught its serialiser, or raises TypeError.
 Simplify = Callable[[Any], Any]
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
-def fingerprint(task: str, arguments: Mapping[str, str]) -> str:
-    """`arguments` are canonical, by parameter name."""
+def canonical(value: Any, simplify: Simplify) -> str:
+    """Whatever the order in a dict or a set, the zone of a moment or the type of a number."""
+    return _text(value, simplify, _respelled)
+
+
+def first_canonical(value: Any, simplify: Simplify) -> str:
+    return _text(value, simplify, lambda value: value)
+
+
+def first_fingerprint(task: str, arguments: Mapping[str, str]) -> str:
+    """`arguments` are by parameter name, from `first_canonical`."""
     text = repr(task) + "".join(f",{name!a}={arguments[name]}" for name in sorted(arguments))
     return "1:" + hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def canonical(value: Any, simplify: Simplify) -> str:
-    """Text that is equal for equal values, whatever their order in a dict or a set."""
+def _respelled(value: Any) -> Any:
+    return in_utc(plain(value))
+
+
+def _text(value: Any, simplify: Simplify, respell: Callable[[Any], Any]) -> str:
     if type(value) is int:
         return hex(value)
+    if type(value) not in SCALARS:
+        value = respell(value)
     if isinstance(value, enum.Enum):
-        return canonical(value.value, simplify)
+        return _text(value.value, simplify, respell)
     if isinstance(value, str):
         return encode_basestring_ascii(value)
     if value is None or isinstance(value, bool):
@@ -42,16 +58,18 @@ def canonical(value: Any, simplify: Simplify) -> str:
     if isinstance(value, float):
         return repr(float(value))
     if isinstance(value, list | tuple):
-        return f"[{','.join([canonical(item, simplify) for item in value])}]"
+        return f"[{','.join([_text(item, simplify, respell) for item in value])}]"
     if isinstance(value, Mapping):
-        pairs = [f"{canonical(k, simplify)}:{canonical(v, simplify)}" for k, v in value.items()]
+        pairs = [
+            f"{_text(k, simplify, respell)}:{_text(v, simplify, respell)}" for k, v in value.items()
+        ]
         return f"{{{','.join(sorted(pairs))}}}"
     if isinstance(value, Set):
-        return f"set({','.join(sorted(canonical(item, simplify) for item in value))})"
-    return _canonical_object(value, simplify)
+        return f"set({','.join(sorted(_text(item, simplify, respell) for item in value))})"
+    return _object_text(value, simplify, respell)
 
 
-def _canonical_object(value: Any, simplify: Simplify) -> str:
+def _object_text(value: Any, simplify: Simplify, respell: Callable[[Any], Any]) -> str:
     if isinstance(value, bytes | bytearray):
         return f"bytes({value.hex()})"
     if isinstance(value, dt.date | dt.time):
@@ -66,35 +84,37 @@ def _canonical_object(value: Any, simplify: Simplify) -> str:
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
         return f"name({value.__module__}.{value.__qualname__})"
     try:
-        plain = simplify(value)
+        parts = simplify(value)
     except TypeError:
         # What pickle would write, without its bytes, which differ between equal values.
-        plain = [list(p) if isinstance(p, Iterator) else p for p in value.__reduce_ex__(2)]
-    return f"object({canonical(plain, simplify)})"
+        parts = [list(p) if isinstance(p, Iterator) else p for p in value.__reduce_ex__(2)]
+    return f"object({_text(parts, simplify, respell)})"
 
 
 def is_plain_data(values: Any, deepest: int) -> bool:
     """Whether JSON would give these values back unchanged. Refuses ones nested too deep."""
-    plain = True
-    level = [value for value in values if type(value) not in _SCALARS]
+    is_plain = True
+    level = [value for value in values if type(value) not in SCALARS]
     for _ in range(deepest):
         if not level:
-            return plain
+            return is_plain
         inner: list[Any] = []
         # By identity, or a value that holds itself twice would double at every level.
         for value in {id(value): value for value in level}.values():
             if isinstance(value, Mapping):
-                plain = plain and type(value) is dict and all(type(key) is str for key in value)
+                is_plain = (
+                    is_plain and type(value) is dict and all(type(key) is str for key in value)
+                )
                 inner += value.values()
             elif isinstance(value, list | tuple | Set):
-                plain = plain and type(value) is list
+                is_plain = is_plain and type(value) is list
                 inner += value
             else:
-                plain = False
-        level = [value for value in inner if type(value) not in _SCALARS]
+                is_plain = False
+        level = [value for value in inner if type(value) not in SCALARS]
     if any(isinstance(value, Mapping | list | tuple | Set) for value in level):
         raise InvalidCall(
             f"The arguments are nested more than {deepest} levels deep. "
             "Pass an id instead, or raise the max_argument_depth setting."
         )
-    return plain and not level
+    return is_plain and not level

@@ -4,11 +4,16 @@ import hashlib
 import re
 import string
 from collections.abc import Collection, Mapping
+from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 from ..errors import InvalidKey
+from .spelling import in_utc, plain
 
 LONGEST_KEY = 255
+# Below it lie the generations of operations that 0.1.0 recorded, which began at 0.
+LOWEST_FIRST_GENERATION = 2**20
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
 _PATH_PART = re.compile(r"\.(\w+)|\[([^\]]+)\]")
 _FIELD = re.compile(rf"(\w+)((?:{_PATH_PART.pattern})*)")
@@ -39,6 +44,23 @@ def step_key(parent: str, name: object) -> str:
 def idempotency_key(key: str, generation: int) -> str:
     """Format 1. Providers remember these, so the derivation can never change under its prefix."""
     return "op1_" + hashlib.sha256(f"{generation}:{key}".encode()).hexdigest()[:40]
+
+
+@lru_cache(maxsize=16)
+def first_generation(namespace: str) -> int:
+    """Where an installation's operations start counting, which parts its keys from any other's.
+
+    It is kept in each row, so no later setting or release changes an operation's provider key. The
+    SQL function of this name does the same sum.
+    """
+    number = int(hashlib.sha256(namespace.encode()).hexdigest()[:15], 16)
+    return LOWEST_FIRST_GENERATION + number % (2**31 - 2 * LOWEST_FIRST_GENERATION)
+
+
+class Spelling(Enum):
+    AS_GIVEN = auto()
+    PLAIN = auto()  # equal values alike, except for a moment in a format, which shows local time
+    EXACT = auto()  # equal values alike
 
 
 class KeyTemplate:
@@ -72,19 +94,28 @@ class KeyTemplate:
             )
         return (match[1], *(name or item for name, item in _PATH_PART.findall(match[2])))
 
-    def __call__(self, arguments: Mapping[str, Any]) -> str:
+    def __call__(self, arguments: Mapping[str, Any], how: Spelling) -> str:
         key = ""
         for literal, path, spec, conversion in self._parts:
-            key += literal + self._text(path, spec, conversion, arguments) if path else literal
+            key += literal + self._text(path, spec, conversion, arguments, how) if path else literal
         return key
 
     def _text(
-        self, path: tuple[str, ...], spec: str, conversion: str | None, arguments: Mapping[str, Any]
+        self,
+        path: tuple[str, ...],
+        spec: str,
+        conversion: str | None,
+        arguments: Mapping[str, Any],
+        how: Spelling,
     ) -> str:
         try:
             value = arguments[path[0]]
             for part in path[1:]:
                 value = _inside(value, part)
+            if how is not Spelling.AS_GIVEN:
+                value = plain(value)
+                if getattr(value, "tzinfo", None) and (how is Spelling.EXACT or not spec):
+                    value, spec = in_utc(value), ""
             if problem := _unfit(value):
                 raise ValueError(problem)
             if type(value) is float and value.is_integer() and not spec:

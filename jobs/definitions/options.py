@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 
 from ..errors import SetupError
@@ -16,6 +17,7 @@ DEFAULTS: Mapping[str, Any] = {
     "settle_time": DEFAULT_SETTLE_TIME,
     "key_window": DEFAULT_KEY_WINDOW,
     "ignore_args": (),
+    "aliases": (),
     "review": False,
     "review_timeout": None,
     "batch": None,
@@ -43,6 +45,7 @@ class Options:
     def policy(self) -> Policy:
         effect = self._effect()
         retry_options = self["retry_kwargs"] or {}
+        retrying = Options(self.owner, {**self._given, **retry_options})
         if not isinstance(self["review"], bool):
             raise self.refuse("review", "True or False")
         if self["review_timeout"] is not None and not self["review"]:
@@ -51,18 +54,18 @@ class Options:
             raise SetupError(f"{self.owner}: concurrency_limit needs a concurrency_key.")
         return Policy(
             effect=effect,
-            key_window=self._seconds("key_window"),
+            key_window=self.seconds("key_window"),
             reconciles=self.function("reconcile") is not None,
-            settle_time=self._seconds("settle_time", optional=False, zero=True) or 0.0,
-            max_retries=retry_options.get("max_retries", self._given.get("max_retries", 3)),
-            retry_delay=retry_options.get(
-                "countdown", self._seconds("default_retry_delay", zero=True)
+            settle_time=self.seconds("settle_time", optional=False, zero=True) or 0.0,
+            max_retries=retrying.retry_limit(),
+            retry_delay=retrying.seconds(
+                "countdown" if "countdown" in retry_options else "default_retry_delay", zero=True
             ),
-            backoff=float(self["retry_backoff"] or 0),
-            backoff_max=float(self._given.get("retry_backoff_max", 600)),
+            backoff=self._backoff("retry_backoff", 0),
+            backoff_max=self._backoff("retry_backoff_max", 600),
             jitter=bool(self._given.get("retry_jitter", True)),
             review=self["review"],
-            review_timeout=self._seconds("review_timeout"),
+            review_timeout=self.seconds("review_timeout"),
             concurrency_limit=self.count("concurrency_limit"),
         )
 
@@ -85,7 +88,22 @@ class Options:
             raise SetupError(f"{self.owner}: give reconcile to op.step(), for each step.")
         return effect
 
-    def _seconds(self, name: str, *, optional: bool = True, zero: bool = False) -> float | None:
+    def retry_limit(self) -> int | None:
+        limit = self._given.get("max_retries", 3)
+        if limit is None or limit == math.inf:
+            return None
+        if not isinstance(limit, int | float) or math.isnan(limit):
+            raise self.refuse("max_retries", "a number, or None for no limit")
+        return math.ceil(max(limit, 0))
+
+    def _backoff(self, name: str, usual: float) -> float:
+        given = self._given.get(name, usual)
+        seconds = as_delay(given or 0)
+        if seconds is None:
+            raise self.refuse(name, "a number of seconds")
+        return seconds
+
+    def seconds(self, name: str, *, optional: bool = True, zero: bool = False) -> float | None:
         value = self[name]
         if value is None and optional:
             return None
@@ -97,6 +115,14 @@ class Options:
         if type(self[name]) is not int or not 1 <= self[name] <= _LARGEST_COUNT:
             raise self.refuse(name, f"a whole number from 1 to {_LARGEST_COUNT}")
         return int(self[name])
+
+    def names(self, name: str) -> frozenset[str]:
+        names = [self[name]] if isinstance(self[name], str) else self[name]
+        if not isinstance(names, list | tuple | set | frozenset) or not all(
+            isinstance(each, str) and each and each.isprintable() for each in names
+        ):
+            raise self.refuse(name, "a list of names")
+        return frozenset(names)
 
     def function(self, name: str) -> Callable[..., Any] | None:
         function: Callable[..., Any] | None = self[name]
@@ -119,6 +145,17 @@ def is_duration(value: object) -> bool:
         and math.isfinite(value)
         and 0 <= value <= LONGEST_WAIT
     )
+
+
+def as_delay(value: Any) -> float | None:
+    """Seconds from any usual way to give them, brought within bounds. None if it is no time."""
+    try:
+        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except OverflowError:
+        seconds = math.inf if value > 0 else 0.0
+    except (TypeError, ValueError):
+        return None
+    return None if math.isnan(seconds) else min(max(seconds, 0.0), LONGEST_WAIT)
 
 
 def runs_later(function: object) -> bool:

@@ -7,46 +7,57 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 from ..base.text import describe
-from ..errors import InvalidCall, InvalidKey, KeyConflict, SetupError
-from .fingerprint import Simplify, canonical, fingerprint
-from .keys import KeyTemplate, valid_key
+from ..errors import InvalidKey, KeyConflict, SetupError
+from . import digests
+from .fingerprint import Simplify
+from .keys import KeyTemplate, Spelling, valid_key
 from .options import Options
+from .parameters import VARIADIC, Arguments, Parameters, signature_of
+from .spelling import plain
 
-Arguments = dict[str, Any]
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+Call = tuple[Sequence[Any], Mapping[str, Any]]
+_KeyMaker = Callable[[Arguments, Spelling], Any]
+
+_HAVE_ONE_SPELLING = frozenset({str, int, bool, type(None)})
 
 
 class Identity(NamedTuple):
-    key: str
-    fingerprint: str
-    concurrency_key: str | None
+    key: str  # as this call spells it
+    digests: str | None = None  # None in a sender without the task's code
+    concurrency_key: str | None = None
+    plain_key: str | None = None  # the same for all equal values
+    other_spellings: tuple[str, ...] = ()  # under which an equal call may have been recorded
 
 
 class Definition:
     def __init__(
-        self, name: str, signature: inspect.Signature, given: Mapping[str, Any], simplify: Simplify
+        self,
+        name: str,
+        signature: inspect.Signature,
+        given: Mapping[str, Any],
+        simplify: Simplify,
+        names_in_scope: Mapping[str, Any] | None = None,
     ) -> None:
         self.name = name
-        self._signature = signature
-        self._simplify = simplify
-        parameters = signature.parameters.values()
-        self._named = [p.name for p in parameters if p.kind not in _VARIADIC]
-        self._all_positional = all(p.kind <= Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
-        self._extra_keywords = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
-        self._defaults = self._canonical_defaults()
-
         options = Options(name, given)
+        ignored = _ignored_names(options, signature)
+        self.parameters = Parameters(name, signature, ignored, simplify, names_in_scope or {})
         self.policy = options.policy()
+        self.aliases = options.names("aliases")
         self.batch = 1 if options["batch"] is None else options.count("batch")
         self.catch_up = options.count("catch_up")
         self.not_applied_on = options.error_types("not_applied_on")
-        self._ignored = self._ignored_names(options)
         self._key = self._key_maker(options, "key")
         self._concurrency_key = self._key_maker(options, "concurrency_key")
         if self._concurrency_key:  # in one message, they would run in a row and hold up other keys
             self.batch = 1
         reconcile = options.function("reconcile")
         self._reconcile = reconcile and self._caller(reconcile, "reconcile")
+        self._spelled_defaults = {
+            name: default
+            for name, default in self.parameters.defaults.items()
+            if plain(default) is not default
+        }
 
     @property
     def has_key(self) -> bool:
@@ -61,117 +72,83 @@ class Definition:
         """Whether something besides its key decides when an operation may start."""
         return self.policy.review or self.has_concurrency_key
 
+    def answers_to(self, task: str) -> bool:
+        return task == self.name or task in self.aliases
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Every parameter's value, defaults included."""
-        if self._all_positional and not kwargs and len(args) == len(self._named):
-            return dict(zip(self._named, args, strict=True))
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise InvalidCall(
-                f"The arguments do not fit {self.name}{self._signature}: {error}."
-            ) from None
-        bound.apply_defaults()
-        return bound.arguments
+        return self.parameters.with_defaults(self.parameters.given(args, kwargs))
 
     def leaves_open(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether the task has this parameter, and the call gives it no value."""
-        try:
-            given = self._signature.bind_partial(*args, **kwargs).arguments
-        except TypeError:
-            return False
-        return name in self._named and name not in given
+        return self.parameters.leaves_open(name, args, kwargs)
 
     def identify(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], given_key: object, task_id: str
     ) -> Identity:
-        arguments = self.bind(args, kwargs)
+        given = self.parameters.given(args, kwargs)
+        arguments = self.parameters.with_defaults(given)
+        key, plain_key, others = self._keys(arguments, given_key, task_id)
+        shared = self._concurrency_key
         return Identity(
-            self._key_of(arguments, given_key, task_id),
-            fingerprint(self.name, self._compared(arguments)),
-            valid_key(self._concurrency_key(arguments)) if self._concurrency_key else None,
+            key,
+            self.parameters.digests(given),
+            _respelled(shared, arguments, Spelling.PLAIN, None) if shared else None,
+            plain_key,
+            others,
         )
 
     def key_of(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], given_key: object, task_id: str
     ) -> str:
-        return self._key_of(self.bind(args, kwargs), given_key, task_id)
+        return self._keys(self.bind(args, kwargs), given_key, task_id)[0]
 
-    def fingerprint_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        return fingerprint(self.name, self._compared(self.bind(args, kwargs)))
+    def digests_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        return self.parameters.digests(self.parameters.given(args, kwargs))
 
-    def differences(self, *calls: tuple[Sequence[Any], Mapping[str, Any]]) -> list[str]:
+    def differences(self, one: Call, other: Call) -> list[str]:
         """The parameters in which two calls differ."""
-        one, other = (self._compared(self.bind(*call)) for call in calls)
-        return sorted(
-            name for name in one.keys() | other.keys() if one.get(name) != other.get(name)
-        )
+        return digests.differences(self.parameters.digests_of_stored(*one), self.digests_of(*other))
 
     def reconcile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._reconcile(self.bind(args, kwargs)) if self._reconcile else None
 
-    def _key_of(self, arguments: Arguments, given_key: object, task_id: str) -> str:
+    def _keys(
+        self, arguments: Arguments, given_key: object, task_id: str
+    ) -> tuple[str, str | None, tuple[str, ...]]:
         if self._key is None:
-            return valid_key(task_id if given_key is None else given_key)
-        key = valid_key(self._key(arguments))
-        if given_key is not None and valid_key(given_key) != key:
-            raise KeyConflict(
-                f"{self.name} declares the key {key!r} for these arguments, but the call was sent "
-                f"with the key {given_key!r}. Send the declared key, or none."
-            )
-        return key
+            return valid_key(task_id if given_key is None else given_key), None, ()
+        key = plain_key = valid_key(self._key(arguments, Spelling.AS_GIVEN))
+        spellings = {key}
+        if not all(type(value) in _HAVE_ONE_SPELLING for value in arguments.values()):
+            spellings.add(plain_key := _respelled(self._key, arguments, Spelling.EXACT, key))
+        if left_out := {
+            name: default
+            for name, default in self._spelled_defaults.items()
+            if plain(arguments[name]) == plain(default)
+        }:
+            spellings.add(_respelled(self._key, arguments | left_out, Spelling.AS_GIVEN, key))
+        if given_key is not None:
+            if valid_key(given_key) not in spellings:
+                raise KeyConflict(
+                    f"{self.name} declares the key {key!r} for these arguments, but the call was "
+                    f"sent with the key {given_key!r}. Send the declared key, or none."
+                )
+            key = valid_key(given_key)
+        return key, plain_key, tuple(spellings - {key})
 
-    def _compared(self, arguments: Arguments) -> dict[str, str]:
-        """Defaults are left out, so that adding a parameter with one changes no fingerprint."""
-        flat = dict(arguments)
-        for name, value in flat.pop(self._extra_keywords, {}).items():  # type: ignore[arg-type]
-            flat[f"**{name}" if name in flat else name] = value
-        try:
-            texts = {
-                name: canonical(value, self._simplify)
-                for name, value in flat.items()
-                if name not in self._ignored
-                and not (name in self._defaults and value is self._defaults[name][0])
-            }
-        except (TypeError, RecursionError) as error:
-            raise InvalidCall(
-                f"The arguments of {self.name} cannot be compared ({describe(error)}). "
-                "Pass plain data, or list the parameter in ignore_args."
-            ) from None
-        for name, (_, default) in self._defaults.items():
-            if name in texts and texts[name] == default:
-                del texts[name]
-        return texts
-
-    def _canonical_defaults(self) -> dict[str, tuple[Any, str | None]]:
-        defaults: dict[str, tuple[Any, str | None]] = {}
-        for name, parameter in self._signature.parameters.items():
-            default = () if parameter.kind is Parameter.VAR_POSITIONAL else parameter.default
-            if default is not Parameter.empty:
-                defaults[name] = default, None
-                with suppress(TypeError, RecursionError):  # no message can carry its equal
-                    defaults[name] = default, canonical(default, self._simplify)
-        return defaults
-
-    def _ignored_names(self, options: Options) -> frozenset[str]:
-        given = options["ignore_args"]
-        names = [given] if isinstance(given, str) else given
-        if not isinstance(names, list | tuple | set | frozenset) or not all(
-            name in self._signature.parameters or self._extra_keywords for name in names
-        ):
-            raise options.refuse("ignore_args", f"names among {self._named}")
-        return frozenset(names)
-
-    def _key_maker(self, options: Options, option: str) -> Callable[[Arguments], Any] | None:
+    def _key_maker(self, options: Options, option: str) -> _KeyMaker | None:
         if options[option] is None:
             return None
         if isinstance(options[option], str):
-            return KeyTemplate(options[option], self._signature.parameters.keys())
+            return KeyTemplate(options[option], self.parameters.signature.parameters.keys())
         if not callable(options[option]):
             raise InvalidKey(str(options.refuse(option, "a template or a function")))
         call = self._caller(options[option], option)
 
-        def make(arguments: Arguments) -> Any:
+        def make(arguments: Arguments, spelling: Spelling) -> Any:
+            if spelling is not Spelling.AS_GIVEN:
+                # A moment keeps its zone: the function may want the local date.
+                arguments = {name: plain(value) for name, value in arguments.items()}
             try:
                 return call(arguments)
             except Exception as error:
@@ -183,29 +160,47 @@ class Definition:
 
     def _caller(self, function: Callable[..., Any], option: str) -> Callable[[Arguments], Any]:
         """Passes the task's arguments by name if the function uses their names, else as a call."""
+        ours, named = self.parameters.signature, self.parameters.named
         try:
-            theirs = inspect.signature(function)
+            theirs = signature_of(function)
         except ValueError:  # a built-in
-            theirs = self._signature
+            theirs = ours
         kinds = {parameter.kind for parameter in theirs.parameters.values()}
-        names = [p.name for p in theirs.parameters.values() if p.kind not in _VARIADIC]
+        names = [p.name for p in theirs.parameters.values() if p.kind not in VARIADIC]
         by_position = {Parameter.VAR_POSITIONAL, Parameter.POSITIONAL_ONLY} & kinds
-        if theirs is not self._signature and not by_position and set(names) <= set(self._named):
+        if theirs is not ours and not by_position and set(names) <= set(named):
             if Parameter.VAR_KEYWORD not in kinds:
                 return lambda arguments: function(**{name: arguments[name] for name in names})
             return lambda arguments: function(
-                **{name: arguments[name] for name in self._named},
-                **arguments.get(self._extra_keywords, {}),  # type: ignore[arg-type]
+                **{name: arguments[name] for name in named},
+                **arguments.get(self.parameters.extra_keywords, {}),  # type: ignore[arg-type]
             )
 
         def as_call(arguments: Arguments) -> inspect.BoundArguments:
-            return inspect.BoundArguments(self._signature, arguments)
+            return inspect.BoundArguments(ours, arguments)
 
-        sample = as_call(dict.fromkeys(self._named))
+        sample = as_call(dict.fromkeys(named))
         try:
             theirs.bind(*sample.args, **sample.kwargs)
         except TypeError as error:
             raise SetupError(
-                f"{self.name}: {option} must take the task's arguments {self._signature}: {error}."
+                f"{self.name}: {option} must take the task's arguments {ours}: {error}."
             ) from None
         return lambda arguments: function(*(call := as_call(arguments)).args, **call.kwargs)
+
+
+def _respelled(make: _KeyMaker, arguments: Arguments, how: Spelling, otherwise: str | None) -> str:
+    """A key that needs the value as it was given, such as an enum's name, has no other spelling."""
+    with suppress(InvalidKey):
+        return valid_key(make(arguments, how))
+    return otherwise or valid_key(make(arguments, Spelling.AS_GIVEN))
+
+
+def _ignored_names(options: Options, signature: inspect.Signature) -> frozenset[str]:
+    names = options.names("ignore_args")
+    parameters = signature.parameters
+    takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_any and not names <= parameters.keys():
+        named = [name for name, parameter in parameters.items() if parameter.kind not in VARIADIC]
+        raise options.refuse("ignore_args", f"names among {named}")
+    return names

@@ -14,8 +14,7 @@ class Admission(Enum):
     PARK = auto()
     WITHDRAW = auto()
     WAIT = auto()
-    RECONCILE = auto()
-    CLAIM = auto()
+    BEGIN = auto()  # an attempt, or a question to `reconcile`
 
 
 def admit(
@@ -39,4 +38,4 @@ def admit(
     is_eager_retry = mode is Mode.EAGER and is_first_caller and record.state is State.PENDING
     if not (record.is_due or is_eager_retry):
         return Admission.WAIT
-    return Admission.RECONCILE if record.state is State.OUTCOME_UNKNOWN else Admission.CLAIM
+    return Admission.BEGIN

@@ -55,7 +55,9 @@ class Attempts:
     def context(self, claim: Claim) -> CurrentOperation:
         parent = claim.parent
         ask = self._cancel_requested if parent is None else lambda _: self._cancel_requested(parent)
-        return CurrentOperation(claim.key, claim.attempt, claim.generation, ask)
+        return CurrentOperation(
+            claim.key, claim.attempt, claim.generation, ask, claim.concurrency_key
+        )
 
     def _cancel_requested(self, key: str) -> bool:
         try:
@@ -125,6 +127,8 @@ class _TransactionalAttempt(Attempt):
             self._recorder.wake(claim, *committed)
             return result
         failure = committed
+        if failure.ending in (Ending.ERROR, Ending.LOST):
+            failure = endings.conflict(failure.error) or failure
         if not is_intact and failure.ending is Ending.ERROR:
             broke = endings.lost(f"the connection broke ({failure.text})")
             failure = replace(broke, error=failure.error)
@@ -148,15 +152,10 @@ class _TransactionalAttempt(Attempt):
             self._attempts.reached("uncommitted", self._claim.key)
             self._transaction.commit()
         except Exception as error:
-            if _is_transient(error) or (is_at_receipt and not _is_aborted(error)):
+            if is_at_receipt and not _is_aborted(error):
                 return replace(endings.lost(describe(error)), error=error)
             return self._work.classify(error)
         return written
-
-
-def _is_transient(error: Exception) -> bool:
-    """Whether Postgres rolled back, as for a deadlock, and would take the same work later."""
-    return str(getattr(getattr(error, "orig", error), "sqlstate", "")).startswith("40")
 
 
 def _is_aborted(error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """From a delivery to a claim, or to the answer that it gets without one."""
 
+import logging
 import os
 import socket
 import time
@@ -15,10 +16,12 @@ from ...models.states import State
 from ...models.transitions import Claimant, NewOperation
 from ..base.persistence import pause
 from ..base.text import describe
+from ..definitions.keys import LOWEST_FIRST_GENERATION
 from ..definitions.policy import stored_policy
-from ..errors import InvalidCall, OnceproofError, Unavailable
+from ..definitions.task import Identity
+from ..errors import InvalidCall, KeyConflict, OnceproofError, Unavailable
 from ..liveness.heartbeats import Hold
-from ..operations import apply, approval, endings
+from ..operations import apply, approval, endings, matching
 from ..operations.replies import Replies
 from ..operations.withdrawal import withdraw
 from . import reconcile
@@ -30,27 +33,47 @@ from .receipt import Claim
 
 T = TypeVar("T")
 
+logger = logging.getLogger("onceproof")
+
 _WAIT_FOR_POSTGRES = 5.0
+
+
+class SpelledOtherwise(Exception):
+    """The delivery is a duplicate of an operation whose first call spelled the key like this."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
 
 
 class Claims:
     """Every look is safe to repeat after an outage: a delivery recognises its own claim."""
 
-    def __init__(self, attempts: Attempts, answers: Answers, replies: Replies, ttl: float) -> None:
+    def __init__(
+        self,
+        attempts: Attempts,
+        answers: Answers,
+        replies: Replies,
+        ttl: float,
+        generation: Callable[[], int],
+    ) -> None:
         self.ttl = ttl
         self._attempts = attempts
         self._database = attempts.database
         self._answers = answers
         self._replies = replies
+        self._generation = generation
         self._worker = PerProcess(lambda: f"{socket.gethostname()}:{os.getpid()}")
 
     def make(self, delivery: Delivery, hold: Hold) -> Claim | Answer:
-        claimant = self.claimant(delivery)
+        claimant = self.claimant(delivery, hold.token)
         ask = _Patience(delivery.mode)
         asked_at = time.monotonic()
         entry: Claim | Answer | None = None
-        if delivery.key in hold.keys and ask(partial(self._claim_at_once, delivery, claimant)):
-            entry = Claim(delivery.key, claimant.token, delivery.definition.policy)
+        if delivery.key in hold.keys:
+            generation = ask(partial(self._claim_at_once, delivery, claimant))
+            if generation is not None:
+                policy = delivery.definition.policy
+                entry = Claim(delivery.key, hold.token, policy, generation=generation)
         is_confirmed = False
         while True:
             is_slow = time.monotonic() - asked_at > self.ttl / 2
@@ -66,31 +89,41 @@ class Claims:
         definition = members[0].definition
         if not free or definition.is_gated:
             return {}
-        claimant = self.claimant(members[0])
+        claimant = self.claimant(members[0], hold.token)
         claim = partial(transitions.claim_first_of_many, self._database, free, claimant)
         claimed = _Patience(Mode.WORKER)(claim)
-        return {key: Claim(key, claimant.token, definition.policy) for key in claimed}
+        return {
+            key: Claim(key, hold.token, definition.policy, generation=generation)
+            for key, generation in claimed.items()
+        }
 
-    def claimant(self, delivery: Delivery) -> Claimant:
+    def claimant(self, delivery: Delivery, token: str) -> Claimant:
         policy = delivery.definition.policy
-        return Claimant(delivery.token, policy.text, self.ttl, self._worker.get())
+        return Claimant(token, policy.text, self.ttl, self._worker.get())
 
-    def _claim_at_once(self, delivery: Delivery, claimant: Claimant) -> bool:
-        """The usual case, in one statement: a first attempt that nothing holds back."""
+    def _claim_at_once(self, delivery: Delivery, claimant: Claimant) -> int | None:
+        """The usual case, in one statement: a first attempt that nothing holds back.
+
+        Returns its generation.
+        """
         if delivery.definition.is_gated or delivery.withdrawn:
-            return False
-        if not delivery.is_recorded:
-            return transitions.record_and_claim(self._database, _as_new(delivery), claimant)
-        return _misfit(delivery) is None and transitions.claim_first(
-            self._database, delivery.key, delivery.task_id, claimant
-        )
+            return None
+        if identity := delivery.identity:
+            if identity.other_spellings:
+                return None
+            new, generation = _as_new(delivery), self._generation()
+            is_claimed = transitions.record_and_claim(self._database, new, generation, claimant)
+            return generation if is_claimed else None
+        if _misfit(delivery):
+            return None
+        return transitions.claim_first(self._database, delivery.key, delivery.task_id, claimant)
 
     def _look(self, delivery: Delivery, claimant: Claimant, hold: Hold) -> Claim | Answer | None:
         """None means that the operation has changed, and must be looked at again."""
-        record = operations.read(self._database, delivery.key)
+        record = self._find(delivery)
         if record is None:
             return self._record(delivery, hold)
-        if record.fingerprint is None and record.task == delivery.definition.name:
+        if not record.is_bound and delivery.definition.answers_to(record.task):
             record = self._bind(delivery, record)
         if refusal := self._refusal(delivery, record):
             return refusal
@@ -112,12 +145,31 @@ class Claims:
                 return None
             case Admission.WAIT:
                 return Answer(Verb.PARK, record=record)
-            case Admission.RECONCILE | Admission.CLAIM if delivery.key not in hold.keys:
-                return self._answers.without_lease(delivery, record, hold)
-            case Admission.RECONCILE:
-                return self._reconcile(delivery, record)
             case _:
-                return self._claim(delivery, record, claimant)
+                return self._begin(delivery, record, claimant, hold)
+
+    def _find(self, delivery: Delivery) -> Record | None:
+        if (identity := delivery.identity) is None:
+            # A standby that lags would say that there is none, but it refuses to lock.
+            return operations.read(self._database, delivery.key) or operations.read(
+                self._database, delivery.key, lock=True
+            )
+        others = identity.other_spellings
+        record = operations.find(self._database, delivery.key, identity.plain_key, others)
+        if record and record.key != delivery.key:
+            raise SpelledOtherwise(record.key)
+        return record
+
+    def _begin(
+        self, delivery: Delivery, record: Record, claimant: Claimant, hold: Hold
+    ) -> Claim | Answer | None:
+        if record.is_bound and (misfit := _misfit(delivery)):
+            return self._wait_for_a_worker_that_fits(delivery, record, misfit)
+        if delivery.key not in hold.keys:
+            return self._answers.without_lease(delivery, record, hold)
+        if record.state is State.OUTCOME_UNKNOWN:
+            return self._reconcile(delivery, record)
+        return self._claim(delivery, record, claimant)
 
     def _record(self, delivery: Delivery, hold: Hold) -> Answer | None:
         if delivery.is_recorded:
@@ -126,7 +178,7 @@ class Claims:
             return Answer(Verb.RAISE, error=gone, debt=Debt.OWED)
         if hold.refusal and delivery.mode is not Mode.WORKER:
             return Answer(Verb.RAISE, error=hold.refusal)
-        transitions.record(self._database, _as_new(delivery), in_hand=True)
+        transitions.record(self._database, _as_new(delivery), self._generation(), in_hand=True)
         return None
 
     def _bind(self, delivery: Delivery, record: Record) -> Record:
@@ -134,37 +186,60 @@ class Claims:
         identity = self._identify_stored(delivery, record)
         if isinstance(identity, Exception):
             return record
-        transitions.bind(self._database, record.key, *identity)
-        return record._replace(fingerprint=identity[0], concurrency_key=identity[1])
+        is_new = record.generation >= LOWEST_FIRST_GENERATION and record.attempt == 0
+        transitions.bind(
+            self._database,
+            record.key,
+            digests=identity.digests,
+            plain_key=identity.plain_key,
+            concurrency_key=identity.concurrency_key,
+            generation=self._generation() if is_new else None,
+        )
+        return operations.read(self._database, record.key) or record
 
-    def _identify_stored(
-        self, delivery: Delivery, record: Record
-    ) -> tuple[str, str | None] | Exception:
+    def _identify_stored(self, delivery: Delivery, record: Record) -> Identity | Exception:
         stored = self._attempts.receipts.arguments(record.arguments_type, record.arguments)
         if stored is None:
             return InvalidCall(f"The arguments of {record.key!r} cannot be read.")
         try:
-            return delivery.definition.identify(*stored, record.key, record.task_id)[1:]
+            identity = delivery.definition.identify(*stored, record.key, record.task_id)
         except OnceproofError as error:
             return error
+        if identity.plain_key and (
+            first := operations.first_of_others(
+                self._database, record.key, identity.plain_key, identity.other_spellings
+            )
+        ):
+            return KeyConflict(f"{record.key!r} is another spelling of {first!r}, which is in use.")
+        return identity
 
     def _refusal(self, delivery: Delivery, record: Record) -> Answer | None:
-        definition = delivery.definition
+        definition, identity = delivery.definition, delivery.identity
         if delivery.is_recorded and record.task_id == delivery.task_id:
             return None
-        call = delivery.args, delivery.kwargs
-        try:
-            ours = (
-                delivery.identity.fingerprint
-                if delivery.identity
-                else definition.fingerprint_of(*call)
-            )
-        except InvalidCall as error:
-            return Answer(Verb.RAISE, error=error, debt=Debt.OWED)
-        if ours == record.fingerprint:
-            return None
-        conflict = self._replies.conflict(record, definition.name, definition, call)
+        names = None
+        if matching.is_same_task(record, definition.name, definition):
+            call, made = (delivery.args, delivery.kwargs), identity and identity.digests
+            try:
+                names = matching.differences(
+                    record, definition, call, made, self._attempts.receipts
+                )
+            except InvalidCall as error:
+                return Answer(Verb.RAISE, error=error, debt=Debt.OWED)
+            if names == []:
+                return None
+        conflict = self._replies.conflict(record, definition.name, definition, names)
         return Answer(Verb.RAISE, error=conflict, debt=delivery.debt)
+
+    def _wait_for_a_worker_that_fits(
+        self, delivery: Delivery, record: Record, misfit: InvalidCall
+    ) -> Answer:
+        """Some version of the task took this call, so a deploy is under way or was undone."""
+        logger.error("%r waits for a worker that fits it. %s", record.key, describe(misfit))
+        outbox_writes.turn_away(
+            self._database, record.key, delivery.task_id, describe(misfit), self.ttl
+        )
+        return Answer(Verb.PARK, record=record)
 
     def _reconcile(self, delivery: Delivery, record: Record) -> Answer | None:
         definition = delivery.definition
@@ -187,8 +262,10 @@ class Claims:
         self, delivery: Delivery, record: Record, claimant: Claimant
     ) -> Claim | Answer | None:
         policy = delivery.definition.policy
-        unbound = record.fingerprint is None and self._identify_stored(delivery, record)
-        if isinstance(error := unbound or _misfit(delivery), Exception):
+        if not record.is_bound:
+            error = self._identify_stored(delivery, record)
+            if not isinstance(error, Exception):  # what stood in its way has gone
+                return None
             stop = endings.stopped(record.in_doubt, stored_policy(record.policy), describe(error))
             moved = apply.move(self._database, record, stop, in_hand=True)
             if moved and moved.state is State.FAILED:
@@ -235,7 +312,7 @@ class Claims:
     def _arguments(
         self, delivery: Delivery, record: Record
     ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """What was approved is what runs, even in parameters that the fingerprint ignores."""
+        """What was approved is what runs, even in parameters that `ignore_args` names."""
         stored = None
         if delivery.definition.policy.review:
             stored = self._attempts.receipts.arguments(record.arguments_type, record.arguments)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from ..base.finishing import finished
 from ..definitions.keys import idempotency_key
-from ..errors import NotFound, SetupError
+from ..errors import InvalidCall, NotFound, SetupError
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -25,6 +26,7 @@ class CurrentOperation:
 
     __slots__ = (
         "_cancel_requested",
+        "_concurrency_key",
         "_generation",
         "_outer",
         "_session",
@@ -35,12 +37,18 @@ class CurrentOperation:
     )
 
     def __init__(
-        self, key: str, attempt: int, generation: int, cancel_requested: Callable[[str], bool]
+        self,
+        key: str,
+        attempt: int,
+        generation: int,
+        cancel_requested: Callable[[str], bool],
+        concurrency_key: str | None,
     ) -> None:
         self.key = key
         self.attempt = attempt
         self.slot = current_slot.get()
         self._generation = generation
+        self._concurrency_key = concurrency_key
         self._cancel_requested = cancel_requested
         self._session: Callable[[], Session] | None = None
         self._step: Callable[..., Any] | None = None
@@ -106,6 +114,18 @@ def is_inside(key: str) -> bool:
     return operation is not None
 
 
+def refuse_to_wait_for_own_seat(key: str, concurrency_key: str | None) -> None:
+    operation = _current.get() if concurrency_key is not None else None
+    while operation is not None:
+        if operation._concurrency_key == concurrency_key:
+            raise InvalidCall(
+                f"{operation.key!r} holds the concurrency key {concurrency_key!r}, so it cannot "
+                f"wait for {key!r}, which needs it too. Enqueue that call and return, or call a "
+                "plain function."
+            )
+        operation = operation._outer
+
+
 def serve(
     operation: CurrentOperation,
     function: Callable[[CurrentOperation], Any],
@@ -117,7 +137,7 @@ def serve(
     operation._session, operation._step = session, step
     reset = _current.set(operation)
     try:
-        return function(operation)
+        return finished(function(operation))
     finally:
         _current.reset(reset)
         operation._session = operation._step = None

@@ -38,7 +38,7 @@ class Delivery:
     kwargs: Mapping[str, Any]
     body: Callable[[Sequence[Any], Mapping[str, Any], int], Any]  # also takes the retries so far
     message: Callable[[], Message]
-    token: str
+    token: str  # its request's
     mode: Mode = Mode.WORKER
     withdrawn: State | None = None  # Celery would have dropped it: revoked, or expired
     is_followed: bool = False  # by a link, an errback, a chain or a chord

@@ -1,6 +1,6 @@
 """The path of every guarded call: lease, claim, run, receipt, answer."""
 
-import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,28 +12,26 @@ from ..base.persistence import persistently
 from ..definitions.policy import Effect
 from ..errors import Unavailable
 from ..liveness.heartbeats import Heartbeats, Hold
-from ..liveness.leases import Leases
+from ..liveness.leases import Leases, own_token
 from ..operations import endings
 from ..operations.endings import Ending, Failure, RetryRequested
 from ..operations.replies import Replies
 from .answer import Answers
 from .attempt import Attempts, Work
-from .claim import Claims
+from .claim import Claims, SpelledOtherwise
 from .delivery import Answer, Delivery, Mode
 from .receipt import Claim
 from .steps import Steps
 
 
-def new_token() -> str:
-    return secrets.token_hex(12)
-
-
 class Guard:
-    def __init__(self, attempts: Attempts, leases: Leases, replies: Replies) -> None:
+    def __init__(
+        self, attempts: Attempts, leases: Leases, replies: Replies, generation: Callable[[], int]
+    ) -> None:
         self.attempts = attempts
         self.heartbeats = PerProcess(lambda: Heartbeats(attempts.database, leases))
         self.answers = Answers(attempts.database, replies, leases.ttl)
-        self.claims = Claims(attempts, self.answers, replies, leases.ttl)
+        self.claims = Claims(attempts, self.answers, replies, leases.ttl, generation)
         self.replies = replies
         self._database = attempts.database
 
@@ -41,10 +39,13 @@ class Guard:
         """Raises `Unavailable` or `SetupError` only if nothing was run: deliver it again."""
         # 1. Lease, in Redis. It is renewed until it is let go.
         heartbeats = self.heartbeats.get()
-        hold = heartbeats.take([delivery.key], delivery.token)
+        hold = heartbeats.take([delivery.key], own_token(delivery.token))
         try:
             self.attempts.reached("leased", delivery.key)
             answer = self.run_leased(delivery, hold)
+        except SpelledOtherwise as first:
+            heartbeats.let_go(hold)
+            return self.run(replace(delivery, key=first.key))
         except BaseException:
             heartbeats.let_go(hold)
             raise
@@ -76,13 +77,14 @@ class Guard:
         if not answer.in_outbox:
             return
         record = answer.record
+        key = record.key if record else delivery.key  # its first call may have spelled it otherwise
         with suppress(Unavailable):  # it is answered once more
             if record and record.task_id == delivery.task_id and record.state not in FINAL_STATES:
                 outbox_writes.keep(self._database, record)
             elif at_once:
-                outbox_writes.clear(self._database, [(delivery.key, delivery.task_id)])
+                outbox_writes.clear(self._database, [(key, delivery.task_id)])
             else:
-                self.heartbeats.get().clear_soon(delivery.key, delivery.task_id)
+                self.heartbeats.get().clear_soon(key, delivery.task_id)
 
     def release(self, answer: Answer) -> None:
         """Celery is done with the answer, whether or not it could act on it."""
@@ -98,7 +100,7 @@ class Guard:
             lambda error: endings.classify(error, not_applied_on),
         )
         if claim.policy.effect is Effect.STEPS:
-            claimant = self.claims.claimant(delivery)
+            claimant = self.claims.claimant(delivery, claim.token)
             steps = Steps(self.attempts, self.replies, claim, claimant, not_applied_on)
             work = Work(steps.watch(work.body), steps.classify, steps.run)
         return work._replace(classify=partial(self._classify, delivery, work))

@@ -8,6 +8,7 @@ from ...models import operations
 from ..base.persistence import persistently
 from ..definitions.policy import Effect
 from ..liveness.heartbeats import Hold
+from ..liveness.leases import own_token
 from .delivery import Answer, Delivery
 from .guard import Guard
 from .receipt import Claim, Returned
@@ -16,7 +17,7 @@ from .receipt import Claim, Returned
 def run_pack(guard: Guard, members: Sequence[Delivery]) -> list[Answer]:
     """A member that is not free takes the path of one that came alone."""
     heartbeats = guard.heartbeats.get()
-    hold = heartbeats.take([member.key for member in members], members[0].token)
+    hold = heartbeats.take([member.key for member in members], own_token(members[0].token))
     answers: dict[str, Answer] = {}
     try:
         claims = guard.claims.make_together(members, hold)

@@ -33,6 +33,7 @@ class Claim(NamedTuple):
     retries: int = 0
     generation: int = 0
     parent: str | None = None
+    concurrency_key: str | None = None
     arguments: tuple[Sequence[Any], Mapping[str, Any]] | None = None  # None for the delivery's
 
     @classmethod
@@ -46,6 +47,7 @@ class Claim(NamedTuple):
             record.retries,
             record.generation,
             record.parent,
+            record.concurrency_key,
         )
 
 

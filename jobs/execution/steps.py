@@ -1,6 +1,5 @@
 """`op.step()`: each effect of a body as a child operation, fenced on its parent's attempt."""
 
-import inspect
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,9 +10,11 @@ from ...models import operations, transitions
 from ...models.operations import Record
 from ...models.states import State
 from ...models.transitions import Claimant
+from ..base.codec import OMITTED
 from ..base.persistence import persistently
 from ..definitions.keys import step_key
 from ..definitions.options import Options, runs_later
+from ..definitions.parameters import signature_of
 from ..definitions.policy import Effect, Policy, stored_policy
 from ..errors import InvalidCall, KeyConflict, OnceproofError, SetupError
 from ..operations import endings
@@ -25,6 +26,7 @@ from .context import CurrentOperation
 from .receipt import Claim, Returned
 
 _STEP_OPTIONS = ("effect", "reconcile", "not_applied_on", "settle_time", "key_window")
+_ALSO_THE_PARENTS = (Ending.NOT_APPLIED, Ending.LOST, Ending.CONFLICT)
 
 
 class GivenUp(OnceproofError):
@@ -66,7 +68,7 @@ class Steps:
     def classify(self, error: BaseException) -> Failure:
         """An error that left a step unapplied, or lost it, means the same for the parent."""
         for failure in self._failures:
-            if failure.error is error and failure.ending in (Ending.NOT_APPLIED, Ending.LOST):
+            if failure.error is error and failure.ending in _ALSO_THE_PARENTS:
                 return failure
         return endings.classify(error, self._not_applied_on)
 
@@ -93,18 +95,29 @@ class Steps:
             if record.state is State.OUTCOME_UNKNOWN and record.is_due:
                 reconcile.ask(self._attempts, record, policy, question)
                 continue
+            if record.state is State.SUCCEEDED:
+                return self._result(key, record.result_type, record.result)
             if record.state is not State.RUNNING:
-                return self._replies.value_of(record)
+                raise self._replies.error_for(record)
             work = Work(function, lambda error: endings.classify(error, not_applied_on))
             with self._attempts.open(Claim.of(record, policy), work) as attempt:
                 outcome = attempt.record(attempt.run())
             if isinstance(outcome, Returned):
                 # As a re-run will see it, so that the body takes the same path both times.
-                return self._attempts.receipts.unpack(*outcome.receipt)
+                return self._result(key, *outcome.receipt)
             is_unknown = outcome.record and outcome.record.state is State.OUTCOME_UNKNOWN
             if outcome.is_ours and not is_unknown and outcome.failure and outcome.failure.error:
                 self._failures.append(outcome.failure)
                 raise outcome.failure.error
+
+    def _result(self, key: str, content_type: str | None, text: str | None) -> Any:
+        result = self._attempts.receipts.unpack(content_type, text)
+        if isinstance(result, dict) and result.keys() == {OMITTED}:
+            raise InvalidCall(
+                f"The step {key!r} was applied, but {result[OMITTED]}. Have it return a little "
+                "plain data, such as an id. To go on without this result, catch InvalidCall."
+            )
+        return result
 
     def _admit(self, key: str, policy: Policy) -> Record | OnceproofError:
         """The step, claimed by this attempt if it is to run; or why it may not."""
@@ -152,6 +165,6 @@ def _taking_the_step(reconcile: Callable[..., Any] | None) -> Body:
     """A step has no arguments, so its `reconcile` takes the step, or nothing."""
     if reconcile is None:
         return lambda _: None
-    if not inspect.signature(reconcile).parameters:
+    if not signature_of(reconcile).parameters:
         return lambda _: reconcile()
     return reconcile

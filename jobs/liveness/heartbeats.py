@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ...models import outbox_writes, transitions
+from ...models import heartbeats, outbox_writes
 from ...models.postgres.database import Database
 from ..base.loops import Health, Loop
 from ..errors import Unavailable
@@ -105,7 +105,7 @@ class Heartbeats:
     def _tend_leases(self) -> float:
         if time.monotonic() - self._renewed_at >= self._period / 2:
             holds = self._long_holds()
-            self._leases.hold([(key, hold.token) for hold in holds for key in hold.keys])
+            self._leases.renew([(key, hold.token) for hold in holds for key in hold.keys])
             self._renewed_at = time.monotonic()
             for hold in holds:
                 if hold.has_ended:  # meanwhile, so its leases may have been written again
@@ -116,7 +116,7 @@ class Heartbeats:
         if time.monotonic() - self._beaten_at >= self._period / 2:
             if holds := self._long_holds():
                 tokens = [hold.token for hold in holds]
-                transitions.heartbeat(self._database, tokens, self._leases.ttl)
+                heartbeats.beat(self._database, tokens, self._leases.ttl)
             self._beaten_at = time.monotonic()
         return self._work_off(self._to_clear, self._clear)
 

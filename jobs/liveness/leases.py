@@ -1,8 +1,10 @@
 """Leases in Redis. Each names its attempt, and only that attempt can renew or release it."""
 
+import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import redis
@@ -28,40 +30,80 @@ _HOLD = (
     _FOR_EACH % "(holder == token or not holder) and redis.call('SET', lease, token, 'PX', ARGV[1])"
 )
 _EXTEND = _FOR_EACH % "holder == token and redis.call('PEXPIRE', lease, ARGV[1])"
-_RELEASE = _FOR_EACH % "holder == token and redis.call('DEL', lease)"
+_RELEASE = _FOR_EACH % (
+    "holder and (holder == token or string.match(holder, '^[^.]*') == token)"
+    " and redis.call('DEL', lease)"
+)
+
+
+def new_token() -> str:
+    return secrets.token_hex(12)
+
+
+def own_token(request: str) -> str:
+    """For one pass through the guard.
+
+    The pool may hand a request to a second process, which must not take the first one's claim for
+    its own. The worker's main process knows only the request's token, and that speaks for both.
+    """
+    return f"{request}.{secrets.token_hex(6)}"
+
+
+def request_token(token: str) -> str:
+    return token.partition(".")[0]
 
 
 class Leases:
-    def __init__(self, connect: Callable[[], redis.Redis], prefix: str, ttl: float) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], redis.Redis],
+        prefix: str,
+        ttl: float,
+        namespace: Callable[[], int],
+    ) -> None:
         self.ttl = ttl
         self._client = PerProcess(connect)
         self._kept: PerProcess[deque[Any]] = PerProcess(deque)
-        self._prefix = f"{prefix}:lease:"
+        self._prefix = prefix
+        self._namespace = namespace
+        # Where a worker of 0.1.0 keeps its leases, and looks for ours before it gives one up.
+        self._common = f"{prefix}:lease:"
         self._milliseconds = max(1, round(ttl * 1000))
 
+    @property
+    def _own(self) -> str:
+        return f"{self._prefix}:{self._namespace()}:lease:"
+
     def acquire(self, key: str, token: str) -> bool:
-        command = "SET", self._prefix + key, token, "NX", "PX", self._milliseconds
+        command = "SET", self._own + key, token, "NX", "PX", self._milliseconds
         # The ordinary way connects again, and explains what is wrong.
         with suppress(redis.RedisError, OSError):
             return bool(self._ask_quickly(command))
         return self.hold([(key, token)])[0]
 
     def hold(self, leases: Sequence[Lease]) -> list[bool]:
-        """Renews each lease, or writes it if nobody has it."""
-        return self._for_each(_HOLD, leases)
+        """Writes each lease unless somebody else has it."""
+        return self._for_each(_HOLD, leases, self._own)
+
+    def renew(self, leases: Sequence[Lease]) -> None:
+        """Also writes those again that Redis has lost."""
+        self._for_each(_HOLD, leases, self._own, self._common)
 
     def extend(self, leases: Sequence[Lease]) -> None:
         """Renews those that are still there."""
-        self._for_each(_EXTEND, leases)
+        extended = self._for_each(_EXTEND, leases, self._own)
+        self._for_each(_HOLD, list(compress(leases, extended)), self._common)
 
     def release(self, leases: Sequence[Lease]) -> None:
-        self._for_each(_RELEASE, leases)
+        """A request's token releases those of each pass that it has had."""
+        self._for_each(_RELEASE, leases, self._own, self._common)
 
     def are_held(self, leases: Sequence[Lease]) -> list[bool]:
-        holders = self._ask("MGET", *(self._prefix + key for key, _ in leases))
+        own = self._own
+        holders = self._ask("MGET", *(p + key for key, _ in leases for p in (own, self._common)))
         return [
-            holder in (token, token.encode())
-            for holder, (_, token) in zip(holders, leases, strict=True)
+            not {token, token.encode()}.isdisjoint(holders[2 * n : 2 * n + 2])
+            for n, (_, token) in enumerate(leases)
         ]
 
     def close(self) -> None:
@@ -70,11 +112,11 @@ class Leases:
         if client := self._client.forget():
             client.connection_pool.disconnect()
 
-    def _for_each(self, script: str, leases: Sequence[Lease]) -> list[bool]:
+    def _for_each(self, script: str, leases: Sequence[Lease], *prefixes: str) -> list[bool]:
         if not leases:
             return []
-        names = [self._prefix + key for key, _ in leases]
-        tokens = " ".join([token for _, token in leases])
+        names = [prefix + key for prefix in prefixes for key, _ in leases]
+        tokens = " ".join([token for _, token in leases] * len(prefixes))
         answers = self._ask("EVAL", script, len(names), *names, self._milliseconds, tokens)
         return [answer in ("1", ord("1")) for answer in answers]  # text or bytes, as the URL asks
 

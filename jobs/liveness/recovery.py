@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from ...models import operations, outbox, outbox_writes, transitions
+from ...models import heartbeats, operations, outbox, outbox_writes, transitions
 from ...models.operations import Record
 from ...models.postgres.database import Database
 from ...models.states import FINAL_STATES, State
@@ -14,7 +14,7 @@ from ..definitions.policy import stored_policy
 from ..errors import Unavailable
 from ..operations import apply, endings
 from ..operations.withdrawal import withdraw
-from .leases import Lease, Leases
+from .leases import Lease, Leases, request_token
 
 logger = logging.getLogger("onceproof")
 
@@ -44,7 +44,7 @@ class Recovery:
         `lease_ttl` during which this process could see both servers.
         """
         watched, self._missing_since = self._missing_since, {}
-        silent = operations.silent_attempts(self._database, _MOST_AT_ONCE)
+        silent = heartbeats.silent_attempts(self._database, _MOST_AT_ONCE)
         if not silent:
             return 0
         held = self._leases.are_held([(key, token) for key, token, _ in silent])
@@ -85,7 +85,7 @@ class Recovery:
         if record is None:
             return False  # it died before its claim, and is the only trace of the call
         self._release([record.key], cut_off.token)
-        if record.claim == cut_off.token:
+        if record.claim and request_token(record.claim) == cut_off.token:
             if record.is_concluded:  # it died before it could answer
                 outbox_writes.postpone(self._database, record, 0.0)
             return True

@@ -1,5 +1,7 @@
 """Where an operation goes when an attempt does not return. Pure rules, with no I/O."""
 
+import random
+import traceback
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
@@ -9,12 +11,16 @@ from ...models.moves import Move
 from ...models.operations import Record
 from ...models.states import State
 from ..base.text import describe
-from ..definitions.options import is_duration
+from ..definitions.options import as_delay
 from ..definitions.policy import Effect, Policy
 from ..errors import NotApplied
 
 CELERY_RETRY_DELAY = 180.0
 ASK_FOR = 3600.0
+_CONFLICTS = ("40001", "40P01")
+_DEEPEST_CAUSE = 20
+# Conflicts spend no retry, until there have been so many attempts that they are no accident.
+_FREE_ATTEMPTS = 100
 
 
 class Ending(Enum):
@@ -23,6 +29,7 @@ class Ending(Enum):
     RETRY = "retry"
     ERROR = "error"
     LOST = "lost"
+    CONFLICT = "conflict"  # Postgres rolled its transaction back, and would take it later
 
 
 class RetryRequested(Exception):
@@ -58,18 +65,37 @@ def classify(error: BaseException, not_applied_on: tuple[type[BaseException], ..
         # `autoretry_for` also catches errors that prove that nothing was applied.
         countdown: float | None = error.countdown if cause.countdown is None else cause.countdown
         return replace(cause, countdown=countdown, within_max_retries=True)
+    if _is_another_tasks(error):
+        return Failure(Ending.ERROR, describe(error), error)
     if isinstance(error, NotApplied):
         ending = Ending.NOT_APPLIED if error.retry else Ending.REFUSED
-        countdown = error.countdown if is_duration(error.countdown) else None
-        return Failure(ending, describe(error), error, countdown)
+        return Failure(ending, describe(error), error, as_delay(error.countdown))
     if not isinstance(error, Exception):  # a shutdown, or a time limit under gevent
         return replace(lost(describe(error)), error=error)
     ending = Ending.NOT_APPLIED if isinstance(error, not_applied_on) else Ending.ERROR
     return Failure(ending, describe(error), error)
 
 
+def conflict(error: BaseException | None) -> Failure | None:
+    """For a transactional body that met a serialisation failure or a deadlock, however wrapped."""
+    cause, depth = error, 0
+    while cause is not None and (depth := depth + 1) < _DEEPEST_CAUSE:
+        if (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in _CONFLICTS:
+            return Failure(Ending.CONFLICT, describe(cause), error)
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
+def _is_another_tasks(error: BaseException) -> bool:
+    """Whether `.get()` raised it again. It says nothing about the body that was waiting."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, Exception) and any(
+        frame.f_globals.get("__name__") == "celery.result" for frame, _ in frames
+    )
+
+
 def is_ambiguous(policy: Policy, ending: Ending) -> bool:
-    return ending not in (Ending.NOT_APPLIED, Ending.REFUSED) and (
+    return ending not in (Ending.NOT_APPLIED, Ending.REFUSED, Ending.CONFLICT) and (
         policy.effect is not Effect.TRANSACTIONAL
     )
 
@@ -81,6 +107,10 @@ def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
         return unknown(policy, failure.text)
     if record.cancel_requested:
         return withdrawn(record._replace(in_doubt=in_doubt), policy, State.CANCELLED, failure.text)
+    if failure.ending is Ending.CONFLICT and record.attempt < _FREE_ATTEMPTS:
+        # At random, or those that have met would meet again.
+        pause = random.uniform(0, min(0.02 * 2**record.attempt, 5.0))
+        return moves.retry(pause, failure.text, in_doubt=record.in_doubt, spends_retry=False)
     retries_left = policy.max_retries is None or record.retries < policy.max_retries
     if failure.ending in (Ending.REFUSED, Ending.ERROR) or not (
         retries_left or failure.within_max_retries
@@ -89,7 +119,7 @@ def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
     delay = failure.countdown
     if delay is None:
         # A lost attempt has already waited for the sweeper.
-        usual = 0.0 if failure.ending is Ending.LOST else CELERY_RETRY_DELAY
+        usual = 0.0 if failure.ending in (Ending.LOST, Ending.CONFLICT) else CELERY_RETRY_DELAY
         delay = policy.delay_before_retry(record.retries, usual)
     return moves.retry(delay, failure.text, in_doubt=in_doubt)
 

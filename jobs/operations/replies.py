@@ -1,7 +1,6 @@
 """What a caller is told about an operation."""
 
 import shlex
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,8 @@ from ...models.postgres.statement import Executor
 from ...models.states import State
 from ..base.codec import Receipts
 from ..definitions.task import Definition
-from ..errors import InvalidCall, KeyConflict, OperationFailed, OutcomeUnknown, Unavailable
+from ..errors import KeyConflict, OperationFailed, OutcomeUnknown, Unavailable
+from .matching import is_same_task
 
 
 class Replies:
@@ -46,22 +46,14 @@ class Replies:
         )
 
     def conflict(
-        self,
-        first: Record,
-        task: str,
-        definition: Definition | None,
-        call: tuple[Sequence[Any], Mapping[str, Any]],
+        self, first: Record, task: str, definition: Definition | None, differing: list[str] | None
     ) -> KeyConflict:
         """Also logs the conflict, outside any transaction of the caller's."""
         how = "with other arguments"
-        if first.task != task or first.parent is not None:
+        if not is_same_task(first, task, definition):
             how = f"for {'a step of ' if first.parent else ''}the task {first.task}"
-        elif definition and (
-            stored := self._receipts.arguments(first.arguments_type, first.arguments)
-        ):
-            with suppress(InvalidCall):
-                names = definition.differences(stored, call)
-                how += f" ({', '.join(names)} differ{'s' * (len(names) == 1)})" * bool(names)
+        elif differing:
+            how += f" ({', '.join(differing)} differ{'s' * (len(differing) == 1)})"
         with suppress(Unavailable):
             events.append(self._database, "operation.conflict", first.key, {"task": task})
         return KeyConflict(

@@ -1,8 +1,7 @@
 """Recording operations and their messages, in the caller's transaction if there is one."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -14,7 +13,8 @@ from ...models.transitions import NewOperation
 from ..base.codec import Receipts
 from ..definitions.keys import idempotency_key
 from ..definitions.task import Definition
-from ..errors import InvalidCall, KeyConflict
+from ..errors import KeyConflict
+from ..operations import matching
 from ..operations.replies import Replies
 from ..snapshots import Operation, snapshot
 
@@ -27,62 +27,75 @@ class Submission(NamedTuple):
 
 
 class Enqueuer:
-    def __init__(self, receipts: Receipts, replies: Replies) -> None:
+    def __init__(self, receipts: Receipts, replies: Replies, generation: Callable[[], int]) -> None:
         self._receipts = receipts
         self._replies = replies
+        self._generation = generation
 
     def enqueue(self, executor: Executor, submission: Submission) -> Operation:
-        while not (created_at := transitions.record(executor, submission.new)):
-            if first := operations.read(executor, submission.new.key):
-                return self._existing(executor, submission, first)
-        return _created(submission, created_at)
+        new, generation = submission.new, self._generation()
+        first = _find(executor, new) if new.other_spellings else None
+        while first is None:
+            if created_at := transitions.record(executor, new, generation):
+                return _created(submission, generation, created_at)
+            first = _find(executor, new)
+        return self._existing(executor, submission, first)
 
     def enqueue_many(self, executor: Executor, batch: Sequence[Submission]) -> list[Operation]:
         if not batch:
             return []
-        [(key, times)] = Counter(submission.new.key for submission in batch).most_common(1)
-        if times > 1:
-            raise KeyConflict(f"The key {key!r} is in this batch {times} times. Give each once.")
+        for keys in ([s.new.key for s in batch], [s.new.plain_key or s.new.key for s in batch]):
+            [(key, times)] = Counter(keys).most_common(1)
+            if times > 1:
+                raise KeyConflict(
+                    f"The key {key!r} is in this batch {times} times. Give each once."
+                )
+        generation = self._generation()
         with executor.atomic() as transaction:
-            created_at, in_use = transitions.record_many(transaction, [s.new for s in batch])
-            firsts = {r.key: r for r in operations.read_many(transaction, in_use)} if in_use else {}
-            dropped = set(in_use) - firsts.keys()  # by `prune`, just now
+            taken = _read(transaction, [key for s in batch for key in s.new.other_spellings])
+            free = [s.new for s in batch if taken.keys().isdisjoint(s.new.other_spellings)]
+            created_at, in_use = transitions.record_many(transaction, free, generation)
+            created = {new.key for new in free}.difference(in_use)
+            firsts = _read(transaction, in_use)
             return [
-                self._existing(transaction, submission, firsts[key])
-                if (key := submission.new.key) in firsts
+                _created(submission, generation, created_at)
+                if (key := submission.new.key) in created
+                else self._existing(transaction, submission, firsts[key])
+                if key in firsts
+                # It is spelled otherwise, or `prune` has just dropped it.
                 else self.enqueue(transaction, submission)
-                if key in dropped
-                else _created(submission, created_at)
                 for submission in batch
             ]
 
     def _existing(self, executor: Executor, submission: Submission, first: Record) -> Operation:
-        new, definition, *_ = submission
-        is_same = self._is_same_call(submission, first)
-        if is_same is False:
-            call = submission.args, submission.kwargs
-            raise self._replies.conflict(first, new.message.task, definition, call)
-        if is_same is None:
-            # A worker compares the two, and logs `operation.conflict` if they differ.
-            outbox_writes.add(executor, new.message, key=new.key)
+        new, definition, args, kwargs = submission
+        task = new.message.task
+        if definition is None:
+            stored = self._receipts.arguments(first.arguments_type, first.arguments)
+            if not matching.is_same_task(first, task, None):
+                raise self._replies.conflict(first, task, None, None)
+            if stored != (args, kwargs):
+                # A worker compares the two, and logs `operation.conflict` if they differ.
+                outbox_writes.add(executor, new.message, key=new.key)
+            return snapshot(first, self._receipts)
+        names = None
+        if matching.is_same_task(first, task, definition):
+            call = args, kwargs
+            names = matching.differences(first, definition, call, new.digests, self._receipts)
+        if names != []:
+            raise self._replies.conflict(first, task, definition, names)
         return snapshot(first, self._receipts)
 
-    def _is_same_call(self, submission: Submission, first: Record) -> bool | None:
-        """None if that takes the task's code."""
-        new, definition, args, kwargs = submission
-        if first.task != new.message.task or first.parent is not None:
-            return False
-        if new.fingerprint is not None and first.fingerprint is not None:
-            return new.fingerprint == first.fingerprint
-        stored = self._receipts.arguments(first.arguments_type, first.arguments)
-        if definition is None or stored is None:
-            return True if stored == (args, kwargs) else None
-        with suppress(InvalidCall):
-            return definition.fingerprint_of(*stored) == new.fingerprint
-        return False
+
+def _find(executor: Executor, new: NewOperation) -> Record | None:
+    return operations.find(executor, new.key, new.plain_key, new.other_spellings)
 
 
-def _created(submission: Submission, at: datetime) -> Operation:
+def _read(executor: Executor, keys: list[str]) -> dict[str, Record]:
+    return {record.key: record for record in operations.read_many(executor, keys)} if keys else {}
+
+
+def _created(submission: Submission, generation: int, at: datetime) -> Operation:
     new = submission.new
     return Operation(
         key=new.key,
@@ -93,7 +106,7 @@ def _created(submission: Submission, at: datetime) -> Operation:
         state=State.PENDING,
         attempt=0,
         revision=1,
-        idempotency_key=idempotency_key(new.key, 0),
+        idempotency_key=idempotency_key(new.key, generation),
         result=None,
         error=None,
         maybe_applied=False,

@@ -9,6 +9,7 @@ from typing import Any
 from ...config.pipeline_file import PIPELINE_NAME, CommandPipeline
 from ..base.redaction import redact
 from ..definitions.options import is_duration, runs_later
+from ..definitions.parameters import signature_of
 from ..definitions.policy import Effect
 from ..errors import SetupError
 from .evidence import Role, Tree
@@ -149,7 +150,7 @@ def _takes(function: Any, count: int) -> bool:
     if not callable(function) or (runs_later(function) and not yields_checks):
         return False
     try:
-        inspect.signature(function).bind(*[None] * count)
+        signature_of(function).bind(*[None] * count)
     except (TypeError, ValueError):
         return False
     return True

@@ -6,6 +6,7 @@ that need Onceproof's own connections go to a thread.
 
 import asyncio
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,12 +23,17 @@ from .compose import Composer
 
 class AsyncSender:
     def __init__(
-        self, database: Database, receipts: Receipts, composer: Composer, app_name: str
+        self,
+        database: Database,
+        receipts: Receipts,
+        composer: Composer,
+        app_name: str,
+        generation: Callable[[], int],
     ) -> None:
         own = _OffTheLoop(database)
         self._composer = composer
         self._sessions = Sessions(own, database.schema)
-        self._enqueuer = Enqueuer(receipts, Replies(own, receipts, app_name))
+        self._enqueuer = Enqueuer(receipts, Replies(own, receipts, app_name), generation)
 
     async def enqueue(self, signature: Any, key: str | None, session: Any) -> Operation:
         operation: Operation = await _runner(session)(self._send, signature, key)

@@ -8,6 +8,7 @@ from kombu.exceptions import KombuError
 
 from ...jobs.base.text import describe
 from ...jobs.definitions.keys import valid_key
+from ...jobs.definitions.task import Identity
 from ...jobs.errors import InvalidCall, KeyConflict
 from ...jobs.outbox.enqueue import Submission
 from ...models.outbox import Message
@@ -113,7 +114,7 @@ class Composer:
             )
         timed, args, kwargs = self._compose(signature, task, reusable)
         if task is None:
-            identity: tuple[str, str | None, str | None] = valid_key(key), None, None
+            identity = Identity(valid_key(key))
         else:
             identity = definition_of(task).identify(args, kwargs, key, timed.message.task_id)
         return Submission(

@@ -7,7 +7,7 @@ from ...jobs.base.text import describe
 from ...jobs.definitions.keys import valid_key
 from ...jobs.errors import KeyConflict, NotApplied
 from ...jobs.execution.delivery import Delivery, Mode
-from ...jobs.execution.guard import new_token
+from ...jobs.liveness.leases import new_token
 from ...jobs.operations.endings import RetryRequested
 from ...models.outbox import Message
 from ...models.states import State

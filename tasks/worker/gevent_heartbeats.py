@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gevent.monkey import get_original
 
-from ...models import transitions
+from ...models import heartbeats
 from ...models.postgres.connections import Connection
 from ...models.postgres.database import Database
 from ...models.postgres.sessions import PsycopgExecutor
@@ -44,7 +44,7 @@ class GeventHeartbeats:
         if tokens := self._tokens():
             self._connection = self._connection or self._database.server.connect()
             executor = PsycopgExecutor(self._connection, self._database.schema)
-            transitions.heartbeat(executor, tokens, self._ttl)
+            heartbeats.beat(executor, tokens, self._ttl)
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None

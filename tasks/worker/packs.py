@@ -10,8 +10,8 @@ from celery.app.task import Context
 
 from ...jobs.base.text import describe
 from ...jobs.execution.delivery import Answer, Mode, Verb
-from ...jobs.execution.guard import new_token
 from ...jobs.execution.pack import run_pack
+from ...jobs.liveness.leases import new_token
 from ...models.payload import Payload
 from ..messages import envelope
 from ..messages.notes import PROPERTY, Notes, notes_of

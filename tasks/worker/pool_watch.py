@@ -15,9 +15,9 @@ from celery.worker import state
 
 from ...jobs.base.loops import Loop
 from ...jobs.errors import Unavailable
-from ...jobs.liveness.leases import Lease, Leases
+from ...jobs.liveness.leases import Lease, Leases, request_token
 from ...jobs.liveness.recovery import CutOff, Recovery
-from ...models import transitions
+from ...models import heartbeats as beats
 from ...models.postgres.database import Database
 
 logger = logging.getLogger("onceproof")
@@ -159,10 +159,10 @@ class PoolWatch:
             for request in self._long_requests()
             if _process_state(request.worker_pid) not in (*_DEAD, "T")
         ]
-        self._known = [lease for lease in self._known if lease[1] in tokens]
+        self._known = [lease for lease in self._known if request_token(lease[1]) in tokens]
         try:
             if tokens:
-                self._known = transitions.heartbeat(self._database, tokens, self._leases.ttl)
+                self._known = beats.beat(self._database, tokens, self._leases.ttl)
         finally:
             with suppress(Unavailable):
                 self._leases.extend(self._known)

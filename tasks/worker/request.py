@@ -22,7 +22,7 @@ from celery.platforms import EX_FAILURE
 from celery.worker import state
 
 from ...jobs.base.text import describe
-from ...jobs.execution.guard import new_token
+from ...jobs.liveness.leases import new_token
 from ...jobs.liveness.recovery import CutOff
 from ...models.states import State
 from ..messages.envelope import KEY_HEADER, is_from_outbox

@@ -25,7 +25,8 @@ def start(sandbox, broker, **conf):
 def leases(url, **conf):
     app = Celery(broker="memory://", set_as_current=False)
     app.conf.update(conf)
-    return Onceproof(app, database_url="postgresql://unused", lease_url=url)._runtime.leases
+    once = Onceproof(app, database_url="postgresql://unused", lease_url=url, namespace="shop")
+    return once._runtime.leases
 
 
 @needs("valkey-server")

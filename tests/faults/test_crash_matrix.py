@@ -119,9 +119,10 @@ def kill_whole_worker(crash):
 
 
 def let_leases_lapse(scene):
-    for lease in scene.sandbox.redis.scan_iter(scene.lease_name("*")):
+    for lease in scene.sandbox.redis.scan_iter("*:lease:*"):
         scene.sandbox.redis.delete(lease)
     scene.sandbox.sql("UPDATE {schema}.operations SET alive_until = now() WHERE state = 'running'")
+    scene.sandbox.sql("DELETE FROM {schema}.heartbeats")
 
 
 @pytest.fixture(scope="module", params=["pool child", "whole worker"])

@@ -23,7 +23,8 @@ def scene(open_sandbox):
 def outlast_the_sweeper(scene):
     """Until Postgres has seen heartbeats for longer than a silent attempt is waited for."""
     [(began,)] = scene.sandbox.sql("SELECT now()")
-    beaten = """SELECT min(alive_until) > %s + interval '6.5 s' FROM {schema}.operations
+    beaten = """SELECT bool_and(coalesce(h.alive_until > %s + interval '6.5 s', false))
+        FROM {schema}.operations LEFT JOIN {schema}.heartbeats h USING (claim)
         WHERE state = 'running'"""
     eventually(lambda: scene.sandbox.sql(beaten, [began])[0][0], "heartbeats")
 

@@ -61,7 +61,7 @@ class Scene:
         return [event.type.removeprefix("operation.") for event in self.once.events.list(key=key)]
 
     def lease_name(self, key):
-        return f"onceproof:{self.sandbox.schema}:lease:{key}"
+        return f"onceproof:{self.sandbox.schema}:{self.once._runtime.generation()}:lease:{key}"
 
     def wait_for_searches(self, count):
         """Until the relays have looked for lost messages this often: three times a lease_ttl."""

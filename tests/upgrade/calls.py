@@ -2,7 +2,7 @@
 
 import enum
 import json
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
 
@@ -41,6 +41,15 @@ SPELLINGS = {
 def spelled(spelling, name):
     task, *values = SPELLINGS[spelling]
     return call(task, name, *values)
+
+
+def respelled(spelling, name):
+    """An equal call, of which the release would have made another key."""
+    return {
+        "datetime": call("by_value", name, SPELLINGS["datetime"][1].astimezone(UTC)),
+        "decimal": call("by_value", name, Decimal("1.5")),
+        "enum-default": call("by_enum_default", name, "mail"),
+    }[spelling]
 
 
 def enqueue_by_sql(sandbox, signature, key, queue=None):

@@ -7,7 +7,7 @@ import pytest
 
 from onceproof import KeyConflict
 from support.waiting import PATIENCE, eventually
-from upgrade.calls import SPELLINGS, call, enqueue_by_sql, receipt, spelled
+from upgrade.calls import SPELLINGS, call, enqueue_by_sql, receipt, respelled, spelled
 from upgrade.fleet import OTHER, SIDES, Fleet
 from upgrade.releases import LEASE_TTL
 
@@ -85,6 +85,33 @@ def test_both_releases_take_the_same_call_for_one_operation(site, fleet, spellin
         duplicate = sender.delay(spelled(spelling, name).set(queue=worker))
         assert sender.answer(duplicate.id, PATIENCE) == receipt(name)
     assert ran_on(site, name) == [first]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "first"),
+    [
+        *((each, "current") for each in ("datetime", "decimal", "enum-default")),
+        ("enum-default", "release"),
+    ],
+)
+def test_another_spelling_finds_the_operation(site, fleet, spelling, first):
+    name = f"{spelling}-respelled-after-{first}"
+    made = fleet.senders[first].once.enqueue(spelled(spelling, name).set(queue=first))
+    succeeded(fleet, made.key)
+
+    sender, again = fleet.senders["current"], respelled(spelling, name).set(queue="current")
+    assert sender.once.enqueue(again).key == made.key
+    assert sender.answer(sender.delay(again).id, PATIENCE) == receipt(name)
+    assert ran_on(site, name) == [first]
+
+
+@pytest.mark.parametrize("worker", SIDES)
+@pytest.mark.parametrize("sender", SIDES)
+def test_provider_key_is_the_one_that_its_sender_was_shown(site, fleet, sender, worker):
+    name = f"shown-to-{sender}-run-on-{worker}"
+    made = fleet.senders[sender].once.enqueue(call("pay", name).set(queue=worker))
+    succeeded(fleet, made.key)
+    assert provider_keys(site, name) == {made.idempotency_key}
 
 
 @pytest.mark.parametrize("first", SIDES)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from onceproof import InvalidCall, InvalidKey, KeyConflict
 from onceproof.jobs.definitions.fingerprint import canonical, is_plain_data
-from onceproof.jobs.definitions.keys import idempotency_key, step_key, valid_key
+from onceproof.jobs.definitions.keys import first_generation, idempotency_key, step_key, valid_key
 from onceproof.jobs.definitions.task import Definition
 from onceproof.tasks.messages.serialisation import simplify
 
@@ -24,7 +24,9 @@ def key_of(definition, *args, **kwargs):
 
 
 def print_of(definition, *args, **kwargs):
-    return definition.fingerprint_of(args, kwargs)
+    return definition.parameters.first_fingerprint(
+        definition.name, definition.parameters.given(args, kwargs)
+    )
 
 
 def charge(order, cents=100, trace=None): ...
@@ -181,6 +183,11 @@ def test_stored_derivations_never_change():
         print_of(defined(charge), {"b": [1, 2.5], "a": "é"}, 5)
         == "1:6cd999788b3224151f0c2e3a1b0aacc5"
     )
+    assert defined(charge).digests_of([{"b": [1, 2.5], "a": "é"}, 5], {}) == (
+        "2:order:0:g:caa29b99d24786e3d529 cents:1:g:008927e001b9197e8a16 "
+        "trace:2:o:47346bf8bff1cf361490"
+    )
+    assert first_generation("shop") == 1836492547
     assert idempotency_key("charge:7", 0) == "op1_c0e2dca066768034113c31ca0e46c8286b23c973"
 
 

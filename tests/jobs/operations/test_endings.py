@@ -1,9 +1,11 @@
 import datetime as dt
 from dataclasses import replace
+from decimal import Decimal
 
 import pytest
 
 from onceproof import NotApplied, State
+from onceproof.jobs.definitions.options import LONGEST_WAIT
 from onceproof.jobs.definitions.policy import Effect, Policy, stored_policy
 from onceproof.jobs.operations import endings
 from onceproof.jobs.operations.endings import RetryRequested, after_attempt, classify
@@ -146,3 +148,21 @@ def test_no_error_can_keep_its_ending_from_being_stored():
     assert len(text.encode()) < 3000
     assert "\0" not in text
     assert "hunter2" not in text
+
+
+@pytest.mark.parametrize(
+    ("countdown", "delay"),
+    [
+        ("2", 2),
+        (dt.timedelta(minutes=1), 60),
+        (Decimal("1.5"), 1.5),
+        (-3, 0),
+        (10**400, LONGEST_WAIT),
+        (float("inf"), LONGEST_WAIT),
+        (float("nan"), endings.CELERY_RETRY_DELAY),
+        ("soon", endings.CELERY_RETRY_DELAY),
+    ],
+)
+def test_any_countdown_gives_a_delay_that_can_be_scheduled(countdown, delay):
+    failure = ending(NotApplied("busy", countdown=countdown))
+    assert after_attempt(record(), Policy(), failure).delay == delay

@@ -108,7 +108,7 @@ class BreakableTransaction(SessionTransaction):
 
 class WiredLeases(Leases):
     def __init__(self, client):
-        super().__init__(lambda: client, "machine", LEASE_TTL * _SLOWDOWN)
+        super().__init__(lambda: client, "machine", LEASE_TTL * _SLOWDOWN, lambda: 1)
         self.ttl = LEASE_TTL
         self.is_down = False
 

@@ -25,7 +25,7 @@ from storm.machine.process import Process, current, reach
 from storm.machine.provider import Provider
 from storm.machine.timing import LEASE_TTL, LONGEST_PAUSE, RETRY_DELAY
 
-_TABLES = ("outbox", "events", "turns", "reviews", "operations")
+_TABLES = ("outbox", "events", "turns", "reviews", "heartbeats", "operations")
 
 
 class Call(NamedTuple):
@@ -175,7 +175,9 @@ class World:
         begin = lambda: wires.BreakableTransaction(self.runtime.database)  # noqa: E731
         attempts = Attempts(self.database, self.runtime.receipts, begin)
         attempts.at_checkpoint = lambda point, _key: reach(point)
-        own_guard = guard.Guard(attempts, self.leases, self.runtime.replies)
+        own_guard = guard.Guard(
+            attempts, self.leases, self.runtime.replies, self.runtime.generation
+        )
         deliveries = [self._delivery(call, current().name, withdrawn) for call in letter]
         try:
             if len(deliveries) == 1:

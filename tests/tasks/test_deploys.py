@@ -1,0 +1,125 @@
+"""Two versions of an app, or two installations, as their callers and providers see them."""
+
+import datetime as dt
+from decimal import Decimal
+
+import pytest
+from celery import Celery
+
+from onceproof import KeyConflict, Onceproof, SetupError, current_operation
+
+
+@pytest.fixture
+def deploy(sandbox):
+    made = []
+
+    def new(**settings):
+        app = Celery("shop", broker=sandbox.redis_url, set_as_current=False)
+        settings = {"database_url": sandbox.database_url, "schema": sandbox.schema, **settings}
+        made.append(once := Onceproof(app, **settings))
+        once.migrate()
+        return once
+
+    yield new
+    for once in made:
+        once._runtime.close()
+
+
+def provider_keys(once):
+    """As each way of recording an operation gives them."""
+
+    @once.task(name="charge", key="charge:{n}", effect="steps")
+    def charge(n):
+        operation = current_operation()
+        return [operation.idempotency_key, operation.step("pay", lambda step: step.idempotency_key)]
+
+    enqueued = [once.enqueue(charge.s(1)), *once.enqueue_many([charge.s(2)])]
+    assert [charge(n)[0] for n in (1, 2)] == [each.idempotency_key for each in enqueued]
+    return {*charge(1), *charge(2), *charge(3)}
+
+
+def test_two_installations_never_give_a_provider_the_same_key(deploy):
+    keys = [provider_keys(deploy(schema=schema)) for schema in ("one", "two")]
+    assert len(keys[0] | keys[1]) == 12
+
+
+def test_the_namespace_pins_provider_keys_and_leaves_recorded_ones_alone(deploy):
+    pinned = [provider_keys(deploy(schema=each, namespace="shop")) for each in ("one", "two")]
+    assert pinned[0] == pinned[1]
+    assert provider_keys(deploy(schema="one", namespace="clone")) == pinned[0]
+    assert provider_keys(deploy(schema="three", namespace="clone")).isdisjoint(pinned[0])
+
+
+@pytest.mark.parametrize("settings", [{}, {"namespace": "shop"}])
+def test_the_sql_function_gives_the_provider_key_that_python_would(deploy, sandbox, settings):
+    once = deploy(**settings)
+    charge = once.task(name="charge", key="charge:{n}")(
+        lambda n: current_operation().idempotency_key
+    )
+    expected = charge(7)
+    sandbox.sql("DELETE FROM {schema}.operations")
+    sandbox.sql("SELECT {schema}.enqueue('charge', 'charge:7', '[7]')")
+    assert settings or once.operations.get("charge:7").idempotency_key == expected
+    assert charge(7) == expected
+
+
+@pytest.mark.parametrize("is_erased", [False, True])
+def test_a_change_of_default_does_not_change_how_calls_compare(deploy, is_erased):
+    options = {"name": "bill", "key": "bill:{n}"}
+    before = deploy().task(**options)(lambda n, currency="EUR": currency)
+    once = deploy()
+    after = once.task(**options)(lambda n, currency="USD": currency)
+    assert before(1, "EUR") == "EUR"
+    if is_erased:
+        once.operations.forget("bill:1")
+    assert not once.enqueue(after.s(1, "EUR")).created
+    for call in (lambda: after(1, "USD"), lambda: once.enqueue(after.s(1))):
+        with pytest.raises(KeyConflict, match="currency differs"):
+            call()
+
+
+NOON = dt.datetime(2026, 3, 1, 12, tzinfo=dt.UTC)
+EAST, WEST = (NOON.astimezone(dt.timezone(dt.timedelta(hours=hours))) for hours in (2, -5))
+
+
+@pytest.mark.parametrize("values", [(EAST, WEST, NOON), (NOON, EAST), (Decimal("7.00"), 7, 7.0)])
+def test_equal_values_have_one_effect_however_they_are_sent(deploy, values):
+    once, effects = deploy(), []
+    task = once.task(name="at", key="at:{value}")(lambda value: effects.append(value))
+    first = once.enqueue(task.s(values[0]))
+    for value in values[1:]:
+        assert once.enqueue(task.s(value)).key == first.key
+        assert once.enqueue_many([task.s(value)])[0].key == first.key
+        task(value)
+    task(values[0])
+    assert (len(effects), len(once.operations.list())) == (1, 1)
+    with pytest.raises(KeyConflict, match="in this batch"):
+        once.enqueue_many([task.s(value) for value in values])
+
+
+def test_another_spelling_from_a_sender_without_the_code_does_not_run(deploy, sandbox):
+    once, effects = deploy(), []
+    task = once.task(name="at", key="at:{value}")(lambda value: effects.append(value))
+    task(Decimal("7.00"))
+    sandbox.sql("SELECT {schema}.enqueue('at', 'at:7', '[7]')")
+    with pytest.raises(KeyConflict, match=r"another spelling of 'at:7\.00'"):
+        task(7)
+    assert len(effects) == 1
+
+
+def test_a_renamed_task_keeps_its_keys(deploy):
+    assert deploy().task(name="old", key="mail:{n}")(lambda n: "first")(1) == "first"
+    once = deploy()
+    renamed = once.task(name="new", key="mail:{n}", aliases=["old"])(lambda n: "second")
+    assert renamed(1) == "first"
+    assert not once.enqueue(once.app.signature("old", [1])).created
+    with pytest.raises(KeyConflict, match="for the task old"):
+        deploy().task(name="new", key="mail:{n}")(lambda n: "second")(1)
+
+
+def test_an_alias_cannot_be_another_tasks_name(deploy):
+    once = deploy()
+    once.task(name="old")(lambda: None)
+    with pytest.raises(SetupError, match="another task's name"):  # noqa: PT012
+        once.task(name="new", aliases=["old"])(lambda: None)
+        once.app.finalize()

@@ -5,7 +5,7 @@ from collections import Counter
 from psycopg.rows import namedtuple_row
 
 from onceproof import OperationFailed, OutcomeUnknown
-from onceproof.jobs.execution.delivery import Verb
+from onceproof.jobs.execution.delivery import Debt, Verb
 from storm.truth import NOTHING_APPLIED, untruth
 
 FINAL = ("succeeded", "denied", "expired", "cancelled")
@@ -72,7 +72,7 @@ class Promises:
             if row.parent is None:
                 # An answer that is marked as given before sends no chain or errback.
                 answers = world.answers[row.key, row.task_id]
-                told = {_told(answer) for answer in answers if not answer.was_given}
+                told = {_told(answer) for answer in answers if answer.debt is not Debt.PAID}
                 stands = "withdrawn" if row.state in NOTHING_APPLIED else row.state
                 assert stands in told, f"{row.key} is {row.state}; its caller was told {told}"
             # A step's reconcile is in the body, which a cancelled operation does not run again.

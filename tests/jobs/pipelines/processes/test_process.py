@@ -89,8 +89,8 @@ def test_nothing_outlives_a_cancel(tmp_path):
 def test_nothing_outlives_a_worker_that_is_killed_with_its_whole_group(tmp_path):
     script = f"""
 from pathlib import Path
-from onceproof.jobs.pipelines.commands.process import Output, run_command
-from onceproof.jobs.redaction import Redactor
+from onceproof.jobs.pipelines.processes.process import Output, run_command
+from onceproof.jobs.base.redaction import Redactor
 run_command({family(120)!r}, cwd=Path(), env={{}}, timeout=120, output=Output(Redactor(), 1000))
 """
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, process_group=0) as worker:

@@ -96,7 +96,9 @@ class OnceTask(WatchedTask):
         if getattr(self, "autoretry_for", None):
             # Celery wraps `run` next, and must see the errors of a coroutine that it returns.
             run = self.run
-            vars(self)["run"] = wraps(run)(lambda *args, **kwargs: finished(run(*args, **kwargs)))
+            self.__dict__["run"] = wraps(run)(
+                lambda *args, **kwargs: finished(run(*args, **kwargs))
+            )
 
     @classmethod
     def on_bound(cls, app: Any) -> None:

@@ -64,12 +64,12 @@ def asks_another(n):
     closed.delay(n).get(timeout=60, disable_sync_subtasks=False)
 
 
-@once.task(key="inner:{n}", concurrency_key="tenant")
+@once.task(key="inner:{n}", concurrency_key="tenant:{n}")
 def inner(n):
     ledger.record("inner")
 
 
-@once.task(key="outer:{n}", concurrency_key="tenant", effect="idempotent", key_window=None)
+@once.task(key="outer:{n}", concurrency_key="tenant:{n}", effect="idempotent", key_window=None)
 def outer(n):
     inner(n)
 

@@ -25,6 +25,11 @@ def deploy(sandbox):
         once._runtime.close()
 
 
+def define(once, body, **options):
+    body.__name__ = "body"  # Celery compiles a function of this name
+    return once.task(**options)(body)
+
+
 def provider_keys(once):
     """As each way of recording an operation gives them."""
 
@@ -53,8 +58,8 @@ def test_the_namespace_pins_provider_keys_and_leaves_recorded_ones_alone(deploy)
 @pytest.mark.parametrize("settings", [{}, {"namespace": "shop"}])
 def test_the_sql_function_gives_the_provider_key_that_python_would(deploy, sandbox, settings):
     once = deploy(**settings)
-    charge = once.task(name="charge", key="charge:{n}")(
-        lambda n: current_operation().idempotency_key
+    charge = define(
+        once, name="charge", key="charge:{n}", body=lambda n: current_operation().idempotency_key
     )
     expected = charge(7)
     sandbox.sql("DELETE FROM {schema}.operations")
@@ -66,9 +71,9 @@ def test_the_sql_function_gives_the_provider_key_that_python_would(deploy, sandb
 @pytest.mark.parametrize("is_erased", [False, True])
 def test_a_change_of_default_does_not_change_how_calls_compare(deploy, is_erased):
     options = {"name": "bill", "key": "bill:{n}"}
-    before = deploy().task(**options)(lambda n, currency="EUR": currency)
+    before = define(deploy(), **options, body=lambda n, currency="EUR": currency)
     once = deploy()
-    after = once.task(**options)(lambda n, currency="USD": currency)
+    after = define(once, **options, body=lambda n, currency="USD": currency)
     assert before(1, "EUR") == "EUR"
     if is_erased:
         once.operations.forget("bill:1")
@@ -85,7 +90,7 @@ EAST, WEST = (NOON.astimezone(dt.timezone(dt.timedelta(hours=hours))) for hours 
 @pytest.mark.parametrize("values", [(EAST, WEST, NOON), (NOON, EAST), (Decimal("7.00"), 7, 7.0)])
 def test_equal_values_have_one_effect_however_they_are_sent(deploy, values):
     once, effects = deploy(), []
-    task = once.task(name="at", key="at:{value}")(lambda value: effects.append(value))
+    task = define(once, name="at", key="at:{value}", body=lambda value: effects.append([value]))
     first = once.enqueue(task.s(values[0]))
     for value in values[1:]:
         assert once.enqueue(task.s(value)).key == first.key
@@ -99,7 +104,7 @@ def test_equal_values_have_one_effect_however_they_are_sent(deploy, values):
 
 def test_another_spelling_from_a_sender_without_the_code_does_not_run(deploy, sandbox):
     once, effects = deploy(), []
-    task = once.task(name="at", key="at:{value}")(lambda value: effects.append(value))
+    task = define(once, name="at", key="at:{value}", body=lambda value: effects.append([value]))
     task(Decimal("7.00"))
     sandbox.sql("SELECT {schema}.enqueue('at', 'at:7', '[7]')")
     with pytest.raises(KeyConflict, match=r"another spelling of 'at:7\.00'"):
@@ -108,18 +113,18 @@ def test_another_spelling_from_a_sender_without_the_code_does_not_run(deploy, sa
 
 
 def test_a_renamed_task_keeps_its_keys(deploy):
-    assert deploy().task(name="old", key="mail:{n}")(lambda n: "first")(1) == "first"
+    assert define(deploy(), name="old", key="mail:{n}", body=lambda n: "first")(1) == "first"
     once = deploy()
-    renamed = once.task(name="new", key="mail:{n}", aliases=["old"])(lambda n: "second")
+    renamed = define(once, name="new", key="mail:{n}", aliases=["old"], body=lambda n: "second")
     assert renamed(1) == "first"
     assert not once.enqueue(once.app.signature("old", [1])).created
     with pytest.raises(KeyConflict, match="for the task old"):
-        deploy().task(name="new", key="mail:{n}")(lambda n: "second")(1)
+        define(deploy(), name="new", key="mail:{n}", body=lambda n: "second")(1)
 
 
 def test_an_alias_cannot_be_another_tasks_name(deploy):
     once = deploy()
-    once.task(name="old")(lambda: None)
+    define(once, name="old", body=lambda: None)
     with pytest.raises(SetupError, match="another task's name"):  # noqa: PT012
-        once.task(name="new", aliases=["old"])(lambda: None)
+        define(once, name="new", aliases=["old"], body=lambda: None)
         once.app.finalize()

@@ -13,10 +13,9 @@ APP = "apps.unusual"
 
 @pytest.fixture(scope="module")
 def site(module_sandbox):
-    module_sandbox.sql(
-        "CREATE TABLE entries AS SELECT 100 AS cents;"
-        f"ALTER DATABASE db_{module_sandbox.schema} SET default_transaction_isolation = serializable"
-    )
+    module_sandbox.sql("CREATE TABLE entries AS SELECT 100 AS cents")
+    level = "default_transaction_isolation = serializable"
+    module_sandbox.sql(f"ALTER DATABASE db_{module_sandbox.schema} SET {level}")
     tasks = module_sandbox.load(APP)
     module_sandbox.worker(APP, pool="prefork", concurrency=2)
     return tasks
@@ -71,7 +70,7 @@ def test_another_tasks_refusal_is_not_taken_for_the_bodys_own(site, n):
 
 
 def test_a_body_that_calls_a_task_with_its_own_concurrency_key_gets_an_error(site):
-    with pytest.raises(InvalidCall, match="holds the concurrency key 'tenant'"):
+    with pytest.raises(InvalidCall, match="holds the concurrency key 'tenant:1'"):
         site.outer.delay(1).get(PATIENCE)
     assert site.once.operations.get("inner:1") is None
 

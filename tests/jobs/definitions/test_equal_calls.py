@@ -112,6 +112,8 @@ def test_another_spelling_is_the_same_call(value, data):
 
 
 def fits_a_key(value):
+    if isinstance(value, float) and abs(value) > 1e50:  # it is written out in full
+        return False
     text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
     return value is not None and text.strip() and text.isprintable() and len(text) < 100
 
@@ -130,7 +132,7 @@ def test_equal_values_give_one_plain_key(template, value, data):
 @given(data=st.data())
 def test_different_values_never_share_a_key(kind, data):
     one, other = data.draw(kind), data.draw(kind)
-    if fits_a_key(one) and fits_a_key(other) and len(f"{one:}{other:}") < 100:
+    if fits_a_key(one) and fits_a_key(other):
         identify = defined(task, key="k:{value}").identify
         first, second = (identify([each], {}, None, "id") for each in (one, other))
         assert (first.plain_key == second.plain_key) == (one == other)

@@ -11,7 +11,8 @@ from ..models.admin import search
 from ..models.postgres.database import Database
 from ..models.postgres.statement import Executor
 from ..models.reviews import ReviewRecord
-from .base.redaction import redact
+from .base.masking import masked_repr
+from .base.redaction import redact_prose
 from .base.text import person, storable
 from .base.waiting import page_size
 from .definitions.keys import stored_key
@@ -145,6 +146,11 @@ def expire_overdue(database: Database, kinds: Mapping[str, Subjects]) -> bool:
     return len(overdue) == _EXPIRED_AT_ONCE
 
 
+def subject_of(review: ReviewRecord) -> str:
+    """As it is shown. A call that the first release wrote down may still hold named secrets."""
+    return masked_repr(review.subject) if review.kind == "operation" else review.subject
+
+
 def _existing(executor: Executor, key: str, version: object) -> ReviewRecord:
     stored_key(key)
     is_number = type(version) is int and 0 < version < 2**31
@@ -171,7 +177,7 @@ def _snapshot(review: ReviewRecord) -> Review:
         version=review.version,
         kind=cast("ReviewKind", review.kind),
         state=_state(review),
-        subject=review.subject,
+        subject=subject_of(review),
         opened_at=review.opened_at,
         expires_at=review.expires_at,
         decided_at=review.decided_at,
@@ -183,7 +189,7 @@ def _snapshot(review: ReviewRecord) -> Review:
 def _text(value: object, name: str) -> str:
     if not isinstance(value, str) or len(value) > _LONGEST_REASON:
         raise InvalidCall(f"`{name}` must be text of at most {_LONGEST_REASON} characters.")
-    return storable(redact(value))
+    return storable(redact_prose(value))
 
 
 def _digest(token: str) -> str:

@@ -1,60 +1,39 @@
-"""Takes secrets out of text before it is stored, logged or sent.
+"""Takes secrets out of text before it is stored, logged or sent."""
 
-Every pattern is anchored on a literal and bounded, so hostile text is handled in linear time.
-"""
-
+import copy
 import json
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Self
 from urllib.parse import quote
+
+from .secret_shapes import LONGEST_SECRET, OPEN_KEY, find, may_hold_secret
 
 MASK = "[redacted]"
 
 # Hiding the values of CI=1 or NODE_ENV=test would protect nothing, and shred the text.
 SHORTEST_SECRET = 4
 _ORDINARY = frozenset({"true", "false", "none", "test", "debug", "development", "production"})
-# No secret is followed further than this, which bounds what a stream holds back.
-LONGEST_SECRET = 16_384
 
-_TOKENS = (
-    r"gh[pousr]_[A-Za-z0-9]{20,}",
-    r"github_pat_\w{20,}",
-    r"glpat-[\w-]{20,}",
-    r"sk-[\w-]{20,}",
-    r"[sr]k_(?:live|test)_[A-Za-z0-9]{10,}",
-    r"whsec_[A-Za-z0-9]{20,}",
-    r"xox[abeprs]-[\w-]{10,}",
-    r"xapp-[\w-]{20,}",
-    r"A[KS]IA[A-Z0-9]{16}",
-    r"AIza[\w-]{35}",
-    r"ya29\.[\w-]{20,}",
-    r"npm_[A-Za-z0-9]{30,}",
-    r"pypi-[\w-]{40,}",
-    r"hf_[A-Za-z0-9]{30,}",
-    r"eyJ[\w-]{8,512}+\.eyJ[\w-]{8,8192}+\.[\w-]*",
+# Gives the secret arguments of the call that is running. It is asked only when something fails.
+secrets_of_call: ContextVar[Callable[[], Iterable[str]] | None] = ContextVar(
+    "onceproof_secrets_of_call", default=None
 )
-_KEY_START = r"-----BEGIN [A-Z ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
-_KEY_BODY = rf"(?>(?:[^-]|-(?!----)){{1,{LONGEST_SECRET}}})"
 
-# Group 1 of each pattern is context, which stays. The rest of the match goes.
-_SHAPES = tuple(
-    re.compile(pattern, re.ASCII)
-    for pattern in (
-        rf"({_KEY_START}){_KEY_BODY}",
-        # A password may hold an unescaped slash, but "host:8080/path@2" holds no password.
-        r"(://[^\s:/]{0,128}+:)(?:[^\s/]{1,1024}(?=@)|(?!\d+/)[^\s\"'@]{1,256}+(?=@))",
-        r"((?i:password)=)(?:'[^'\n]{1,256}'|[^\s&;,)\"']+)",
-        r"([?&](?i:(?:access_|api_|auth_)?token|api_?key|(?:client_)?secret)=)[^\s&\"']+",
-        r"((?i:authorization)[\"']?: ?[\"']?(?i:basic|token) |\bBearer )[\w.~+/=-]{8,}",
-        rf"()(?<![A-Za-z0-9])(?:{'|'.join(_TOKENS)})",
-    )
-)
-_OPEN_KEY = re.compile(rf"{_KEY_START}(?:{_KEY_BODY})?\Z")
+
+def known_secrets() -> Iterable[str]:
+    ask = secrets_of_call.get()
+    return ask() if ask else ()
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """Returns `text` without the given values, URL passwords and the common token shapes."""
+    """For errors and output: without the given values, and whatever may be a secret."""
     return Redactor(secrets)(text)
+
+
+def redact_prose(text: str) -> str:
+    """For what somebody wrote, such as feedback or code, where a secret is mostly only named."""
+    return Redactor().for_prose()(text)
 
 
 class Redactor:
@@ -62,8 +41,16 @@ class Redactor:
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self._values = {spelling for secret in secrets for spelling in _spellings(secret)}
+        self._is_prose = False
+
+    def for_prose(self) -> Self:
+        other = copy.copy(self)
+        other._is_prose = True  # noqa: SLF001 - our own class
+        return other
 
     def __call__(self, text: str) -> str:
+        if not self._values and not may_hold_secret(text):
+            return text
         return self.excerpt(text, 0, len(text))
 
     def excerpt(self, text: str, start: int, end: int) -> str:
@@ -77,7 +64,7 @@ class Redactor:
 
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Where the secrets are, in order. Overlaps merge, so no secret shields part of another."""
-        found = [(match.end(1), match.end()) for shape in _SHAPES for match in shape.finditer(text)]
+        found = list(find(text, is_prose=self._is_prose))
         for value in self._values:
             start = text.find(value)
             while start >= 0:
@@ -101,6 +88,8 @@ class RedactingStream:
 
     def feed(self, text: str) -> str:
         self._held += text
+        if "\n" not in text and "\r" not in text and len(self._held) <= 4 * LONGEST_SECRET:
+            return ""
         cut = self._safe_cut()
         ready, self._held = self._held[:cut], self._held[cut:]
         return self._redactor(ready)
@@ -114,7 +103,7 @@ class RedactingStream:
         cut = max(held.rfind("\n"), held.rfind("\r")) + 1
         if len(held) - cut > 4 * LONGEST_SECRET:
             return self._cut_long_line()
-        open_key = _OPEN_KEY.search(held, 0, cut)
+        open_key = OPEN_KEY.search(held, 0, cut)
         return open_key.start() if open_key else cut
 
     def _cut_long_line(self) -> int:
@@ -128,9 +117,9 @@ class RedactingStream:
 
 
 def _spellings(secret: str) -> set[str]:
-    """A secret line by line, since a diff marks each line, and as URLs and JSON escape it."""
+    """A secret line by line, since a diff marks each line, and as URLs, JSON and Python escape it."""
     lines = {line.strip() for line in secret.splitlines()}
-    escaped = {json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace")}
+    escaped = {json.dumps(secret)[1:-1], repr(secret)[1:-1], quote(secret, "", errors="replace")}
     if len(secret.strip()) < SHORTEST_SECRET or secret.lower() in _ORDINARY:
         return set()
     return {spelling for spelling in lines | escaped if len(spelling) >= SHORTEST_SECRET}

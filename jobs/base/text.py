@@ -3,7 +3,7 @@
 import re
 
 from ..errors import InvalidCall
-from .redaction import redact
+from .redaction import known_secrets, redact
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _LONGEST_ERROR = 2_000
@@ -18,7 +18,7 @@ def storable(text: str) -> str:
 
 def shortened(text: str, longest: int = _LONGEST_ERROR) -> str:
     """Storable, free of secrets, and of bounded length."""
-    clean = storable(redact(text[: longest + _MARGIN]))
+    clean = storable(redact(text[: longest + _MARGIN], known_secrets()))
     return clean if len(clean) <= longest else f"{clean[:longest]}..."
 
 

@@ -8,7 +8,7 @@ from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.reviews import ReviewRecord
 from ...models.states import State
-from ..base.redaction import redact
+from ..base.masking import masked
 from ..base.text import storable
 from . import apply
 from .withdrawal import end_unstarted
@@ -23,12 +23,13 @@ def is_approved(executor: Executor, key: str) -> bool:
 def open_review(
     executor: Executor, seen: Record, arguments: Mapping[str, Any], timeout: float | None
 ) -> bool:
-    call = f"{seen.task}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
+    shown = ", ".join(f"{name}={value!r}" for name, value in masked(arguments).items())
+    call = storable(f"{seen.task}({shown})")
     with executor.atomic() as transaction:
         record = operations.read(transaction, seen.key, lock=True)
         if record is None or record.revision != seen.revision:
             return False
-        if not reviews.open_next(transaction, seen.key, KIND, storable(redact(call)), timeout):
+        if not reviews.open_next(transaction, seen.key, KIND, call, timeout):
             return False
         return apply.move(transaction, record, moves.open_review()) is not None
 

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
+from ..base.redacted_errors import redacted_error
 from ..base.redaction import Redactor
 from .evidence import Findings, Outcome, Recorded, Result, Role, Tree, Trial
 from .judge.placeholders import holds_substance, is_marker, is_placeholder
+from .processes.printing import redacted_printing
 from .reports.naming import bounded_detail, bounded_id
 from .runner import Order
 from .values import Assignment, Check, Work
@@ -56,7 +58,8 @@ class PythonRunner:
         return Findings(problem="has no base to run on in a Python pipeline")
 
     def plan(self, order: Order) -> Findings:
-        plan: object = self._planner(order.assignment) if self._planner else None
+        with redacted_printing(self.redactor()):
+            plan: object = self._planner(order.assignment) if self._planner else None
         if not isinstance(plan, str):
             return Findings(exit_status=0, problem=f"returned {_kind(plan)}, not the plan's text")
         if len(plan) > LARGEST_WORK:
@@ -64,7 +67,8 @@ class PythonRunner:
         return Findings(exit_status=0, plan=plan)
 
     def work(self, order: Order, step: str) -> Findings:
-        work: object = self._workers[step](order.assignment)
+        with redacted_printing(self.redactor()):
+            work: object = self._workers[step](order.assignment)
         try:
             return _record(work)
         except Malformed as error:
@@ -77,7 +81,8 @@ class PythonRunner:
             return Findings(exit_status=0, files=before)
         claims = [Work(each.summary, each.data, list(map(Path, each.files))) for each in work]
         try:
-            results = _results(self._verifier(order.assignment, claims))
+            with redacted_printing(self.redactor()):
+                results = _results(self._verifier(order.assignment, claims))
         except Malformed as error:
             return Findings(exit_status=0, problem=str(error))
         return Findings(
@@ -89,6 +94,7 @@ class PythonRunner:
 
 def raised(error: BaseException) -> Findings:
     """The findings of a step whose function raised."""
+    error = redacted_error(error)  # before anything is cut short
     summary = "".join(traceback.format_exception_only(error)).strip()
     return Findings(
         exit_status=1,

@@ -25,17 +25,21 @@ from .verdict import Verdict
 
 def dump_findings(findings: Findings, redactor: Redactor) -> str:
     """Commits, hashes and outcomes stay; all text that a step could choose is cleaned."""
+    for_prose = redactor.for_prose()
 
     def clean(text: str) -> str:
         return storable(redactor(text))
+
+    def clean_prose(text: str) -> str:
+        return storable(for_prose(text))
 
     cleaned = replace(
         findings,
         problem=findings.problem and clean(findings.problem),
         output=clean(findings.output),
-        plan=findings.plan and clean(findings.plan),
-        summary=clean(findings.summary),
-        data=_clean_data(findings.data, clean),
+        plan=findings.plan and clean_prose(findings.plan),
+        summary=clean_prose(findings.summary),
+        data=_clean_data(findings.data, clean_prose),
         files={clean(path): digest for path, digest in findings.files.items()},
         diff=storable(findings.diff),
         changes=tuple(replace(change, path=clean(change.path)) for change in findings.changes),

@@ -53,7 +53,7 @@ class CommandRunner:
 
     def plan(self, order: Order) -> Findings:
         launcher = Launcher(self._spec, self._workspace, order)
-        plan = Output(launcher.redactor, self._workspace.output_limit, order.log)
+        plan = Output(launcher.redactor.for_prose(), self._workspace.output_limit, order.log)
         with closing(launcher.output), closing(plan), self._worktree(order) as (worktree, lock):
             if problem := launcher.set_up(worktree.folder, [lock]):
                 return Findings(problem=problem, output=launcher.output.text())
@@ -80,7 +80,7 @@ class CommandRunner:
             before = worktree.snapshot()
             ending = launcher.run(Role.WORKER, self._spec.worker, worktree.folder, holding=[lock])
             problem = ending.complaint and launcher.with_last_words(ending.complaint)
-            found = self._deliver(order, worktree, before, launcher.redactor)
+            found = self._deliver(order, worktree, before, launcher.redactor.for_prose())
         return replace(
             found,
             exit_status=ending.status,

@@ -3,7 +3,8 @@
 import codecs
 from collections.abc import Callable
 
-from ...base.redaction import LONGEST_SECRET, RedactingStream, Redactor
+from ...base.redaction import RedactingStream, Redactor
+from ...base.secret_shapes import LONGEST_SECRET
 
 # Kept beyond each cut, so that a secret which the cut divides is still recognised.
 _MARGIN = 2 * LONGEST_SECRET

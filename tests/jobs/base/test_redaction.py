@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onceproof.jobs.base.redaction import MASK, RedactingStream, Redactor, redact
+from onceproof.jobs.base.redaction import MASK, RedactingStream, Redactor, redact, redact_prose
 
 # Assembled here so that no secret scanner takes this file for a leak.
 GITHUB = "ghp" + "_" + "a1B2" * 9
@@ -82,3 +82,69 @@ def test_a_stream_without_line_ends_keeps_flowing_and_leaks_nothing():
     out = "".join(stream.feed(text[at : at + 9973]) for at in range(0, len(text), 9973))
     assert len(out) > len(text) / 2
     assert out + stream.close() == redact(text, ["hunter22"])
+
+
+@pytest.mark.parametrize("clean", [redact, redact_prose])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{'password': '@', 'user': 'bob'}",
+        '{"user": "bob", "apiKey":"@"}',
+        r'"{\"client_secret\": \"@\"}"',
+        "Login(user='bob', password=b'@')",
+        "+DB_PASSWORD=@",
+        "+  api_key: @",
+        'conf["secret_key"] = "@"',
+        "{'Authorization': 'Basic @'}",
+        "curl -H 'Authorization: Bearer @' /v1",
+        "Use Bearer @ for now",
+        "/v1?token=@&page=2",
+    ],
+)
+def test_a_named_secret_goes_and_all_around_it_stays(clean, template):
+    shown = clean(template.replace("@", "hunter22x"))
+    assert shown == template.replace("@", MASK) == clean(shown)
+
+
+@pytest.mark.parametrize(
+    "template", ["refused (password=@, user=bob)", "{'token': '@", "?token=@", "api_key=@"]
+)
+def test_in_an_error_even_a_plain_word_is_a_secret(template):
+    assert redact(template.replace("@", "swordfish")) == template.replace("@", MASK)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Use Bearer authentication, and call connect(password=settings.pw)",
+        "+    connect(user=user, password=pw2, api_key=load('API_KEY'))",
+        "+    self.password = password\n+    token = lexer.next_token(2)",
+        "+def login(password: str, token: bytes | None = None):",
+        '+    password = getpass("Password: ") or os.environ["PASSWORD"]',
+        '+    if password == "": print("password=" + shown + "!")',
+        '+    headers = {"Authorization": f"Bearer {token}"}',
+        '+    url = f"postgres://app:{password}@db/shop"',
+        "+DB_PASSWORD=${DB_PASSWORD}\n+  api_key: ${{ secrets.KEY }}",
+        '+LABELS = {"password": "Enter your password", "token": "NUMBER"}',
+        "The secret: keep it simple. Send Authorization: Bearer YOUR_TOKEN.",
+        "A key begins with -----BEGIN PRIVATE KEY----- and must be refused.\nThen pay 5.",
+        '+if line == "-----BEGIN PRIVATE KEY-----":\n+    drop(table)\n',
+    ],
+)
+def test_prose_and_code_lose_nothing_but_real_secrets(text):
+    assert redact_prose(text) == text
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        repr,
+        json.dumps,
+        *(lambda key, gap=gap: key.replace("\n", gap) for gap in ("\n+", "\n-", " ")),
+    ],
+)
+def test_a_private_key_goes_however_it_is_spelled(spell):
+    key = KEY.replace("MIIEow", "b3Bl" * 16 + "\n" + "c+9/" * 16)
+    shown = redact_prose(f"{spell(key)} and the rest")
+    assert not any(part in shown for part in ("b3Bl", "c+9/", "IBAAKC"))
+    assert shown.endswith(" and the rest")

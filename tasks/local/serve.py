@@ -1,10 +1,11 @@
 """Runs the servers, the migration, a worker and Flower, until interrupted."""
 
+import os
 import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,6 +14,7 @@ from kombu.utils.url import maybe_sanitize_url
 
 from ...config.errors import SetupError, Unavailable
 from ...config.local.child import Child
+from ...config.local.flower_login import Login, kept_login
 from ...config.local.ports import LOOPBACK, free_port, is_free
 from ...config.local.private_file import write_private
 from ...config.local.stack import KEPT_FOLDER, VARIABLES_FILE, Stack, kept_stack
@@ -20,6 +22,7 @@ from ..cli.target import Target
 from . import user_app
 
 FLOWER_PORT = 5555
+LOGIN_FILE = KEPT_FOLDER / "flower-login"
 _POLL_SECONDS = 0.1
 
 
@@ -36,7 +39,10 @@ def serve(
 
         name = app_name or target.app.main
         port = flower_port or free_port(FLOWER_PORT)
-        flower = _celery(name, "flower", f"--address={LOOPBACK}", f"--port={port}")
+        login = kept_login(LOGIN_FILE)
+        # Not as an option: any user can read a command line.
+        private = {**os.environ, "FLOWER_BASIC_AUTH": f"{login.user}:{login.password}"}
+        flower = _celery(name, "flower", f"--address={LOOPBACK}", f"--port={port}", env=private)
         cleanup.callback(flower.kill)
         # Of an option that is given twice, the last one counts.
         defaults = ["--loglevel=INFO", "--task-events", "--without-mingle", f"--queues={queues}"]
@@ -47,7 +53,7 @@ def serve(
             worker.wait_until(lambda: _answers_ping(target.app))
             flower.wait_until(lambda: _is_listening(port))
             log.echo_news()
-            _announce(stack, port, app_name)
+            _announce(stack, port, login, app_name)
             _watch(log, [stack.postgres.child, stack.redis.child, worker, flower])
         finally:
             # Without its servers, a job could wait for ever to record its end.
@@ -68,13 +74,16 @@ class _Follower:
         click.echo(news, nl=False)
 
 
-def _celery(app_name: str, command: str, *options: str) -> Child:
+def _celery(
+    app_name: str, command: str, *options: str, env: Mapping[str, str] | None = None
+) -> Child:
     log = KEPT_FOLDER / f"{command}.log"
     write_private(log, "")
     return Child(
         f"`celery {command}`",
         [sys.executable, "-P", "-u", "-m", "celery", f"--app={app_name}", command, *options],
         log=log,
+        env=env,
     )
 
 
@@ -87,11 +96,12 @@ def _is_listening(port: int) -> bool:
         return probe.connect_ex((LOOPBACK, port)) == 0
 
 
-def _announce(stack: Stack, flower_port: int, app_name: str | None) -> None:
+def _announce(stack: Stack, flower_port: int, login: Login, app_name: str | None) -> None:
     example = f"-A {app_name} status" if app_name else 'todos add "A title" --pipeline NAME --wait'
     click.secho("\nOnceproof is up. Ctrl-C stops it, and the data is kept.\n", bold=True)
     click.echo(
         f"  Flower    http://{LOOPBACK}:{flower_port}/onceproof\n"
+        f"  Login     {login.user}, with the password {login.password}\n"
         f"  Postgres  {maybe_sanitize_url(stack.postgres.url)}\n"
         f"  Redis     {maybe_sanitize_url(stack.redis.url)}\n\n"
         "In another terminal, in this folder:\n\n"

@@ -5,8 +5,8 @@ import re
 import shutil
 import signal
 from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, build_opener
 
+import httpx
 import pytest
 
 from onceproof.config.local.ports import free_port, is_free
@@ -46,6 +46,10 @@ def start(project, *app):
     return up, dict(re.findall(r"^  (Flower|Postgres|Redis) +(\S+)", up.output(), re.MULTILINE))
 
 
+def login_of(up):
+    return re.search(r"Login +(\S+), with the password (\w+)", up.output()).groups()
+
+
 def python(project, code):
     done = project.run("sh", "-c", '. .onceproof/local/env && python -c "$1"', "sh", code)
     assert done.returncode == 0, done.stderr
@@ -55,7 +59,12 @@ def python(project, code):
 def test_app_is_served_stopped_warmly_and_finds_its_data_again(project):
     (project.folder / "myapp.py").write_text(APP.format(settings=""))
     up, urls = start(project, "-A", "myapp")
-    assert build_opener(ProxyHandler({})).open(urls["Flower"]).status == 200
+    login = login_of(up)
+    assert httpx.get(urls["Flower"], trust_env=False).status_code == 401
+    page = httpx.get(f"{urls['Flower']}/reviews", auth=login, trust_env=False)
+    assert (page.status_code, "no authentication" in page.text) == (200, False)
+    assert (project.folder / ".onceproof/local/flower-login").stat().st_mode & 0o777 == 0o600
+    assert login[1] not in project.run("ps", "-eww", "-o", "args").stdout
     second = project.run("onceproof", "-A", "myapp", "up")
     assert (second.returncode, "already running" in second.stderr) == (1, True)
 
@@ -72,7 +81,8 @@ def test_app_is_served_stopped_warmly_and_finds_its_data_again(project):
     assert len(passwords) == 3
     assert not any(password in up.output() for password in passwords)
 
-    _, again = start(project, "-A", "myapp")
+    restarted, again = start(project, "-A", "myapp")
+    assert login_of(restarted) == login
     assert (again["Postgres"], again["Redis"]) == (urls["Postgres"], urls["Redis"])
     answer = python(project, "import myapp; print(myapp.greet.delay('world').get(timeout=60))")
     assert (answer, project.ledger.count("world")) == ("hello world", 1)

@@ -21,6 +21,7 @@ def up(context: click.Context, flower_port: int | None, worker_options: tuple[st
     """Run your app on a private Postgres and Redis, with a worker and Flower.
 
     With no -A, it serves the onceproof.toml in this folder. The data stays in .onceproof/local.
+    Flower asks for the login that is shown at the start.
     Ctrl-C stops everything. Any other option goes to `celery worker`.
 
     \b

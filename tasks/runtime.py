@@ -9,6 +9,7 @@ from ..jobs import reviews
 from ..jobs.admin.operations import Operations
 from ..jobs.admin.overview import Overview
 from ..jobs.admin.retention import Retention
+from ..jobs.admin.secret_arguments import SecretArguments
 from ..jobs.base.codec import Receipts
 from ..jobs.base.sweeper import Chore
 from ..jobs.definitions.policy import Effect
@@ -30,7 +31,7 @@ from ..models import outbox_writes
 from ..models.postgres.database import Database
 from ..models.postgres.statement import Executor
 from . import django_project
-from .messages import redis_client
+from .messages import redis_client, secret_parameters
 from .messages.erasure import CeleryCopies
 from .messages.serialisation import KombuCodec
 from .patches import required
@@ -63,7 +64,10 @@ class Runtime:
         self.calls = Calls(self.guard, self.composer)
         self.retention = Retention(database, CeleryCopies(app, codec))
         self.operations = Operations(database, self.receipts, settings.max_page, self.retention)
-        self.overview = Overview(database, self.receipts, settings.max_page, settings.lease_ttl)
+        self._secrets = SecretArguments(database, self._secret_layouts)
+        self.overview = Overview(
+            database, self.receipts, settings.max_page, settings.lease_ttl, self._secrets
+        )
         self.pipelines = Pipelines(app, settings, database, self.composer, registry)
         self.review_kinds: dict[str, reviews.Subjects] = {
             approval.KIND: approval.ReviewedOperations(),
@@ -127,6 +131,7 @@ class Runtime:
                 seldom,
                 partial(reviews.expire_overdue, self.database, self.review_kinds),
             ),
+            self._secrets.chore(),
             *self.retention.chores(worker, self.settings.prune_after),
             *self.pipelines.chores(self._new_broker(), seldom),
         ]
@@ -144,6 +149,12 @@ class Runtime:
 
     def _new_broker(self) -> KombuBroker:
         return KombuBroker(self.app, self.codec, f"onceproof:{self.settings.schema_name}:epoch")
+
+    def _secret_layouts(self) -> dict[str, str]:
+        tasks = self.app.tasks.items()
+        return {
+            name: secret_parameters.layout(task) for name, task in tasks if self._is_guarded(name)
+        }
 
     def _is_guarded(self, name: str) -> bool:
         return self.definition_of(name) is not None

@@ -18,6 +18,7 @@ from ..definitions.keys import stored_key
 from ..errors import InvalidCall, NotFound
 from ..snapshots import Operation, snapshot
 from .history import History, tell
+from .secret_arguments import SecretArguments
 
 __all__ = ["REVIEW_STATES", "Cause", "Count", "Criteria", "Overview", "Status"]
 
@@ -41,8 +42,14 @@ class Status:
 
 class Overview:
     def __init__(
-        self, database: Database, receipts: Receipts, max_page: int, lease_ttl: float
+        self,
+        database: Database,
+        receipts: Receipts,
+        max_page: int,
+        lease_ttl: float,
+        secrets: SecretArguments,
     ) -> None:
+        self._secrets = secrets
         self._database = database
         self._receipts = receipts
         self._max_page = max_page
@@ -76,7 +83,7 @@ class Overview:
         if after is not None and operations.read(self._database, stored_key(after)) is None:
             raise NotFound(f"No operation has the key {after!r}, so no page follows it.")
         records = search.matching(self._database, _checked(criteria), limit, after)
-        return [snapshot(record, self._receipts) for record in records]
+        return self._secrets.hide([snapshot(record, self._receipts) for record in records])
 
     def find_all(self, criteria: Criteria) -> Iterator[Operation]:
         page = self.find(criteria, self._max_page)
@@ -92,7 +99,7 @@ class Overview:
         return search.keys_of_task_id(self._database, storable(task_id))
 
     def history(self, key: str) -> History:
-        return tell(self._database, self._receipts, key)
+        return tell(self._database, self._receipts, self._secrets, key)
 
     def reviews(
         self, state: str | None = "open", limit: int = 100, after: str | None = None

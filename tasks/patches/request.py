@@ -20,6 +20,9 @@ class HookedRequest(Request):
         """Drops a `terminate` that came before the pool had accepted the task."""
         self._terminate_on_ack = None
 
+    def show_args_as(self, text: str) -> None:
+        self._argsrepr = text
+
     def show_kwargs_as(self, text: str) -> None:
         self._kwargsrepr = text
 

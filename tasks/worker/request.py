@@ -28,14 +28,15 @@ from ...models.states import State
 from ..messages.envelope import KEY_HEADER, is_from_outbox
 from ..messages.notes import PROPERTY, Notes
 from ..messages.packs import is_pack
-from ..patches.request import HookedRequest, context_of
+from ..patches.request import context_of
 from . import announcements
+from .masked_request import MaskedRequest
 from .pool_watch import PoolWatch
 
 logger = logging.getLogger("onceproof")
 
 
-class GuardedRequest(HookedRequest):
+class GuardedRequest(MaskedRequest):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Made here, so that this process can speak for the attempt if its own cannot.

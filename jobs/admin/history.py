@@ -15,6 +15,7 @@ from ..definitions.keys import stored_key
 from ..definitions.policy import Policy, stored_policy
 from ..errors import NotFound
 from ..snapshots import Event, Operation, event_of, snapshot
+from .secret_arguments import SecretArguments
 
 _EVENTS_TOLD = 200
 _MESSAGES_TOLD = 50
@@ -42,18 +43,19 @@ class History:
         return [step for step in self.steps if step.state is State.OUTCOME_UNKNOWN]
 
 
-def tell(executor: Executor, receipts: Receipts, key: str) -> History:
+def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: str) -> History:
     record = operations.read(executor, stored_key(key))
     if record is None:
         raise NotFound(f"No operation has the key {key!r}.")
     whole = (record.parent and operations.read(executor, record.parent)) or record
     steps = search.steps(executor, key)
     events, total = search.latest_events(executor, key, _EVENTS_TOLD)
+    operation, *its_steps = secrets.hide([snapshot(each, receipts) for each in (record, *steps)])
     return History(
-        operation=snapshot(record, receipts),
+        operation=operation,
         policy=stored_policy(record.policy) if record.policy else None,
         parent=record.parent,
-        steps=[snapshot(step, receipts) for step in steps],
+        steps=its_steps,
         events=[event_of(row) for row in events],
         earlier_events=total - len(events),
         reviews=[each for each in reviews.history(executor, key) if each.kind == "operation"],

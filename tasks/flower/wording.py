@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from ...jobs.admin.overview import Count
 from ...jobs.admin.todos import StepView
-from ...jobs.base.redaction import redact
+from ...jobs.base.masking import masked
+from ...jobs.base.redaction import redact_prose
 from ...jobs.base.text import shortened
 from ...jobs.pipelines.evidence import FAILURES, SEVERITY, Outcome, Result, Role, Tree, Trial
 from ...jobs.pipelines.verdict import Verdict
+from ...jobs.reviews import subject_of
 from ...jobs.snapshots import Event
+from ...models.reviews import ReviewRecord
 
 _LONGEST_TEXT = 50_000
 _MOST_DIFF_LINES = 3_000
@@ -92,13 +95,29 @@ def ago(moment: datetime) -> str:
 
 
 def brief(text: str | None, longest: int = 140) -> str:
-    line = " ".join(shortened(text or "", 4 * longest).split())
+    return _one_line(shortened(text or "", 4 * longest), longest)
+
+
+def subject(review: ReviewRecord) -> str:
+    """Whole, since an approval covers all of it."""
+    return subject_of(review)
+
+
+def gist(review: ReviewRecord, longest: int = 140) -> str:
+    return _one_line(subject_of(review)[: 4 * longest], longest)
+
+
+def _one_line(text: str, longest: int) -> str:
+    line = " ".join(text.split())
     return line if len(line) <= longest else f"{line[:longest]}…"
 
 
 def excerpt(text: str) -> str:
     """The start and the end of a long text, without secrets."""
-    text = redact(text)
+    return _ends(redact_prose(text))
+
+
+def _ends(text: str) -> str:
     if len(text) <= _LONGEST_TEXT:
         return text
     half = _LONGEST_TEXT // 2
@@ -106,10 +125,10 @@ def excerpt(text: str) -> str:
 
 
 def pretty(value: Any) -> str:
-    text = repr(value)
+    text = repr(value := masked(value))
     if len(text) < _LONGEST_TEXT:
         text = pprint.pformat(value, width=100, sort_dicts=False)
-    return excerpt(text)
+    return _ends(text)
 
 
 def headline(event: Event) -> str:
@@ -122,7 +141,7 @@ def headline(event: Event) -> str:
 def particulars(event: Event) -> list[tuple[str, str]]:
     return [
         (label(name), brief(str(value), 500))
-        for name, value in event.data.items()
+        for name, value in masked(event.data).items()
         if name not in _TOLD_ELSEWHERE and value is not None
     ]
 

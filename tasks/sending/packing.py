@@ -10,8 +10,9 @@ from celery import uuid
 from celery.utils.nodenames import anon_nodename
 from kombu.common import Broadcast
 
+from ...jobs.base.masking import masked_repr
 from ...models.outbox import Message, Outgoing
-from ..messages import envelope, routes
+from ..messages import envelope, routes, secret_parameters
 from ..messages.packs import Member
 from ..messages.serialisation import NO_FOLLOWERS, KombuCodec, dump
 from ..names import PACK_TASK
@@ -115,9 +116,11 @@ class Packer:
             return {"argsrepr": "(...)", "kwargsrepr": "{...}"}
         args, kwargs, _ = json.loads(message.body.text)
         amqp = self._app.amqp
+        # Without the task's code none is known, and the worker masks them.
+        positions = secret_parameters.positions(self._app.tasks.get(message.task))
         return {
-            "argsrepr": _cut(repr(tuple(args)), amqp.argsrepr_maxsize),
-            "kwargsrepr": _cut(repr(kwargs), amqp.kwargsrepr_maxsize),
+            "argsrepr": masked_repr(_cut(repr(tuple(args)), amqp.argsrepr_maxsize), positions),
+            "kwargsrepr": masked_repr(_cut(repr(kwargs), amqp.kwargsrepr_maxsize)),
         }
 
     def _publication(

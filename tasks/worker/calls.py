@@ -16,6 +16,8 @@ from celery.exceptions import Ignore, Reject, Retry, TaskPredicate
 from kombu.exceptions import OperationalError
 
 from ...jobs.base.persistence import persistently
+from ...jobs.base.redacted_errors import redacted_error
+from ...jobs.base.redaction import secrets_of_call
 from ...jobs.base.text import describe
 from ...jobs.errors import InvalidCall, KeyConflict, OnceproofError, OperationFailed
 from ...jobs.execution.context import current_slot
@@ -24,6 +26,7 @@ from ...jobs.execution.guard import Guard
 from ...jobs.execution.inline import run_inline
 from ...models import operations
 from ...models.states import State
+from ..messages.secret_parameters import secrets_of
 from ..sending.compose import Composer
 from ..task import OnceTask, is_in_body
 from . import announcements, false_failures
@@ -58,12 +61,24 @@ class Calls:
 
     def handle(self, task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         request = task.request
-        if request.called_directly or _has_had_its_call(task):
+        if is_direct := request.called_directly or _has_had_its_call(task):
             request = Context(id=uuid(), args=args, kwargs=kwargs, headers={})
-            return self._inline(self.new(task, request), Mode.DIRECT)
-        if request.is_eager:
-            return self._inline(self.new(task, request), Mode.EAGER)
-        return self._in_worker(self.new(task, request))
+        reset = secrets_of_call.set(partial(secrets_of, task, (request,)))
+        try:
+            if is_direct:
+                return self._inline(self.new(task, request), Mode.DIRECT)
+            if request.is_eager:
+                return self._inline(self._from_celery(task, request), Mode.EAGER)
+            return self._in_worker(self._from_celery(task, request))
+        finally:
+            secrets_of_call.reset(reset)
+
+    def _from_celery(self, task: OnceTask, request: Any) -> Call:
+        try:
+            return self.new(task, request)
+        except Exception as error:  # such as a key function's
+            refusal = redacted_error(error)
+        raise refusal  # out here, or the original would be its context
 
     def _in_worker(self, call: Call) -> Any:
         task, request, delivery = call.task, call.request, call.delivery(Mode.WORKER)
@@ -75,6 +90,7 @@ class Calls:
             raise redelivery(error) from None
         finally:
             current_slot.reset(reset)
+        answer = fit_to_write(answer)
         error_for_celery = None if answer.verb is Verb.RETURN else as_celery_error(answer)
         answered = answer._replace(error=error_for_celery)
         _answered.set(_Answered(self.guard, call, delivery, answered, sys.exception()))
@@ -100,7 +116,8 @@ class Calls:
         self.guard.acknowledge(delivery, answer, at_once=True)
         if answer.verb is Verb.RETURN:
             return answer.value
-        raise as_celery_error(answer)
+        # Nothing is written of an error that goes straight to its caller.
+        raise as_celery_error(answer if mode is Mode.DIRECT else fit_to_write(answer))
 
     def _recorded_arguments(self, key: str) -> Arguments | None:
         attempts = self.guard.attempts
@@ -157,6 +174,11 @@ def redelivery(error: Exception) -> Reject:
     )
     time.sleep(1)  # it comes straight back
     return Reject(describe(error), requeue=True)
+
+
+def fit_to_write(answer: Answer) -> Answer:
+    """Celery logs and stores the error that it gets, and hands it to hooks and errbacks."""
+    return answer if answer.error is None else answer._replace(error=redacted_error(answer.error))
 
 
 def as_celery_error(answer: Answer) -> Any:

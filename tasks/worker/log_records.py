@@ -1,10 +1,17 @@
-"""Gives every log record `onceproof_key`: the operation that it was written in, or "-"."""
+"""Gives every log record `onceproof_key`: the operation that it was written in, or "-".
+
+Those that were written in an operation, and all of our own, also lose their secrets.
+"""
 
 import logging
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+from ...jobs.base.masking import masked_repr
+from ...jobs.base.redacted_errors import redacted_error
+from ...jobs.base.redaction import known_secrets, redact
 from ...jobs.execution.context import current_key
 
 _NO_KEY = "-"
@@ -19,7 +26,28 @@ def add_key_to_records() -> None:
 
     def with_key(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = theirs(*args, **kwargs)
-        record.onceproof_key = current_key() or key_of_request.get() or _NO_KEY
+        key = current_key() or key_of_request.get()
+        record.onceproof_key = key or _NO_KEY
+        if key or record.name == "onceproof":
+            _redact(record)
         return record
 
     logging.setLogRecordFactory(with_key)
+
+
+def _redact(record: logging.LogRecord) -> None:
+    """A record without secrets stays as it is, for handlers that read its parts."""
+    if record.exc_info and (error := record.exc_info[1]):
+        error = redacted_error(error)
+        if error is not record.exc_info[1]:
+            record.exc_info = type(error), error, error.__traceback__
+    if record.name == "celery.app.trace" and isinstance(told := record.args, dict):
+        # Celery also attaches this very dict to the record. Its errors have been redacted.
+        if isinstance(told.get("return_value"), str):
+            told["return_value"] = masked_repr(told["return_value"])
+        return
+    with suppress(Exception):  # logging reports a message that cannot be formatted
+        text = record.getMessage()
+        clean = redact(text, known_secrets() if record.levelno >= logging.WARNING else ())
+        if clean != text:
+            record.msg, record.args = clean, ()

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import states
 from celery.app.task import Context
 
+from ...jobs.base.redaction import secrets_of_call
 from ...jobs.base.text import describe
 from ...jobs.execution.delivery import Answer, Mode, Verb
 from ...jobs.execution.guard import new_token
@@ -16,10 +18,11 @@ from ...models.payload import Payload
 from ..messages import envelope
 from ..messages.notes import PROPERTY, Notes, notes_of
 from ..messages.packs import Member
+from ..messages.secret_parameters import secrets_of
 from ..messages.serialisation import KombuCodec
 from ..task import OnceTask
 from .call import Call
-from .calls import Calls, as_celery_error, redelivery
+from .calls import Calls, as_celery_error, fit_to_write, redelivery
 
 logger = logging.getLogger("onceproof")
 
@@ -43,13 +46,24 @@ def run_members(
             )
         except Exception as error:
             logger.error("%r cannot be read: %s", member[0], describe(error))
+    requests = [call.request for call in readable]
+    reset = secrets_of_call.set(cache(lambda: set(secrets_of(task, requests))))
+    try:
+        return _run(calls, readable)
+    finally:
+        secrets_of_call.reset(reset)
+
+
+def _run(calls: Calls, readable: Sequence[Call]) -> dict[str, int]:
     deliveries = [call.delivery(Mode.WORKER) for call in readable]
     try:
         answers = run_pack(calls.guard, deliveries) if deliveries else []
     except Exception as error:
         raise redelivery(error) from None
     counts: dict[str, int] = {}
-    for call, delivery, answer in zip(readable, deliveries, answers, strict=True):
+    for call, delivery, answer in zip(
+        readable, deliveries, map(fit_to_write, answers), strict=True
+    ):
         counts[answer.verb.value] = counts.get(answer.verb.value, 0) + 1
         told = (
             answer._replace(error=as_celery_error(answer)) if answer.verb is Verb.RAISE else answer

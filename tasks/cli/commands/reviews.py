@@ -4,6 +4,7 @@ import click
 
 from ....jobs.admin.overview import REVIEW_STATES
 from ....jobs.errors import NotFound
+from ....jobs.reviews import subject_of
 from ....models.reviews import ReviewRecord
 from ..arguments import options
 from ..arguments.naming import review_named
@@ -61,8 +62,7 @@ def list_(state: str, limit: int, after: str | None, as_json: bool) -> None:
         screen.as_json([shapes.review(each) for each in found])
     elif found:
         rows = [
-            (it.key, it.version, _state(it), screen.ago(it.opened_at), " ".join(it.subject.split()))
-            for it in found
+            (it.key, it.version, _state(it), screen.ago(it.opened_at), _gist(it)) for it in found
         ]
         screen.table(rows, ("key", "version", "state", "opened", "subject"))
     else:
@@ -151,7 +151,7 @@ def tell(target: Target, review: ReviewRecord) -> None:
     is_plan = review.kind == "todo"
     screen.heading("Plan" if is_plan else "Call")
     # The bar keeps a plan's own lines from passing for ours.
-    screen.block(review.subject, "  | ")
+    screen.block(subject_of(review), "  | ")
     choices = [
         ("Let it run", "approve", ""),
         *([("Ask for another plan", "revise", " --feedback '...'")] if is_plan else []),
@@ -180,6 +180,10 @@ def _version(history: list[ReviewRecord], version: int) -> ReviewRecord:
             return review
     last = history[-1]
     raise NotFound(f"{last.key!r} has no version {version}. The latest is {last.version}.")
+
+
+def _gist(review: ReviewRecord) -> str:
+    return " ".join(subject_of(review).split())
 
 
 def _state(review: ReviewRecord) -> screen.Styled:

@@ -2,12 +2,13 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from ....jobs.base.redaction import MASK, redact
+from ....jobs.base.masking import masked
+from ....jobs.base.redaction import redact, redact_prose
+from ....jobs.reviews import subject_of
 
 if TYPE_CHECKING:
     from ....jobs.pipelines.values import Evidence, Run, Todo
@@ -16,20 +17,21 @@ if TYPE_CHECKING:
 
 Shape = dict[str, Any]
 
-_SECRET_NAME = re.compile(
-    r"pass(word|wd|phrase)|secret|api_?key|(^|_)token$|^authorization$", re.IGNORECASE
-)
-
 
 def plain(value: object) -> Any:
     """A user's value as JSON can hold it, without its secrets."""
+    return _plain(masked(value))
+
+
+def prose(text: str | None) -> Any:
+    return text and redact_prose(text)
+
+
+def _plain(value: object) -> Any:
     if isinstance(value, Mapping):
-        return {
-            redact(str(name)): MASK if _is_secret(name, inner) else plain(inner)
-            for name, inner in value.items()
-        }
+        return {str(name): _plain(inner) for name, inner in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [plain(inner) for inner in value]
+        return [_plain(inner) for inner in value]
     if isinstance(value, datetime):
         return value.isoformat()
     if value is None or isinstance(value, int) or (type(value) is float and math.isfinite(value)):
@@ -61,7 +63,8 @@ def review(it: "ReviewRecord") -> Shape:
     return {
         **_pick(it, "key version kind"),
         "state": "expired" if it.is_overdue else it.state,
-        **_pick(it, "subject decided_by reason", plain),
+        "subject": subject_of(it),
+        **_pick(it, "decided_by reason", prose),
         **_pick(it, "opened_at expires_at decided_at", time),
     }
 
@@ -69,9 +72,10 @@ def review(it: "ReviewRecord") -> Shape:
 def todo(it: "Todo") -> Shape:
     return {
         **_pick(it, "key id pipeline state follow_up follows must_pass may_break"),
-        **_pick(it, "title body params", plain),
+        **_pick(it, "title body", prose),
+        "params": plain(it.params),
         **_pick(it, "created_at updated_at", time),
-        "comments": [{"text": plain(each.text), "at": time(each.at)} for each in it.comments],
+        "comments": [{"text": prose(each.text), "at": time(each.at)} for each in it.comments],
         "runs": [_run(each) for each in it.runs],
     }
 
@@ -98,7 +102,3 @@ def _evidence(it: "Evidence") -> Shape:
 
 def _pick(it: object, names: str, convert: Any = lambda value: value) -> Shape:
     return {name: convert(getattr(it, name)) for name in names.split()}
-
-
-def _is_secret(name: object, value: object) -> bool:
-    return isinstance(value, str | bytes) and bool(_SECRET_NAME.search(str(name)))

@@ -9,7 +9,7 @@ from . import screen, shapes
 
 
 def row(it: Todo) -> tuple[object, ...]:
-    state, title = screen.state(it.state), shapes.plain(it.title)
+    state, title = screen.state(it.state), shapes.prose(it.title)
     return it.key, it.pipeline, state, len(it.runs), screen.ago(it.updated_at), title
 
 
@@ -17,7 +17,7 @@ def tell(target: Target, todo: Todo, *, diff: bool) -> None:
     screen.say(screen.styled(todo.key, bold=True), " is ", screen.state(todo.state))
     screen.fields(
         [
-            ("Title", shapes.plain(todo.title)),
+            ("Title", shapes.prose(todo.title)),
             ("Pipeline", todo.pipeline),
             ("Params", shapes.spelled(todo.params) if todo.params else None),
             ("Must pass", ", ".join(todo.must_pass) or None),
@@ -30,7 +30,7 @@ def tell(target: Target, todo: Todo, *, diff: bool) -> None:
     )
     if todo.body:
         screen.heading("Body")
-        screen.block(shapes.plain(todo.body), "  | ")
+        screen.block(shapes.prose(todo.body), "  | ")
     for run in todo.runs:
         _tell_run(run, target.runtime.pipelines.inspection.steps(run.id), diff=diff)
     if holdup := target.runtime.pipelines.inspection.holdup(todo.key):

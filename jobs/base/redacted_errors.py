@@ -3,10 +3,10 @@
 import traceback
 from contextlib import suppress
 from types import MemberDescriptorType, TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from .masking import masked
-from .redaction import Redactor, known_secrets
+from .redaction import Redactor, known_secrets, redact
 
 E = TypeVar("E", bound=BaseException)
 
@@ -17,7 +17,10 @@ _NOT_COPIED = ("exceptions", "obj")
 
 def redacted_error(error: E) -> E:
     """Of the same type, with its causes, notes and frames; the very same if it holds no secret."""
-    copy: E = _Copier(error).copy(error)
+    try:
+        copy: E = _Copier(error).copy(error)
+    except Exception:  # its parts resist being read, which must not cost a caller the answer
+        return cast("E", _stand_in(type(error), redact(_text(error), known_secrets())))
     return copy
 
 
@@ -71,7 +74,7 @@ class _Copier:
                 return copy
             return _blank(_reading_as(kind, text), args, fields)
         except Exception:  # an extension's class, which only its own code can make
-            return _blank(_named_as(kind, _built_in(kind), {}), (text,), {})
+            return _stand_in(kind, text)
 
     def _field(self, name: str, value: object) -> Any:
         if isinstance(value, BaseException):
@@ -133,6 +136,11 @@ def _reading_as(kind: type[BaseException], text: str) -> type[BaseException]:
         "__reduce__": lambda _: (_blank, (kind, (text,), {})),
     }
     return _named_as(kind, kind, methods)
+
+
+def _stand_in(kind: type[BaseException], text: str) -> BaseException:
+    base = ValueError if issubclass(kind, ValueError) else Exception
+    return _named_as(kind, base, {})(text)
 
 
 def _built_in(kind: Any) -> Any:

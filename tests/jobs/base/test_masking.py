@@ -141,3 +141,12 @@ def test_an_error_that_cannot_be_copied_keeps_its_name_and_its_message():
 def test_an_error_without_secrets_is_not_copied():
     error = chained(OSError(2, "missing", "a.txt"), KeyError("k"))
     assert redacted_error(error) is error
+
+
+def test_an_error_whose_parts_cannot_be_read_still_loses_its_secrets():
+    class Closed(dict):
+        def items(self):
+            raise RuntimeError("closed")
+
+    copy = redacted_error(KeyError(URL, Closed()))
+    assert (type(copy).__name__, SECRET in repr(copy)) == ("KeyError", False)

@@ -117,7 +117,7 @@ class RedactingStream:
 
 
 def _spellings(secret: str) -> set[str]:
-    """A secret line by line, since a diff marks each line, and as URLs, JSON and Python escape it."""
+    """A secret line by line, since a diff marks each, and as URLs, JSON and reprs escape it."""
     lines = {line.strip() for line in secret.splitlines()}
     escaped = {json.dumps(secret)[1:-1], repr(secret)[1:-1], quote(secret, "", errors="replace")}
     if len(secret.strip()) < SHORTEST_SECRET or secret.lower() in _ORDINARY:

@@ -1,6 +1,6 @@
 """The moments at which a periodic job is due. Every process works out the same ones."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import lru_cache
@@ -9,6 +9,7 @@ from typing import Protocol
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _DAY = timedelta(days=1)
+_HOUR = timedelta(hours=1)
 # 29 February falls on a given weekday at least once in this many days.
 _LONGEST_SEARCH = 41 * 366
 
@@ -41,6 +42,45 @@ class Interval:
     def back_from(self, moment: datetime) -> Iterator[datetime]:
         for number in range((moment - _EPOCH) // self.every, -1, -1):
             yield _EPOCH + number * self.every
+
+
+@dataclass(frozen=True)
+class Moment:
+    at: datetime
+
+    def after(self, moment: datetime) -> datetime | None:
+        return self.at if self.at > moment else None
+
+    def back_from(self, moment: datetime) -> Iterator[datetime]:
+        if self.at <= moment:
+            yield self.at
+
+
+@dataclass(frozen=True)
+class Sun:
+    """The whole minute before each sunrise, say.
+
+    The time that a search finds depends a little on where it starts, so each starts on the hour.
+    """
+
+    next_event: Callable[[datetime], datetime | None]
+
+    def after(self, moment: datetime) -> datetime | None:
+        return next((slot for slot in self._slots(moment, _HOUR) if slot > moment), None)
+
+    def back_from(self, moment: datetime) -> Iterator[datetime]:
+        return (slot for slot in self._slots(moment + _HOUR, -_HOUR) if slot <= moment)
+
+    def _slots(self, moment: datetime, step: timedelta) -> Iterator[datetime]:
+        first, last = moment.replace(minute=0, second=0, microsecond=0), None
+        for number in range(366 * 24):
+            hour = first + number * step
+            # The searches overlap, so that an event on the hour does not fall between two.
+            if (event := self.next_event(hour)) and event < hour + _HOUR + timedelta(seconds=1):
+                slot = (event - timedelta(seconds=1)).replace(second=0, microsecond=0)
+                if slot != last:
+                    yield slot
+                last = slot
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import uuid
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,10 +12,12 @@ from celery import schedules
 from celery.beat import ScheduleEntry, Scheduler
 
 from ...jobs.definitions.keys import LONGEST_KEY
-from ...jobs.definitions.timetable import Calendar, Interval, Timetable, missed
+from ...jobs.definitions.timetable import Calendar, Interval, Moment, Sun, Timetable, missed
 from ..messages.envelope import KEY_HEADER, SLOT_HEADER
 from ..patches.scheduler import forget_times, mix_into, retime
 from ..task import OnceTask, definition_of
+from . import beat_rows
+from .beat_rows import in_utc
 
 logger = logging.getLogger("onceproof")
 
@@ -48,11 +50,26 @@ class Slotted(Scheduler):
     def _warned_about(self) -> set[str]:
         return set()
 
+    @cached_property
+    def _declined_until(self) -> dict[str, datetime]:
+        return {}
+
+    @cached_property
+    def _seen_switched_off(self) -> set[str]:
+        return set()
+
     def is_due(self, entry: Any) -> Any:
         timetable = self._timetable(entry)
-        if timetable is None or _has_rules_of_its_own(entry):
+        if timetable is None:
             return super().is_due(entry)
         now = _now(entry)
+        if _has_rules_of_its_own(entry):
+            state = super().is_due(entry)
+            if not state[0]:
+                # A slot that it declines is not missed. An interval sends each up to a period late.
+                lag = timetable.every if isinstance(timetable, Interval) else timedelta(0)
+                self._declined_until[entry.name] = now - lag
+            return state
         unsent = self._unsent.get(entry.name)
         if unsent and now < unsent.retry_at:
             return schedules.schedstate(False, (unsent.retry_at - now).total_seconds())
@@ -65,6 +82,12 @@ class Slotted(Scheduler):
         # Celery asks the entries themselves here, and not `is_due`.
         super().populate_heap(*args, **kwargs)
         retime(self, self._wait_for_slot)
+        catching_up = [
+            name
+            for name, task in self.app.tasks.items()
+            if isinstance(task, OnceTask) and definition_of(task).catch_up > 1
+        ]
+        self._seen_switched_off.update(beat_rows.switched_off(self, catching_up))
 
     def _wait_for_slot(self, entry: Any) -> float | None:
         if not self._timetable(entry) or _has_rules_of_its_own(entry):
@@ -80,7 +103,12 @@ class Slotted(Scheduler):
             return super().apply_async(entry, producer, advance, **kwargs)
         task, now = self.app.tasks[entry.task], _now(entry)
         since = self._since(entry, now)
-        slots = _slots_to_send(entry.name, timetable, since, now, definition_of(task).catch_up)
+        if only := beat_rows.only_slot(entry, timetable, now):
+            slots = [only]
+        else:
+            slots = _slots_to_send(entry.name, timetable, since, now, definition_of(task).catch_up)
+        self._seen_switched_off.discard(entry.name)
+        self._declined_until.pop(entry.name, None)
         if advance:
             self.reserve(entry)
         result = None
@@ -99,8 +127,14 @@ class Slotted(Scheduler):
 
     def _since(self, entry: Any, now: datetime) -> datetime:
         """The slots up to this moment are dealt with."""
-        unsent = self._unsent.get(entry.name)
-        since = unsent.since if unsent else _in_utc(entry, entry.last_run_at or now)
+        if entry.name in self._seen_switched_off:
+            return now
+        if unsent := self._unsent.get(entry.name):
+            since = unsent.since
+        else:
+            last = in_utc(entry, entry.last_run_at or now)
+            declined = self._declined_until.get(entry.name, last)
+            since = max(last, declined, beat_rows.owed_since(entry, now) or last)
         deadline = self.app.conf.beat_cron_starting_deadline
         if deadline is not None and isinstance(entry.schedule, schedules.crontab):
             return max(since, now - timedelta(seconds=deadline, microseconds=1))
@@ -113,7 +147,7 @@ class Slotted(Scheduler):
         if timetable is None and entry.name not in self._warned_about:
             self._warned_about.add(entry.name)
             logger.warning(
-                "The beat entry %r is neither a crontab nor an interval, so it has no slots and "
+                "The beat entry %r has a schedule of an unknown class, so it has no slots and "
                 "two beats would both run it. Run one beat, or give %s a key that tells its runs "
                 "apart.",
                 entry.name,
@@ -134,7 +168,23 @@ def _timetable_of(schedule: Any) -> Timetable | None:
         )
     if isinstance(schedule, schedules.schedule) and schedule.seconds > 0:
         return Interval(schedule.run_every)
+    if isinstance(schedule, schedules.solar):
+        return Sun(partial(_solar_event, schedule))
+    if isinstance(at := getattr(schedule, "clocked_time", None), datetime):
+        return Moment(at.astimezone(UTC))
     return None
+
+
+def _solar_event(schedule: Any, start: datetime) -> datetime | None:
+    """None during a polar day or night."""
+    ephem, options = schedule.ephem, {"use_center": True} if schedule.use_center else {}
+    search = getattr(schedule.cal, schedule.method)
+    try:
+        found = search(ephem.Sun(), start=start.replace(tzinfo=None), **options)
+    except ephem.CircumpolarError:
+        return None
+    event: datetime = found.datetime()
+    return event.replace(tzinfo=UTC)
 
 
 def _has_rules_of_its_own(entry: Any) -> bool:
@@ -187,9 +237,4 @@ def _key(name: str, slot: datetime) -> str:
 
 
 def _now(entry: Any) -> datetime:
-    return _in_utc(entry, entry.schedule.now())
-
-
-def _in_utc(entry: Any, moment: datetime) -> datetime:
-    aware: datetime = moment if moment.tzinfo else entry.schedule.maybe_make_aware(moment)
-    return aware.astimezone(UTC)
+    return in_utc(entry, entry.schedule.now())

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from celery import Celery, signals
 from celery.beat import Scheduler
-from celery.schedules import BaseSchedule, crontab, schedstate
+from celery.schedules import BaseSchedule, crontab, schedstate, solar
 
 from onceproof import Onceproof, SetupError
 
@@ -165,13 +165,32 @@ def test_plain_task_keeps_celerys_timing_and_gets_no_slot():
     assert "onceproof_slot" not in (message.headers or {})
 
 
-def test_schedule_with_rules_of_its_own_still_says_when():
+@pytest.mark.parametrize("catch_up", [1, 24])
+def test_schedule_with_rules_of_its_own_still_says_when(catch_up):
     class Afternoons(crontab):
         def is_due(self, last_run_at):
             return super().is_due(last_run_at) if self.now().hour >= 12 else schedstate(False, 60)
 
-    beat = Beat(Afternoons(0), "2026-06-01T09:30Z", "UTC").run(hours=4)
+    beat = Beat(Afternoons(0), "2026-06-01T09:30Z", "UTC", catch_up=catch_up).run(hours=4)
     assert beat.keys == ["job@2026-06-01T12:00:00Z", "job@2026-06-01T13:00:00Z"]
+
+
+def test_two_beats_send_the_same_message_for_each_sunrise():
+    one, other = (
+        Beat(solar("sunrise", 52.52, 13.4), start, "UTC").run(days=2)
+        for start in ("2026-06-01T08:01:07Z", "2026-06-01T23:48:41Z")
+    )
+    assert [key[:18] for key in one.keys] == ["job@2026-06-02T02:", "job@2026-06-03T02:"]
+    assert [m.id for m in one.sent] == [m.id for m in other.sent]
+    delays = [m.at - datetime.fromisoformat(s) for m, s in zip(one.sent, one.slots, strict=True)]
+    assert all(timedelta(0) < delay < timedelta(seconds=62) for delay in delays)
+
+
+def test_sunrises_are_caught_up_across_a_polar_night():
+    beat = Beat(solar("sunrise", 69.65, 18.96), "2026-11-20T00:00Z", "UTC", catch_up=60)
+    days = [slot[:7] for slot in beat.stay_stopped(days=62).run(minutes=10).slots]
+    assert set(days) == {"2026-11", "2027-01"}
+    assert len(set(beat.keys)) == len(days)
 
 
 def test_schedule_without_slots_is_sent_as_usual_with_one_warning(caplog):

@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, DateTime, Index, Table, Text, text
+from sqlalchemy import BigInteger, Boolean, Column, DateTime, Index, Table, Text, text
 from sqlalchemy.dialects.postgresql import JSONB
 
 from .postgres.metadata import metadata
@@ -27,6 +27,14 @@ events = Table(
     Column("data", JSONB, nullable=False),
     Index("events_by_key", "key"),
     Index("events_late_results", "at", postgresql_where=text("type = 'operation.late_result'")),
+)
+
+# The highest cursor ever given. Unlike a sequence it is replicated, and unlike an event it stays.
+last_cursor = Table(
+    "last_cursor",
+    metadata,
+    Column("only_row", Boolean, primary_key=True),
+    Column("position", BigInteger, nullable=False),
 )
 
 EVENT = "position, type, key, at, data::text"

@@ -43,3 +43,5 @@ def test_a_subscription_made_at_run_time_sees_a_late_commit_and_one_taken_out_of
     engine.dispose()
     assert app.once.operations.wait("told:work:late", PATIENCE).state == "succeeded"
     assert app.ledger.counts("") == {"told work:early": 1, "told work:late": 1}
+    left = "SELECT type FROM {schema}.subscriptions"
+    eventually(lambda: sandbox.sql(left) == [("operation.pending",)], "the other one's end")

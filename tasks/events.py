@@ -16,6 +16,7 @@ _TYPES = (
     *(f"review.{word}" for word in ("open", "approved", "denied", "superseded", "expired")),
     *(f"run.{role}" for role in Role),
     *(f"todo.{state}" for state in TodoState),
+    "todo.forgotten",
 )
 
 

@@ -1,4 +1,7 @@
-"""`forget` and `prune`. Both leave each key, fingerprint and state, so no duplicate can run."""
+"""`forget` and `prune`. Both leave each key, fingerprint and state, so no duplicate can run.
+
+Of a todo they also leave its verdicts and hashes.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,16 +10,20 @@ from datetime import datetime
 from typing import NamedTuple, Protocol
 
 from ...models import chores, events, operations, outbox_writes
-from ...models.admin import erasure, search
+from ...models.admin import erasure, search, todo_erasure
 from ...models.operations import Record
 from ...models.outbox import Message, MessageState
+from ...models.pipelines import todos
+from ...models.pipelines.todos import TodoRecord
 from ...models.postgres.database import Database
 from ...models.postgres.statement import Executor
 from ..base.codec import omitted
 from ..base.sweeper import Chore
 from ..base.text import person
 from ..base.waiting import wait_for
-from ..errors import InvalidCall, StaleDecision
+from ..errors import InvalidCall, StaleDecision, Unavailable
+from ..pipelines.todos import existing
+from ..pipelines.values import TodoState
 
 FORGOTTEN = "it was forgotten"
 PRUNED = "it was pruned"
@@ -39,6 +46,7 @@ class Forecast(NamedTuple):
     cutoff: datetime
     operations: dict[str, int]  # by state
     events: int  # at most
+    todos: int  # at most
 
 
 class Retention:
@@ -56,7 +64,10 @@ class Retention:
         with executor.atomic() as transaction:
             standing = erasure.lock(transaction, record.key)
             if standing.is_pipeline_step:
-                raise InvalidCall(f"{record.key!r} is part of a todo's evidence, which is kept.")
+                raise InvalidCall(
+                    f"{record.key!r} is part of a todo's evidence. "
+                    "Erase the whole todo, with `todos forget`."
+                )
             if not standing.has_ended:
                 raise StaleDecision(
                     f"{record.key!r} has not ended, and still needs its arguments. "
@@ -65,20 +76,39 @@ class Retention:
             erased = self._erase(transaction, record.key)
             if record.arguments is not None:
                 events.append(transaction, "operation.forgotten", record.key, data)
-        for each in erased:
-            task_ids = [each.task_id, *erasure.duplicates(executor, each.key)]
-            self._copies.erase_results(each.key, task_ids, each.state)
+        self._erase_results(executor, erased)
+
+    def forget_todo(self, executor: Executor, key: str, by: str | None) -> None:
+        """With its follow-ups, which hold the same request. Safe to repeat, like `forget`."""
+        by = None if by is None else person(by)
+        for todo in _with_follow_ups(executor, key):
+            self._let_steps_answer(executor, todo)
+        erased: list[Record] = []
+        with executor.atomic() as transaction:
+            for todo in _with_follow_ups(transaction, key, lock=True):
+                if todo.state == TodoState.OPEN:
+                    todos.move(transaction, todo, TodoState.CANCELLED.value, {"by": by})
+                steps = _ended_steps(transaction, todo)
+                erased += self._erase_todo(transaction, todo, steps, FORGOTTEN, by)
+                if todo.erased_at is None:
+                    data = {"pipeline": todo.pipeline, "by": by}
+                    events.append(transaction, "todo.forgotten", todo.key, data)
+        self._erase_results(executor, erased)
 
     def forecast(self, age: float, *, drop_keys: bool) -> Forecast:
         cutoff = erasure.cutoff(self._database, age)
         found = erasure.count_prunable(self._database, cutoff, also_erased=drop_keys)
-        return Forecast(cutoff, found, erasure.count_old_events(self._database, cutoff))
+        old_events = erasure.count_old_events(self._database, cutoff)
+        return Forecast(cutoff, found, old_events, todo_erasure.count_old(self._database, cutoff))
 
     def prune(self, cutoff: datetime) -> Iterator[Counter[str]]:
-        """One short transaction at each step, which yields what it did.
+        """One short transaction at each step, which yields what it did."""
+        yield from self._prune_operations(cutoff)
+        yield from self._prune_todos(cutoff)
 
-        Every ending is in the log and leaves it with its payload, so the log's oldest events lead
-        to all that is left to do, however many keys are stored.
+    def _prune_operations(self, cutoff: datetime) -> Iterator[Counter[str]]:
+        """Every ending is in the log and leaves it with its payload, so the log's oldest events
+        lead to all that is left to do, however many keys are stored.
         """
         while events.number(self._database, _BATCH) == _BATCH:
             yield Counter()
@@ -92,10 +122,36 @@ class Retention:
                 ended = erasure.lock_prunable(transaction, owners, cutoff)
                 whole = [key for key, has_payload in ended.items() if has_payload]
                 erasure.erase(transaction, whole, omitted(PRUNED))
-                logs = erasure.delete_output(transaction, owners, cutoff)
                 positions = [entry.position for entry in old]
                 deleted = erasure.delete_events(transaction, positions, list(ended), cutoff)
-            yield Counter(operations=len(whole), events=deleted, logs=logs, examined=len(old))
+            yield Counter(operations=len(whole), events=deleted, examined=len(old))
+
+    def _prune_todos(self, cutoff: datetime) -> Iterator[Counter[str]]:
+        """One at each step, since its evidence can be large."""
+        last = None
+        while batch := todo_erasure.old(self._database, cutoff, last, _BATCH):
+            last = batch[-1]
+            for todo in batch:
+                yield Counter(examined=1) + self._prune_todo(todo)
+
+    def _prune_todo(self, todo: TodoRecord) -> Counter[str]:
+        steps = todo_erasure.steps(self._database, todo.id)
+        if not all(steps.values()):
+            return Counter()
+        try:
+            # First, because no later pass comes back to a todo that is erased in Postgres.
+            self._erase_results(self._database, operations.read_many(self._database, list(steps)))
+        except Unavailable:
+            raise Unavailable(
+                "Todos cannot be pruned while Celery's result backend is out of reach. "
+                "Prune again when that works."
+            ) from None
+        with self._database.atomic() as transaction:
+            if not todo_erasure.try_lock(transaction, todo.id, list(steps)):
+                return Counter()
+            logs = todo_erasure.count_logs(transaction, todo.id)
+            self._erase_todo(transaction, todo, list(steps), PRUNED, None)
+        return Counter(todos=1, logs=logs)
 
     def drop_keys(self, cutoff: datetime) -> Iterator[Counter[str]]:
         """After this, a duplicate of a dropped key runs as a new operation."""
@@ -132,10 +188,45 @@ class Retention:
         for record in erased:
             if owed := erasure.owed(executor, key, record.task_id):
                 outbox_writes.replace(executor, key, self._copies.without_arguments(owed[1]))
-        for told in erasure.subscribers_told(executor, erasure.erase_in_events(executor, key)):
+        return erased + self._erase_told(executor, erasure.erase_in_events(executor, key))
+
+    def _erase_told(self, executor: Executor, cursors: list[int]) -> list[Record]:
+        erased = []
+        for told in erasure.subscribers_told(executor, cursors):
             if erasure.lock(executor, told).has_ended:
                 erased += self._erase(executor, told)
         return erased
+
+    def _erase_todo(
+        self, executor: Executor, todo: TodoRecord, steps: list[str], why: str, by: str | None
+    ) -> list[Record]:
+        """Returns the operations that went with it. A step's message holds only names."""
+        asked = f" by {by}" if by else ""
+        note = f"Its text, output and diffs are erased: {why}{asked}."
+        cursors = todo_erasure.erase(executor, todo, note)
+        erasure.erase(executor, steps, omitted(why))
+        for step in steps:
+            cursors += erasure.erase_in_events(executor, step)
+        # Pruning reaches subscribers by their own age.
+        told = self._erase_told(executor, cursors) if why == FORGOTTEN else []
+        return operations.read_many(executor, steps) + told
+
+    def _erase_results(self, executor: Executor, records: list[Record]) -> None:
+        for each in records:
+            task_ids = [each.task_id, *erasure.duplicates(executor, each.key)]
+            self._copies.erase_results(each.key, task_ids, each.state)
+
+    def _let_steps_answer(self, executor: Executor, todo: TodoRecord) -> None:
+        """A todo ends a moment before its validator does."""
+
+        def have_ended() -> bool | None:
+            return all(todo_erasure.steps(executor, todo.id).values()) or None
+
+        with suppress(TimeoutError):
+            wait_for(have_ended, _TIME_TO_ANSWER, "")
+        for record in operations.read_many(executor, list(todo_erasure.steps(executor, todo.id))):
+            if record.is_concluded:
+                self._let_worker_answer(executor, record)
 
     def _let_worker_answer(self, executor: Executor, record: Record) -> None:
         def is_answered() -> bool | None:
@@ -146,3 +237,30 @@ class Retention:
         if left > 0:
             with suppress(TimeoutError):
                 wait_for(is_answered, min(left, _TIME_TO_ANSWER), "")
+
+
+def _with_follow_ups(executor: Executor, key: str, *, lock: bool = False) -> list[TodoRecord]:
+    """Each has ended, but for a last follow-up that nobody has started."""
+    found = [existing(executor, key, lock=lock)]
+    while follow_up := found[-1].follow_up:
+        found.append(existing(executor, follow_up, lock=lock))
+    last, is_follow_up = found[-1], len(found) > 1
+    if not (TodoState(last.state).is_final or (is_follow_up and last.state == TodoState.OPEN)):
+        whose = f", which follows {key!r} with the same request," if is_follow_up else ""
+        raise StaleDecision(
+            f"The todo {last.key!r}{whose} has not ended, and still needs its text. "
+            "Cancel it or let it end, then forget it."
+        )
+    return found
+
+
+def _ended_steps(executor: Executor, todo: TodoRecord) -> list[str]:
+    """Locks them."""
+    steps = todo_erasure.steps(executor, todo.id)
+    for key, has_ended in steps.items():
+        if not (has_ended and erasure.lock(executor, key).has_ended):
+            raise StaleDecision(
+                f"{key!r}, a step of the todo {todo.key!r}, has not ended. "
+                "Let it end, or settle it if its outcome is unknown, then forget the todo."
+            )
+    return list(steps)

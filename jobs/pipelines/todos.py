@@ -2,7 +2,7 @@
 
 import builtins
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -35,8 +35,14 @@ logger = logging.getLogger("onceproof")
 
 class Todos:
     def __init__(
-        self, database: Database, registry: Registry, dispatch: Dispatch, settings: Settings
+        self,
+        database: Database,
+        registry: Registry,
+        dispatch: Dispatch,
+        settings: Settings,
+        erase: Callable[[Executor, str, str | None], None],
     ) -> None:
+        self._erase = erase
         self._database, self._registry = database, registry
         self._dispatch, self._settings = dispatch, settings
 
@@ -68,7 +74,7 @@ class Todos:
                 run = self._dispatch.begin(transaction, record)
                 return replace(todo_of(record), runs=[run_of(record, run)])
             first = existing(transaction, new.key)
-            if (first.title, first.pipeline, first.request) != (
+            if first.erased_at is None and (first.title, first.pipeline, first.request) != (
                 new.title,
                 new.pipeline,
                 new.request,
@@ -135,6 +141,15 @@ class Todos:
                 todos.move(transaction, record, TodoState.CANCELLED.value, {"by": by})
                 comments.add(transaction, record.id, comment)
             return _whole(transaction, key)
+
+    def forget(self, key: str, by: str | None = None, *, session: object = None) -> Todo:
+        """Erases the text, output and diffs of one that has ended, and of its follow-ups.
+
+        Its verdicts and hashes stay, and its key stays used. An open follow-up is cancelled.
+        """
+        executor = self._database.on(session)
+        self._erase(executor, key, by)
+        return _whole(executor, key)
 
     def _known(self, pipeline: object) -> str:
         """A process that defines no pipeline only adds todos, and cannot check their names."""

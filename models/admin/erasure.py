@@ -11,16 +11,16 @@ from ..postgres.statement import NOW, Executor, Statement
 
 ERASED_SUBJECT = "(erased)"
 
-# These belong to a run's evidence, and hold only names.
+# These are erased with their todo, and never dropped.
 _IS_PIPELINE_STEP = "(starts_with(o.key, 'run:') AND starts_with(o.task, 'onceproof.'))"
-_HAS_ENDED = """
+HAS_ENDED = """
     (o.state IN ('succeeded', 'failed', 'denied', 'expired', 'cancelled')) IS TRUE AND NOT EXISTS (
         SELECT FROM {schema}.operations step WHERE step.parent = o.key
             AND step.state IS NOT DISTINCT FROM 'outcome_unknown' OFFSET 0
     )
 """
 _IS_PRUNABLE = f"""
-    o.updated_at < %(cutoff)s::timestamptz AND {_HAS_ENDED} AND NOT {_IS_PIPELINE_STEP}
+    o.updated_at < %(cutoff)s::timestamptz AND {HAS_ENDED} AND NOT {_IS_PIPELINE_STEP}
     AND NOT EXISTS (
         SELECT FROM {{schema}}.outbox m WHERE m.key = o.key AND m.state <> {KEPT} OFFSET 0
     )
@@ -35,7 +35,7 @@ _FAMILIES = """ARRAY(
 
 _CUTOFF = Statement(f"SELECT {NOW} - make_interval(secs => %(age)s::float8)")
 _LOCK_ENDED = Statement(f"""
-    SELECT {_HAS_ENDED}, {_IS_PIPELINE_STEP} FROM {{schema}}.operations o
+    SELECT {HAS_ENDED}, {_IS_PIPELINE_STEP} FROM {{schema}}.operations o
     WHERE key = %(key)s::text FOR UPDATE OF o
 """)
 _LOCK_PRUNABLE = Statement(f"""
@@ -98,7 +98,7 @@ _DELETE_EVENTS = Statement(f"""
         SELECT position FROM {{schema}}.events e
         WHERE position = ANY(%(positions)s::bigint[])
             AND coalesce((
-                SELECT CASE WHEN {_IS_PIPELINE_STEP} THEN {_HAS_ENDED}
+                SELECT CASE WHEN {_IS_PIPELINE_STEP} THEN {HAS_ENDED}
                     ELSE coalesce(o.parent, o.key) = ANY(%(erased)s::text[]) END
                 FROM {{schema}}.operations o WHERE o.key = e.key
             ), true)
@@ -111,14 +111,6 @@ _DELETE_EVENTS = Statement(f"""
             )
         FOR UPDATE OF e SKIP LOCKED
     )) RETURNING 1
-""")
-_DELETE_OUTPUT = Statement(f"""
-    DELETE FROM {{schema}}.run_output WHERE run_id = ANY(ARRAY(
-        SELECT id FROM {{schema}}.runs WHERE todo_id = ANY(ARRAY(
-            SELECT id FROM {{schema}}.todos t
-            WHERE key = ANY(%(keys)s::text[]) AND ({_IS_OLD_TODO}) IS TRUE
-        ))
-    )) RETURNING run_id
 """)
 
 _KEYS_AFTER = Statement("""
@@ -204,11 +196,6 @@ def delete_events(
 ) -> int:
     """Spares those of work that is not erased, and those that a subscriber has yet to get."""
     return len(executor.run(_DELETE_EVENTS, positions=positions, erased=erased, cutoff=cutoff))
-
-
-def delete_output(executor: Executor, todo_keys: list[str], cutoff: datetime) -> int:
-    """The live logs of todos that ended before the cutoff. Returns how many runs had some."""
-    return len(set(executor.run(_DELETE_OUTPUT, keys=todo_keys, cutoff=cutoff)))
 
 
 def keys_after(executor: Executor, id_: int, last: int, limit: int) -> list[tuple[int, str]]:

@@ -1,4 +1,7 @@
-"""The evidence table. It is append-only, with one row for each attempt that finished a step."""
+"""The evidence table. It has one row for each attempt that finished a step.
+
+It is append-only, but for the erasure of a todo's text.
+"""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -17,7 +20,7 @@ from sqlalchemy import (
 
 from ..postgres.metadata import metadata
 from ..postgres.statement import NOW, Executor, Row, Statement, after
-from .runs import OWN_OPERATIONS, WITH_TODO, RunRecord, runs, with_todo
+from .runs import IS_ERASED, OWN_OPERATIONS, WITH_TODO, RunRecord, runs, with_todo
 from .todos import TodoRecord
 
 evidence = Table(
@@ -84,9 +87,10 @@ _APPEND = Statement(f"""
         INSERT INTO {{schema}}.evidence ({", ".join(EvidenceRecord._fields[1:])})
         VALUES (
             %(run_id)s::text, %(round)s::int, %(step)s::text, %(attempt)s::int,
-            {after("-%(seconds)s::float8")}, {NOW}, %(findings)s::text
+            {after("-%(seconds)s::float8")}, {NOW}, CASE WHEN {IS_ERASED}
+                THEN {{schema}}.erased_findings(%(findings)s::text) ELSE %(findings)s::text END
         )
-        ON CONFLICT DO NOTHING RETURNING 1
+        ON CONFLICT (run_id, round, step, attempt) DO NOTHING RETURNING 1
     )
     INSERT INTO {{schema}}.events (type, key, data)
     SELECT %(event_type)s::text, %(todo_key)s::text, %(event_data)s::text::jsonb FROM appended

@@ -6,7 +6,7 @@ from sqlalchemy import BigInteger, Column, ForeignKey, Index, Table, Text
 
 from ..postgres.metadata import metadata
 from ..postgres.statement import NEED_NOT_BE_DURABLE, Executor, Statement
-from .runs import runs
+from .runs import IS_ERASED, runs
 
 run_output = Table(
     "run_output",
@@ -29,7 +29,8 @@ class Piece(NamedTuple):
 # The lock makes a run's pieces commit in the order of their ids, so a follower skips none.
 _APPEND = Statement(f"""
     INSERT INTO {{schema}}.run_output (run_id, step, text)
-    SELECT %(run_id)s::text, %(step)s::text, %(text)s::text
+    SELECT %(run_id)s::text, %(step)s::text,
+        CASE WHEN {IS_ERASED} THEN '' ELSE %(text)s::text END
     FROM pg_advisory_xact_lock(hashtextextended(%(run_id)s::text, 0))
     RETURNING id, {NEED_NOT_BE_DURABLE}
 """)

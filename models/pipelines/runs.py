@@ -127,6 +127,12 @@ def step_key(run_id: str, round_: int, step: str) -> str:
 # The operations of the run `r`. The semicolon follows the colon, so this is a range of the index.
 OWN_OPERATIONS = "o.key > 'run:' || r.id || ':' AND o.key < 'run:' || r.id || ';'"
 
+# For what an attempt that was given up may still write.
+IS_ERASED = """EXISTS (
+    SELECT FROM {schema}.runs r JOIN {schema}.todos t ON t.id = r.todo_id
+    WHERE r.id = %(run_id)s::text AND t.erased_at IS NOT NULL
+)"""
+
 _RECORD = ", ".join(f"r.{name}" for name in RunRecord._fields)
 _TYPES = {"number": "int", "round": "int", "review_version": "int", "steps": "text[]"}
 _ADVANCED = (

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Column, DateTime, Index, Select, Table, Text, select
+from sqlalchemy import BigInteger, Column, DateTime, Index, Select, Table, Text, select, text
 
 from ..postgres.metadata import metadata
 from ..postgres.statement import NOW, Executor, Row, Statement
 
 _Name = Text(collation="C")
+IS_ERASABLE = "erased_at IS NULL AND state NOT IN ('open', 'running', 'awaiting_review')"
 
 todos = Table(
     "todos",
@@ -26,7 +27,9 @@ todos = Table(
     Column("follow_up", _Name),
     Column("created_at", DateTime(timezone=True), nullable=False),
     Column("updated_at", DateTime(timezone=True), nullable=False),
+    Column("erased_at", DateTime(timezone=True)),
     Index("todos_in_order", "position"),
+    Index("todos_to_erase", "updated_at", "id", postgresql_where=text(IS_ERASABLE)),
     Index("todos_by_state", "state", "position"),
 )
 
@@ -52,6 +55,7 @@ class TodoRecord(NamedTuple):
     follow_up: str | None
     created_at: datetime
     updated_at: datetime
+    erased_at: datetime | None = None
 
 
 RECORD = ", ".join(f"t.{name}" for name in TodoRecord._fields)

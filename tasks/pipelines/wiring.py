@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from ...config.settings import Settings
+from ...jobs.admin.retention import Retention
 from ...jobs.admin.todos import Inspection
 from ...jobs.base.sweeper import Chore
 from ...jobs.outbox.broker import Broker
@@ -35,6 +36,7 @@ class Pipelines:
         database: Database,
         composer: Composer,
         registry: Registry,
+        retention: Retention,
     ) -> None:
         self._app, self._settings = app, settings
         self._database, self._composer = database, composer
@@ -44,7 +46,7 @@ class Pipelines:
         self.plans = Plans(database, self._dispatch)
         self.progress = Progress(database, self._dispatch, self.plans, conclusion)
         self.validation = Validation(database, self.plans, conclusion)
-        self.todos = Todos(database, registry, self._dispatch, settings)
+        self.todos = Todos(database, registry, self._dispatch, settings, retention.forget_todo)
         self.inspection = Inspection(database)
 
     def attempt(self, call: StepCall, number: int) -> StepAttempt:

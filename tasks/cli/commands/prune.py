@@ -32,10 +32,10 @@ _USUAL_AGE = 30 * 86_400.0
 def prune(
     older_than: float | None, drop_keys: bool, yes: bool, dry_run: bool, as_json: bool
 ) -> None:
-    """Erase old arguments, results, errors, events and logs.
+    """Erase old arguments, results, errors, events, and the text of todos.
 
-    Each key stays used, and unfinished work is left alone. So are todos, with their evidence and
-    verdicts. It works in small batches, beside live traffic, and may be stopped at any time.
+    Each key stays used, and unfinished work is left alone. A todo keeps its verdicts and
+    hashes. It works in small batches, beside live traffic, and may be stopped at any time.
 
     \b
     onceproof -A shop prune --older-than 30d --dry-run
@@ -47,7 +47,7 @@ def prune(
     age = (runtime.settings.prune_after or _USUAL_AGE) if older_than is None else older_than
     forecast = runtime.retention.forecast(age, drop_keys=drop_keys)
     done: Counter[str] = Counter()
-    if not (forecast.operations or forecast.events):
+    if not (forecast.operations or forecast.events or forecast.todos):
         screen.say(f"Nothing to prune from before {screen.moment(forecast.cutoff)}.", err=as_json)
     else:
         _preview(forecast, drop_keys, err=as_json)
@@ -61,6 +61,7 @@ def prune(
                 "before": shapes.time(forecast.cutoff),
                 "selected": sum(forecast.operations.values()),
                 "operations_erased": done["operations"],
+                "todos_erased": done["todos"],
                 "events_deleted": done["events"],
                 "logs_deleted": done["logs"],
                 "keys_dropped": done["keys"],
@@ -75,7 +76,8 @@ def _preview(forecast: Forecast, drop_keys: bool, *, err: bool) -> None:
     lines = [
         f"For work that ended before {screen.moment(forecast.cutoff)}, this will",
         f"  {verb} {them}" + (f" ({states})" if states else ""),
-        f"  delete up to {counted(forecast.events, 'event')}, and the live logs of todos",
+        f"  erase the text, output and diffs of up to {counted(forecast.todos, 'todo')}",
+        f"  delete up to {counted(forecast.events, 'event')}",
     ]
     if forecast.operations.get(State.FAILED):
         lines.append("The failed ones can no longer be retried.")
@@ -88,7 +90,7 @@ def _preview(forecast: Forecast, drop_keys: bool, *, err: bool) -> None:
 def _prune(forecast: Forecast, drop_keys: bool) -> Counter[str]:
     retention = current_target().runtime.retention
     done: Counter[str] = Counter()
-    with screen.progress("prune", forecast.events) as advance:
+    with screen.progress("prune", forecast.events + forecast.todos) as advance:
         for batch in retention.prune(forecast.cutoff):
             done += batch
             advance(batch["examined"])
@@ -103,6 +105,7 @@ def _prune(forecast: Forecast, drop_keys: bool) -> Counter[str]:
 def _summary(done: Counter[str], drop_keys: bool) -> str:
     keys = f"Dropped {counted(done['keys'], 'key')}." if drop_keys else "Every key stays used."
     return (
-        f"Erased the data of {counted(done['operations'], 'operation')}; deleted "
+        f"Erased the data of {counted(done['operations'], 'operation')} and "
+        f"{counted(done['todos'], 'todo')}; deleted "
         f"{counted(done['events'], 'event')} and {counted(done['logs'], 'log')}. {keys}"
     )

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ....jobs.pipelines.values import TodoState
+from .. import consent
 from ..arguments import options
 from ..arguments.naming import todo_named
 from ..output import paging, screen, shapes, todo_report, todo_watch
@@ -182,6 +183,35 @@ def cancel(key: str, by: str, as_json: bool) -> None:
         screen.as_json(shapes.todo(todo))
     else:
         screen.say(todo.key, ": ", todo.comments[-1].text)
+
+
+@todos.command()
+@click.argument("key")
+@options.by
+@options.yes
+@options.dry_run
+@options.json_flag
+def forget(key: str, by: str, yes: bool, dry_run: bool, as_json: bool) -> None:
+    """Erase the text, output and diffs of a todo that has ended.
+
+    Its verdicts and hashes stay, and its key stays used. Its follow-ups hold the same request, so
+    they are erased too, and an open one is cancelled.
+
+    \b
+    onceproof todos forget fix:81
+    """
+    target = current_target()
+    todo = target.runtime.pipelines.inspection.summary(todo_named(target, key))
+    if not todo.state.is_final:
+        raise Refusal(f"{todo.key!r} has not ended. Cancel it or let it end, then forget it.")
+    screen.say(f"This will erase the text, output and diffs of {todo.key}, for good.", err=as_json)
+    if todo.follow_up:
+        screen.say(f"So too for {todo.follow_up}, which is cancelled if it is open.", err=as_json)
+    if consent.is_given("Go on?", yes=yes, dry_run=dry_run):
+        target.runtime.todos.forget(todo.key, by)
+        screen.say(f"Erased {todo.key}. Its verdicts and hashes stay.", err=as_json)
+    if as_json:
+        _print_json(target, todo.key)
 
 
 @todos.command()

@@ -4,7 +4,7 @@ from sqlalchemy.orm import Session
 from onceproof import InvalidCall, KeyConflict, NotFound, OperationFailed, StaleDecision
 from onceproof.jobs.admin import retention
 from support.commands import Commands
-from support.todos import everything_stored, finish
+from support.todos import everything_stored
 from support.waiting import PATIENCE, eventually
 
 FORGOTTEN = {"onceproof_omitted": "it was forgotten"}
@@ -185,26 +185,6 @@ def test_only_dropping_keys_lets_one_run_again(idle, sandbox):
     assert [each.key for each in idle.once.operations.list()] == ["treat:2"]
     assert call(idle.treat, 1, "measles") == "treated measles"
     assert idle.ledger.count("treat:1") == 2
-
-
-def test_prune_takes_a_todos_events_and_logs_and_leaves_its_proof(sandbox):
-    exports = sandbox.load("apps.exports")
-    once, run = exports.once, Commands(exports)
-    sandbox.worker("apps.exports")
-    done = finish(once, "done", "export")
-    failed = finish(once, "failed", "export", params={"verifier": "raise"})
-    assert "ValueError" in run("todos logs failed").stdout
-    eventually(lambda: not sandbox.sql("SELECT 1 FROM {schema}.outbox"), "the last answer")
-    steps = once.operations.list()
-
-    run("prune --older-than 0s --drop-keys --yes")
-
-    assert once.events.list(key="done") == []
-    assert run.json("todos logs failed") == []
-    assert (once.todos.get("done"), once.todos.get("failed")) == (done, failed)
-    assert done.runs[0].verdict.passed
-    assert "ValueError" in failed.runs[0].evidence[-1].output
-    assert once.operations.list() == steps
 
 
 def test_workers_prune_by_themselves_only_with_the_setting(sandbox):

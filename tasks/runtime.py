@@ -14,7 +14,7 @@ from ..jobs.base.sweeper import Chore
 from ..jobs.definitions.policy import Effect
 from ..jobs.definitions.task import Definition
 from ..jobs.errors import SetupError
-from ..jobs.events import EventLog, Subscribers
+from ..jobs.events import EventLog, Subscribers, Upkeep
 from ..jobs.execution.attempt import Attempts
 from ..jobs.execution.guard import Guard
 from ..jobs.liveness.leases import Leases
@@ -26,7 +26,7 @@ from ..jobs.outbox.relay import Relay
 from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
 from ..jobs.snapshots import Operation
-from ..models import outbox_writes
+from ..models import outbox_writes, sequences
 from ..models.postgres.database import Database
 from ..models.postgres.statement import Executor
 from . import django_project
@@ -64,7 +64,7 @@ class Runtime:
         self.retention = Retention(database, CeleryCopies(app, codec))
         self.operations = Operations(database, self.receipts, settings.max_page, self.retention)
         self.overview = Overview(database, self.receipts, settings.max_page, settings.lease_ttl)
-        self.pipelines = Pipelines(app, settings, database, self.composer, registry)
+        self.pipelines = Pipelines(app, settings, database, self.composer, registry, self.retention)
         self.review_kinds: dict[str, reviews.Subjects] = {
             approval.KIND: approval.ReviewedOperations(),
             plan_review.KIND: self.pipelines.plans,
@@ -117,8 +117,11 @@ class Runtime:
         """What the sweeper does. The periods keep an idle worker under five statements a second."""
         often = min(self.settings.lease_ttl / 4, 1.0)
         seldom = min(self.settings.lease_ttl / 3, 5.0)
+        upkeep = Upkeep(self.database, self.subscribers, self.app_name, 2 * self.settings.lease_ttl)
         return [
             Chore("recovery", often, self.new_recovery().run_once),
+            Chore("sequences", seldom, partial(sequences.catch_up, self.database)),
+            Chore("subscriptions", seldom, upkeep.run_once),
             Chore(
                 "events", often if self.subscribers.declared else seldom, self.subscribers.run_once
             ),

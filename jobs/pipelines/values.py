@@ -126,6 +126,7 @@ class Todo:
     runs: list[Run] = field(default_factory=list)
     follow_up: str | None = None
     follows: str | None = None
+    erased_at: datetime | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,7 +70,7 @@ def todo(it: "Todo") -> Shape:
     return {
         **_pick(it, "key id pipeline state follow_up follows must_pass may_break"),
         **_pick(it, "title body params", plain),
-        **_pick(it, "created_at updated_at", time),
+        **_pick(it, "created_at updated_at erased_at", time),
         "comments": [{"text": plain(each.text), "at": time(each.at)} for each in it.comments],
         "runs": [_run(each) for each in it.runs],
     }

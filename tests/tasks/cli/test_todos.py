@@ -108,7 +108,7 @@ def test_pipeline_must_be_named_and_known(run):
     assert "did you mean 'fix'" in run("todos add Typo --pipeline fox", status=1).stderr
 
 
-def test_prune_takes_logs_and_leaves_evidence_and_unfinished_todos(once, run):
+def test_prune_takes_text_and_leaves_commits_and_unfinished_todos(once, run):
     once.todos.add("Old", pipeline="fix", key="old", body=script("echo tried"))
     before = once.todos.wait("old", PATIENCE)
     once.todos.add("Live", pipeline="planned-fix", key="live", body=script(FIX))
@@ -121,7 +121,13 @@ def test_prune_takes_logs_and_leaves_evidence_and_unfinished_todos(once, run):
 
     assert run.json("todos logs old") == []
     assert once.events.list(key="old") == []
-    assert (once.todos.get("old"), steps(before.runs[0].id)) == (before, old_steps)
+    [erased] = once.todos.get("old").runs
+    assert (erased.base_commit, erased.commit) == (
+        before.runs[0].base_commit,
+        before.runs[0].commit,
+    )
+    assert [step.state for step in steps(erased.id)] == [step.state for step in old_steps]
+    assert "tried" not in run("todos show old --diff --json").stdout
     assert once.events.list(key="live")[: len(live)] == live
     assert "Change the sign" in run("todos logs live").stdout
     assert "evidence" in run("ops", "forget", old_steps[0].key, status=1).stderr

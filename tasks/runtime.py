@@ -16,7 +16,7 @@ from ..jobs.definitions.keys import first_generation
 from ..jobs.definitions.policy import Effect
 from ..jobs.definitions.task import Definition
 from ..jobs.errors import SetupError
-from ..jobs.events import EventLog, Subscribers
+from ..jobs.events import EventLog, Subscribers, Upkeep
 from ..jobs.execution.attempt import Attempts
 from ..jobs.execution.guard import Guard
 from ..jobs.liveness.leases import Leases
@@ -28,7 +28,7 @@ from ..jobs.outbox.relay import Relay
 from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
 from ..jobs.snapshots import Operation
-from ..models import outbox_writes
+from ..models import outbox_writes, sequences
 from ..models.postgres.database import Database
 from ..models.postgres.statement import Executor
 from . import django_project
@@ -72,7 +72,7 @@ class Runtime:
         self.overview = Overview(
             database, self.receipts, settings.max_page, settings.lease_ttl, self._secrets
         )
-        self.pipelines = Pipelines(app, settings, database, self.composer, registry)
+        self.pipelines = Pipelines(app, settings, database, self.composer, registry, self.retention)
         self.review_kinds: dict[str, reviews.Subjects] = {
             approval.KIND: approval.ReviewedOperations(),
             plan_review.KIND: self.pipelines.plans,
@@ -129,8 +129,11 @@ class Runtime:
         """What the sweeper does. The periods keep an idle worker under five statements a second."""
         often = min(self.settings.lease_ttl / 4, 1.0)
         seldom = min(self.settings.lease_ttl / 3, 5.0)
+        upkeep = Upkeep(self.database, self.subscribers, self.app_name, 2 * self.settings.lease_ttl)
         return [
             Chore("recovery", often, self.new_recovery().run_once),
+            Chore("sequences", seldom, partial(sequences.catch_up, self.database)),
+            Chore("subscriptions", seldom, upkeep.run_once),
             Chore(
                 "events", often if self.subscribers.declared else seldom, self.subscribers.run_once
             ),

@@ -1,5 +1,6 @@
 """Server URLs, in the spellings that people already have in their configuration."""
 
+import os
 import re
 from urllib.parse import quote, unquote
 
@@ -16,6 +17,7 @@ _OTHERS_OPTIONS = frozenset(
         *("pgbouncer", "schema", "currentSchema", "connection_limit", "pool_timeout", "pool"),
     }
 )
+_SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 _REDIS_SCHEMES = ("redis://", "rediss://", "redis+socket://", "sentinel://")
 
 
@@ -26,7 +28,8 @@ def as_conninfo(url: object) -> str:
         credentials, at, place = _split_credentials(text[scheme.end() :])
         place, _, query = place.partition("?")
         address = f"postgresql://{credentials}{at}{place}".replace(" ", "%20")
-        return f"{address}?{options}" if (options := _libpq_options(query)) else address
+        options = _libpq_options(query, is_jdbc=(scheme[1] or "").lower() == "jdbc:")
+        return f"{address}?{options}" if options else address
     if _LIBPQ_KEYWORDS.match(text):
         return text
     raise ValueError("must be a Postgres URL, such as postgresql://user:password@host:5432/name")
@@ -47,7 +50,7 @@ def _split_credentials(text: str) -> tuple[str, str, str]:
     return (found[1], found[2], found[3]) if found else ("", "", text)
 
 
-def _libpq_options(query: str) -> str:
+def _libpq_options(query: str, *, is_jdbc: bool) -> str:
     options: dict[str, str] = {}
     hosts = []
     for name, _, written in (part.partition("=") for part in query.split("&") if part):
@@ -55,18 +58,28 @@ def _libpq_options(query: str) -> str:
         value = unquote(written.replace("+", " ") if name == "options" else written)
         if name == "host":
             hosts.append(value)
-        elif name == "ssl":
-            options["sslmode"] = {"true": "require", "false": "disable"}.get(value.lower(), value)
         elif name == "unix_sock" and (file := _SOCKET_FILE.fullmatch(value)):
             options["host"], options["port"] = file.groups()
         elif name not in _OTHERS_OPTIONS:
             options[name] = value
+    if "ssl" in options:
+        options["sslmode"] = _ssl_mode(options.pop("ssl"), options.get("sslmode"), is_jdbc=is_jdbc)
     if hosts:  # SQLAlchemy writes host=a:5432&host=b:5433
         pairs = [re.fullmatch(r"([^:]*):(\d+)", host) for host in hosts]
         options["host"] = ",".join(p[1] if p else h for p, h in zip(pairs, hosts, strict=True))
         if any(pairs):
             options["port"] = ",".join(pair[2] if pair else "" for pair in pairs)
     return "&".join(f"{name}={quote(value, safe='')}" for name, value in options.items())
+
+
+def _ssl_mode(ssl: str, sslmode: str | None, *, is_jdbc: bool) -> str:
+    """What other drivers' `ssl=` asks for. It never weakens an `sslmode`."""
+    on = "verify-full" if is_jdbc and not sslmode else "require"
+    modes = [{"true": on, "": on, "false": "disable"}.get(ssl.lower(), ssl)]
+    if other := sslmode or os.environ.get("PGSSLMODE"):
+        modes.append(other)
+    # A word that libpq does not know is passed on, for it to refuse.
+    return max(modes, key=lambda m: _SSL_MODES.index(m) if m in _SSL_MODES else len(_SSL_MODES))
 
 
 def is_redis(url: object) -> bool:

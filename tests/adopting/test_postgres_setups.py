@@ -152,9 +152,27 @@ def test_a_url_may_be_an_object_that_hides_its_password(server):
         assert connected_as(url) == ("shop", "shop")
 
 
-@pytest.mark.parametrize(("given", "mode"), [("true", "require"), ("verify-full", "verify-full")])
-def test_another_drivers_demand_for_tls_is_kept(given, mode):
-    assert conninfo_to_dict(as_conninfo(f"postgres://db/shop?ssl={given}"))["sslmode"] == mode
+@pytest.mark.parametrize(
+    ("url", "mode"),
+    [
+        ("postgres://db/shop?ssl=true", "require"),
+        ("postgres://db/shop?ssl=verify-full", "verify-full"),
+        ("postgres://db/shop?sslmode=verify-full&ssl=true", "verify-full"),
+        ("postgres://db/shop?sslmode=verify-ca&ssl=false", "verify-ca"),
+        ("postgres://db/shop?ssl=verify-full&sslmode=prefer", "verify-full"),
+        ("postgres://db/shop?ssl=true&sslmode=disable", "require"),
+        ("jdbc:postgresql://db/shop?ssl=true", "verify-full"),
+        ("jdbc:postgresql://db/shop?ssl", "verify-full"),
+        ("jdbc:postgresql://db/shop?ssl=true&sslmode=require", "require"),
+    ],
+)
+def test_the_strictest_demand_for_tls_is_kept(url, mode):
+    assert conninfo_to_dict(as_conninfo(url))["sslmode"] == mode
+
+
+def test_a_url_that_asks_for_tls_does_not_undo_the_environments_check(monkeypatch):
+    monkeypatch.setenv("PGSSLMODE", "verify-full")
+    assert as_conninfo("postgres://db/shop?ssl=true").endswith("?sslmode=verify-full")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 from weakref import WeakSet
@@ -15,7 +15,10 @@ from psycopg.rows import tuple_row
 
 from ...config.errors import SetupError
 from . import installation
+from .session_modes import OtherDateStyle, TwoPhase
 from .statement import Executor, Row, Statement
+
+_ALLOWS_TWO_PHASE = Statement("SELECT current_setting('max_prepared_transactions')::int > 0")
 
 
 class PsycopgExecutor:
@@ -24,11 +27,15 @@ class PsycopgExecutor:
         self._schema = schema
 
     def run(self, statement: Statement, /, **parameters: Any) -> list[Row]:
-        kind = self._connection.cursor_factory
-        if issubclass(kind, psycopg.RawCursor):  # it takes another style of placeholder
-            kind = psycopg.Cursor
-        with kind(self._connection, row_factory=tuple_row) as cursor:
-            cursor.execute(statement.sql(self._schema), parameters)
+        connection = self._connection
+        # The caller's own kind may take other placeholders. Only where it binds is kept.
+        theirs = connection.cursor_factory
+        binds_here = isinstance(theirs, type) and issubclass(theirs, psycopg.ClientCursor)
+        kind = psycopg.ClientCursor if binds_here else psycopg.Cursor
+        with kind(connection, row_factory=tuple_row) as cursor:
+            # In a pipeline, the result arrives only at the end of such a block.
+            with connection.pipeline() if connection.pgconn.pipeline_status else nullcontext():
+                cursor.execute(statement.sql(self._schema), parameters)
             return cursor.fetchall() if cursor.rownumber is not None else []
 
     @contextmanager
@@ -111,6 +118,7 @@ class Sessions:
         self._own = own
         self._schema = schema
         self._checked: WeakSet[object] = WeakSet()
+        self._allows_two_phase: bool | None = None
 
     def executor_for(self, session: object) -> Executor:
         executor, origin = self._wrap(session)
@@ -126,10 +134,11 @@ class Sessions:
 
     def _wrap(self, session: object) -> tuple[Executor, object]:
         if isinstance(session, psycopg.Connection):
-            return PsycopgExecutor(session, self._schema), session
+            executor = self._for_driver(PsycopgExecutor(session, self._schema))
+            return _readable(executor, session), session
         psycopg2 = sys.modules.get("psycopg2.extensions")
         if psycopg2 and isinstance(session, psycopg2.connection):
-            return Psycopg2Executor(session, self._schema), session
+            return self._for_driver(Psycopg2Executor(session, self._schema)), session
         connection = session if isinstance(session, sqlalchemy.Connection) else _of_orm(session)
         if connection is None:
             raise SetupError(
@@ -142,8 +151,30 @@ class Sessions:
                 f"This session is connected to {connection.dialect.name}, so it cannot commit "
                 "together with Onceproof's Postgres. Leave session= out."
             )
+        executor = SQLAlchemyExecutor(connection, self._schema)
+        if isinstance(connection.get_transaction(), sqlalchemy.TwoPhaseTransaction):
+            executor = TwoPhase(executor)
         # Each `execution_options()` makes another engine on the same pool.
-        return SQLAlchemyExecutor(connection, self._schema), connection.engine.pool
+        return _readable(executor, connection.connection.driver_connection), connection.engine.pool
+
+    def _for_driver(self, executor: Executor) -> Executor:
+        """A driver does not tell whether `tpc_begin()` opened its transaction, so any may be."""
+        if self._allows_two_phase is None:
+            self._allows_two_phase = self._own.run(_ALLOWS_TWO_PHASE)[0][0]
+        return TwoPhase(executor) if self._allows_two_phase else executor
+
+
+def _readable(executor: Executor, driver: object) -> Executor:
+    """Other drivers see to these settings themselves."""
+    if not isinstance(driver, psycopg.Connection | psycopg.AsyncConnection):
+        return executor
+    if driver.pgconn.parameter_status(b"client_encoding") == b"SQL_ASCII":
+        raise SetupError(
+            "This session's client_encoding is SQL_ASCII, in which psycopg reads no text. "
+            "Connect with client_encoding=utf8, or leave session= out."
+        )
+    style = driver.pgconn.parameter_status(b"DateStyle") or b"ISO"
+    return executor if style.startswith(b"ISO") else OtherDateStyle(executor, style.decode())
 
 
 def _of_orm(session: object) -> sqlalchemy.Connection | None:

@@ -17,6 +17,13 @@ class Statement:
         self._sql = sql
         self._by_schema: dict[str, str] = {}
         self._numbered: dict[str, tuple[bytes, list[str]]] = {}
+        self._quiet: Statement | None = None
+
+    @property
+    def quiet(self) -> "Statement":
+        """The same, without waking the relays."""
+        self._quiet = self._quiet or Statement(self._sql.replace(WAKE_RELAYS, "''"))
+        return self._quiet
 
     def sql(self, schema: str) -> str:
         try:

@@ -20,12 +20,21 @@ from sqlalchemy.ext.asyncio import (
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from onceproof import KeyConflict, SetupError
+from onceproof.config.local.postgres import LocalPostgres
+from support.sandbox import Sandbox
 
 
 def engine_for(url, driver):
     return create_engine(url.replace("postgresql:", f"postgresql+{driver}:"), poolclass=NullPool)
 
 
+def binary_cursor(connection, **options):
+    cursor = psycopg.Cursor(connection, **options)
+    cursor.format = psycopg.pq.Format.BINARY
+    return cursor
+
+
+GERMAN = "?options=-cDateStyle%3DGerman"
 FORMS = {
     "Session on psycopg": lambda url: Session(engine_for(url, "psycopg")),
     "Session on psycopg2": lambda url: Session(engine_for(url, "psycopg2")),
@@ -35,6 +44,13 @@ FORMS = {
     "psycopg with its own cursors": lambda url: psycopg.connect(
         url, row_factory=dict_row, cursor_factory=psycopg.RawCursor
     ),
+    "psycopg that binds on the client": lambda url: psycopg.connect(
+        url, cursor_factory=psycopg.ClientCursor
+    ),
+    "psycopg with binary cursors": lambda url: psycopg.connect(url, cursor_factory=binary_cursor),
+    "psycopg in another DateStyle": lambda url: psycopg.connect(url + GERMAN),
+    "Session in another DateStyle": lambda url: Session(engine_for(url + GERMAN, "psycopg")),
+    "psycopg2 in another DateStyle": lambda url: psycopg2.connect(url + GERMAN),
     "psycopg2": lambda url: psycopg2.connect(url, cursor_factory=psycopg2.extras.RealDictCursor),
 }
 
@@ -100,6 +116,46 @@ def test_a_conflict_leaves_the_transaction_usable(orders, session, order):
     session.commit()
     assert (first.created, again.created, again.created_at) == (True, False, first.created_at)
     assert once.operations.get(f"charge:{order}a") is None
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+@pytest.mark.parametrize(("options", "style"), [("", "ISO"), (GERMAN, "German")])
+def test_a_connection_in_pipeline_mode_gets_true_answers_and_keeps_its_style(
+    orders, module_sandbox, order, autocommit, options, style
+):
+    once, url = orders.once, module_sandbox.database_url + options
+    with psycopg.connect(url, autocommit=autocommit) as connection, connection.pipeline():
+        write_everything(orders, connection, order)
+        both = [once.enqueue(orders.charge.s(f"{order}c"), session=connection) for _ in range(2)]
+        assert [each.created for each in both] == [True, False]
+        assert (once.operations.get(both[0].key) is not None) == autocommit
+        assert connection.execute("SHOW DateStyle").fetchone()[0].startswith(style)
+    assert once.operations.get(both[0].key) == both[1]
+
+
+def test_a_session_that_reads_no_text_is_refused_by_name(orders, module_sandbox):
+    connection = psycopg.connect(module_sandbox.database_url, client_encoding="SQL_ASCII")
+    with connection, pytest.raises(SetupError, match="SQL_ASCII"):
+        orders.once.enqueue(orders.charge.s(0), session=connection)
+
+
+def test_a_two_phase_transaction_can_be_prepared(redis_server, tmp_path):
+    with (
+        LocalPostgres(settings={"max_prepared_transactions": 2}) as postgres,
+        Sandbox(postgres, redis_server, tmp_path) as sandbox,
+    ):
+        orders, url = sandbox.load("apps.orders"), sandbox.database_url
+        with Session(engine_for(url, "psycopg"), twophase=True) as session, session.begin():
+            write_everything(orders, session, "orm")
+        for driver in (psycopg, psycopg2):
+            with closing(driver.connect(url)) as connection:
+                connection.tpc_begin(connection.xid(1, driver.__name__, "shop"))
+                write_everything(orders, connection, driver.__name__)
+                connection.tpc_prepare()
+                assert orders.once.operations.get(f"charge:{driver.__name__}") is None
+                connection.tpc_commit()
+        for order in ("orm", "psycopg", "psycopg2"):
+            assert orders.once.operations.get(f"charge:{order}").state == "pending"
 
 
 @pytest.fixture(scope="module")

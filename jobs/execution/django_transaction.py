@@ -9,6 +9,7 @@ from typing import Any
 from django.conf import settings as django_settings
 from django.db import Error, connections, transaction
 
+from ...models.postgres.connections import is_read_only
 from ...models.postgres.django.database import DjangoDatabase
 from ...models.postgres.django.executor import DjangoExecutor, is_held, with_sqlstate
 from ...models.postgres.django.sqlalchemy_bridge import bridge_engine
@@ -30,23 +31,25 @@ _HARMLESS = re.compile(
 def begin(database: DjangoDatabase) -> BodyTransaction:
     try:
         shared = database.shared_connection()
-        inner = (
-            DjangoTransaction(shared, database.schema) if shared else SessionTransaction(database)
-        )
+        inner = DjangoTransaction(shared, database) if shared else SessionTransaction(database)
     except Error as error:
         for connection in connections.all(initialized_only=True):
             connection.close_if_unusable_or_obsolete()
+        database.make_room()
         raise Unavailable(f"Django cannot reach its database ({describe(error)}).") from None
     return _Fenced(inner, shared)
 
 
 class DjangoTransaction:
-    def __init__(self, connection: Any, schema: str) -> None:
+    def __init__(self, connection: Any, database: DjangoDatabase) -> None:
         self._connection = connection
-        self._schema = schema
+        self._database = database
+        self._schema = database.schema
         self._session: Any = None
         self._bridge: Any = None
         self._is_outermost = not is_held(connection)
+        if self._is_outermost:
+            _insist_on_writable(connection)
         self._block = ExitStack()
         self._block.enter_context(transaction.atomic(using=connection.alias))
         self._is_open = True
@@ -90,13 +93,37 @@ class DjangoTransaction:
                 connection.set_rollback(True)
                 self._block.close()
         is_intact = not self._driver.closed
-        if self._is_outermost and not is_intact:
+        if self._is_outermost:
             with suppress(Exception):
-                connection.close()
+                is_intact = is_intact and not is_read_only(self._driver)
+            with suppress(Exception):
+                if not is_intact:
+                    _discard(connection)
+                elif self._database.wants_room_back():
+                    connection.close()
         return is_intact
 
     def _note_commit(self) -> None:
         self._has_committed = True
+
+
+def _insist_on_writable(connection: Any) -> None:
+    connection.close_if_health_check_failed()
+    connection.ensure_connection()
+    with connection.wrap_database_errors:
+        if not is_read_only(connection.connection):
+            return
+    _discard(connection)
+    raise Unavailable(
+        "Django's connection leads to a standby, or is read-only. "
+        "Bring the writable primary back, or point DATABASES at it."
+    )
+
+
+def _discard(connection: Any) -> None:
+    if connection.connection is not None:
+        connection.connection.close()  # or Django's pool would hand it out again
+    connection.close()
 
 
 class _Fenced:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Transaction, event
 
+from ...models.postgres.connections import is_read_only
 from ...models.postgres.database import Database
 from ...models.postgres.sessions import PsycopgExecutor
 from ...models.postgres.statement import Executor
@@ -23,7 +24,10 @@ class BodyTransaction(Protocol):
     def commit(self) -> None: ...
 
     def close(self) -> bool:
-        """Rolls back what is not committed, and never raises. False if the connection broke."""
+        """Rolls back what is not committed, and never raises. False if the connection broke.
+
+        One that has turned read-only counts as broken: the body was not at fault.
+        """
         ...
 
 
@@ -32,8 +36,16 @@ class SessionTransaction:
         self._database = database
         with database.explained():
             self._connection = database.engine.connect()
-        self._driver: Any = self._connection.connection.driver_connection
-        self._transaction = self._connection.begin()
+            driver: Any = self._connection.connection.driver_connection
+            try:
+                # The application's code runs at the level that its database or role has.
+                driver.isolation_level = None
+                self._transaction = self._connection.begin()
+            except BaseException:
+                self._connection.invalidate()
+                self._connection.close()
+                raise
+        self._driver = driver
         self._session: Any = None
         self._ours_to_commit = False
         event.listen(self._connection, "commit", self._refuse_early_commit)
@@ -59,6 +71,8 @@ class SessionTransaction:
             self._transaction.close()
             if self._driver.pgconn.transaction_status != TransactionStatus.IDLE:
                 self._driver.rollback()
+            if is_read_only(self._driver):
+                self._connection.invalidate()
         except Exception:
             self._connection.invalidate()
         intact = not self._driver.closed

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psycopg
 
-from ...models.postgres.connections import Connection, Server, is_pooled
+from ...models.postgres.connections import Connection, Server
 from ..errors import Unavailable
 
 _RECONNECT_AFTER = 1.0
@@ -56,7 +56,7 @@ class Listener:
         self._connect_at = time.monotonic() + _RECONNECT_AFTER
         with suppress(Unavailable, psycopg.Error):
             self._connection = self._server.connect()
-            if is_pooled(self._connection):
+            if self._connection.is_pooled:
                 self._connect_at = float("inf")  # a pooler does not pass notifications on
             else:
                 self._connection.execute(f'LISTEN "{self._channel}"')

@@ -1,16 +1,15 @@
 """Opening connections to Postgres, and saying what went wrong with one."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import psycopg
-from psycopg import errors
+from psycopg import errors, sql
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy import Engine, create_engine, event
-from sqlalchemy.exc import DisconnectionError
+from psycopg.pq import TransactionStatus
 
 from ...config.errors import OnceproofError, SetupError, Unavailable
-
-Connection = psycopg.Connection[Any]
 
 MIGRATE = "Run: celery -A <your app> onceproof migrate"
 # Without these, a partition leaves a statement waiting for a quarter of an hour.
@@ -22,6 +21,31 @@ _DEFAULTS = {
     "tcp_user_timeout": 10_000,
     "fallback_application_name": "onceproof",
 }
+# Asked, because what a pooler announces is what its first server once said.
+_DESCRIBE_SESSION = """
+    SELECT pg_backend_pid(), pg_is_in_recovery(), current_setting('transaction_read_only')::bool,
+        current_setting('server_encoding'), current_setting('DateStyle'),
+        current_setting('default_transaction_isolation')
+"""
+
+
+class Connection(psycopg.Connection[Any]):
+    """One of our own. It could write when it was opened."""
+
+    is_pooled = False  # a pooler such as PgBouncer is in between, so no session is ours
+    default_isolation = "read committed"
+    each_transaction = b""  # what a pooler's server must be told again in every transaction
+    _handlers: tuple[object, ...] = ()
+
+    def add_notice_handler(self, callback: Any) -> None:
+        """SQLAlchemy adds its own again each time that it borrows the connection."""
+        if callback not in self._handlers:
+            self._handlers += (callback,)
+            super().add_notice_handler(callback)
+
+
+class _ReadOnly(Unavailable):
+    pass
 
 
 class Interrupted(Unavailable):
@@ -29,35 +53,86 @@ class Interrupted(Unavailable):
 
 
 class Server:
-    def __init__(self, conninfo: str) -> None:
-        try:
-            given = conninfo_to_dict(conninfo)
-        except (psycopg.Error, UnicodeError):
-            given = None
-        # A password with a bare @ or / is parsed into the host or the port, which errors show.
-        if given is None or not _is_plausible(given):
-            raise SetupError(
-                "The Postgres URL cannot be read. Write it as "
-                "postgresql://user:password@host:5432/name, with only libpq's options after ?, "
-                "and percent-encode any @, /, ? or % in the password."
-            )
-        self._parameters: dict[str, Any] = {**_DEFAULTS, **given}
+    """`renew` gives the conninfo for each new connection, where credentials rotate."""
+
+    def __init__(
+        self, conninfo: str, *, role: str | None = None, renew: Callable[[], str] | None = None
+    ) -> None:
+        self._given = given = _parsed(conninfo)
+        self._renew = renew
+        self.role = role
         host, port = given.get("host") or "the local socket", given.get("port") or 5432
         self.database_name = given.get("dbname") or ""
         self.address = f"{host}:{port}/{self.database_name}"
 
     def connect(self) -> Connection:
-        """A connection in autocommit mode."""
+        """A connection to the writable primary, in autocommit mode.
+
+        A standby may lag, so that what it does not show proves nothing.
+        """
+        given = _parsed(self._renew()) if self._renew else self._given
         try:
-            connection = psycopg.connect(autocommit=True, **self._parameters)
-            if is_pooled(connection):
-                connection.prepare_threshold = None
+            return self._open(given, "any")
+        except _ReadOnly:
+            # Only now is libpq left to choose: it believes what a pooler announces.
+            with suppress(Unavailable):
+                return self._open(given, "read-write")
+            raise
+
+    def reset(self, connection: Connection) -> None:
+        """Makes an idle connection as it was when new, or raises."""
+        connection.autocommit = True
+        if not connection.is_pooled:
+            connection.execute("RESET ALL; RESET ROLE", prepare=False)
+        self._set_up(connection)
+
+    def _open(self, given: dict[str, Any], target: str) -> Connection:
+        parameters = {**_DEFAULTS, **given, "client_encoding": "UTF8"}
+        parameters["target_session_attrs"] = target
+        try:
+            connection = Connection.connect(autocommit=True, **parameters)
+            try:
+                self._set_up(connection)
+            except BaseException:
+                connection.close()
+                raise
         except psycopg.Error as error:
             raise Unavailable(
                 f"Cannot connect to Postgres at {self.address}: {first_line(error)}. "
                 "Start it, or correct the database_url setting."
             ) from None
         return connection
+
+    def _set_up(self, connection: Connection) -> None:
+        [(pid, is_standby, is_read_only, encoding, date_style, isolation)] = connection.execute(
+            _DESCRIBE_SESSION, prepare=False
+        )
+        if is_standby or is_read_only:
+            raise _ReadOnly(
+                f"Postgres at {self.address} takes no writes: "
+                f"{connection.info.host}:{connection.info.port} is "
+                f"{'a standby' if is_standby else 'read-only (default_transaction_read_only)'}, "
+                "so nothing can be claimed. "
+                "Bring the writable primary back, or point database_url at it."
+            )
+        if encoding == "SQL_ASCII":
+            raise SetupError(
+                f"The database at {self.address} has the encoding SQL_ASCII, whose JSON cannot "
+                "hold all text. Use one that was created with ENCODING 'UTF8'."
+            )
+        connection.default_isolation = isolation
+        connection.is_pooled = pid != connection.info.backend_pid  # it hands out ids of its own
+        if connection.is_pooled:
+            connection.prepare_threshold = None
+        if not date_style.startswith("ISO"):
+            # psycopg reads no other. Input keeps its order, and a pooler tracks this setting.
+            connection.execute("SET DateStyle = ISO", prepare=False)
+        if self.role:
+            role = sql.Identifier(self.role).as_bytes(connection)
+            if connection.is_pooled:
+                connection.each_transaction = b"SET LOCAL ROLE " + role
+            else:
+                connection.execute(b"SET ROLE " + role, prepare=False)
 
     def explain(self, error: psycopg.Error, schema: str) -> OnceproofError | None:
         """What to tell the user, or None if the error is the statement's own business."""
@@ -88,34 +163,25 @@ class Server:
         )
 
 
+def _parsed(conninfo: str) -> dict[str, Any]:
+    try:
+        given = conninfo_to_dict(conninfo)
+    except (psycopg.Error, UnicodeError):
+        given = None
+    # A password with a bare @ or / is parsed into the host or the port, which errors show.
+    if given is None or not _is_plausible(given):
+        raise SetupError(
+            "The Postgres URL cannot be read. Write it as "
+            "postgresql://user:password@host:5432/name, with only libpq's options after ?, "
+            "and percent-encode any @, /, ? or % in the password."
+        )
+    return given
+
+
 def _is_plausible(given: dict[str, Any]) -> bool:
     ports = str(given.get("port") or "").replace(",", "")
     named = f"{str(given.get('host') or '')[1:]}{given.get('dbname') or ''}"
     return (not ports or ports.isdigit()) and "@" not in named
-
-
-def is_pooled(connection: Connection) -> bool:
-    """Whether a pooler such as PgBouncer is in between: it hands out process ids of its own."""
-    row = connection.execute("SELECT pg_backend_pid()", prepare=False).fetchone()
-    return row != (connection.info.backend_pid,)
-
-
-def pooled_engine(connect: Any, size: int, **options: Any) -> Engine:
-    engine = create_engine(
-        "postgresql+psycopg://",
-        creator=connect,
-        pool_size=size,
-        pool_use_lifo=True,
-        use_native_hstore=False,
-        **options,
-    )
-    event.listen(engine, "checkout", _discard_if_closed)
-    return engine
-
-
-def _discard_if_closed(connection: Connection, *_: object) -> None:
-    if not is_open(connection):
-        raise DisconnectionError
 
 
 def is_open(connection: Connection) -> bool:
@@ -126,6 +192,20 @@ def is_open(connection: Connection) -> bool:
     except psycopg.OperationalError:
         return False
     return True
+
+
+def is_read_only(connection: Any) -> bool:
+    """For a connection of either psycopg. It asks only if the server has said so itself."""
+    said = connection.info.parameter_status
+    if "on" not in (said("default_transaction_read_only"), said("in_hot_standby")):
+        return False
+    was_idle = connection.info.transaction_status == TransactionStatus.IDLE
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW transaction_read_only")
+        [(answer,)] = cursor.fetchall()
+    if was_idle:
+        connection.rollback()
+    return bool(answer == "on")
 
 
 def first_line(error: BaseException) -> str:

@@ -11,9 +11,9 @@ from sqlalchemy import Engine
 from ...config.per_process import PerProcess
 from ..migrations.versions import HEAD
 from . import installation
-from .connections import Server, pooled_engine
-from .metadata import PLACEHOLDER_SCHEMA
+from .connections import Server
 from .pool import Pool, PooledConnection
+from .pools import Pools
 from .sessions import Sessions
 from .statement import Executor, Row, Statement
 
@@ -21,28 +21,18 @@ from .statement import Executor, Row, Statement
 class Database:
     """An `Executor` on which each statement commits by itself."""
 
-    def __init__(self, conninfo: str, schema: str, pool_size: int = 10) -> None:
-        self.server = Server(conninfo)
+    def __init__(self, server: Server | str, schema: str, pool_size: int = 10) -> None:
+        self.server = Server(server) if isinstance(server, str) else server
         self.schema = schema
         self._installation: str | None = None
         self._on_first_use: list[Callable[[], None]] = []
         self._sessions = Sessions(self, schema)
-        self._statements = PerProcess(lambda: Pool(self.server, schema, pool_size))
-        # Apart from the pool above, so that slow bodies cannot starve receipts and heartbeats.
-        self._transactions = PerProcess(
-            lambda: pooled_engine(
-                self.server.connect,
-                pool_size,
-                max_overflow=-1,
-                isolation_level="READ COMMITTED",
-                execution_options={"schema_translate_map": {PLACEHOLDER_SCHEMA: schema}},
-            )
-        )
+        self._pools = PerProcess(lambda: Pools(self.server, schema, pool_size))
 
     @property
     def engine(self) -> Engine:
         """For transactional bodies, migrations and queries that are built with SQLAlchemy."""
-        return self._transactions.get()
+        return self._pools.get().engine
 
     @property
     def known_installation(self) -> str | None:
@@ -52,13 +42,13 @@ class Database:
     def run(self, statement: Statement, /, **parameters: Any) -> list[Row]:
         if self._installation is None:
             self.verify()
-        with _Loan(self, self._statements.get()) as pooled:
+        with _Loan(self, self._pools.get().statements) as pooled:
             return pooled.run(statement, **parameters)
 
     @contextmanager
     def atomic(self) -> Iterator[Executor]:
         self.verify()
-        with _Loan(self, self._statements.get()) as pooled, pooled.atomic():
+        with _Loan(self, self._pools.get().statements) as pooled, pooled.atomic():
             yield pooled
 
     def on(self, session: object | None) -> Executor:
@@ -74,7 +64,7 @@ class Database:
     def verify(self) -> str:
         """Checks, once, that the schema is migrated. Returns the id of this installation."""
         if self._installation is None:
-            with _Loan(self, self._statements.get()) as pooled:
+            with _Loan(self, self._pools.get().statements) as pooled:
                 found = next(iter(pooled.run(installation.DESCRIBE)), None)
             # A later schema is accepted: a deploy migrates first, and replaces its workers after.
             if found is None or found[1] < HEAD:
@@ -94,18 +84,16 @@ class Database:
         if self._installation is not None:
             callback()
 
-    def point_at(self, conninfo: str) -> None:
+    def point_at(self, server: Server) -> None:
         """From now on, uses another database as if for the first time."""
-        self.server = Server(conninfo)
+        self.server = server
         self._installation = None
         self._sessions = Sessions(self, self.schema)
         self.close()
 
     def close(self) -> None:
-        if pool := self._statements.forget():
-            pool.close()
-        if engine := self._transactions.forget():
-            engine.dispose()
+        if pools := self._pools.forget():
+            pools.close()
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from ...config.errors import Unavailable
-from .connections import Server, is_open, is_pooled
+from .connections import Connection, Server, is_open
 from .statement import Executor, Row, Statement
 
 # A prepared plan outlives the statistics that it was made from. One made while the outbox was
@@ -41,8 +41,8 @@ _WAKE_EVERY_MS = 100
 class PooledConnection:
     """One connection, as an `Executor`."""
 
-    def __init__(self, server: Server, schema: str) -> None:
-        self.connection = server.connect()
+    def __init__(self, connection: Connection, schema: str) -> None:
+        self.connection = connection
         self.used_at = 0.0
         self._schema = schema
         self._pgconn = self.connection.pgconn
@@ -50,7 +50,11 @@ class PooledConnection:
         self._names: dict[Statement, bytes] = {}
         self._depth = 0
         # Behind a pooler, settings would leak to other clients, and nothing stays prepared.
-        self._is_direct = not is_pooled(self.connection)
+        # So if its defaults are not ours, each statement there needs a transaction to set them in.
+        self._is_direct = not connection.is_pooled
+        self._begin = b"; ".join(filter(None, [_BEGIN, connection.each_transaction]))
+        is_stricter = connection.default_isolation != "read committed"
+        self._needs_begin = is_stricter or bool(connection.each_transaction)
         if self._is_direct:
             self._command(_SESSION_SETTINGS)
 
@@ -62,6 +66,9 @@ class PooledConnection:
         if self._is_direct:
             name = self._names.get(statement) or self._prepare(statement, sql)
             self._pgconn.send_query_prepared(name, values)
+        elif self._needs_begin and not self._depth:
+            with self.atomic():
+                return self.run(statement, **parameters)
         else:
             self._pgconn.send_query_params(sql, values)
         result = self._result()
@@ -73,7 +80,7 @@ class PooledConnection:
     @contextmanager
     def atomic(self) -> Iterator[Executor]:
         is_nested = self._depth > 0
-        self._command(b"SAVEPOINT nested" if is_nested else _BEGIN)
+        self._command(b"SAVEPOINT nested" if is_nested else self._begin)
         self._depth += 1
         try:
             yield self
@@ -85,6 +92,11 @@ class PooledConnection:
             self._depth -= 1
         if self._command(b"RELEASE nested" if is_nested else b"COMMIT") == b"ROLLBACK":
             raise psycopg.errors.InFailedSqlTransaction("the transaction had already failed")
+
+    def forget_statements(self) -> None:
+        if self._names:
+            self._command(b";".join(b"DEALLOCATE " + name for name in self._names.values()))
+            self._names.clear()
 
     def _prepare(self, statement: Statement, sql: bytes) -> bytes:
         name = b"onceproof_%d" % len(self._names)
@@ -152,8 +164,11 @@ def _error_class(sqlstate: str) -> type[psycopg.Error]:
 class Pool:
     """Belongs to one process."""
 
-    def __init__(self, server: Server, schema: str, size: int) -> None:
+    def __init__(
+        self, server: Server, schema: str, size: int, connect: Callable[[], Connection]
+    ) -> None:
         self._server = server
+        self._connect = connect
         self._schema = schema
         self._idle: deque[PooledConnection] = deque()
         self._room = threading.Semaphore(size)
@@ -184,6 +199,15 @@ class Pool:
             pooled.connection.close()
         self._room.release()
 
+    def lend(self) -> Connection | None:
+        """An idle connection, which is no longer this pool's."""
+        while pooled := self._idle_connection():
+            with suppress(psycopg.Error):
+                pooled.forget_statements()
+                return pooled.connection
+            pooled.connection.close()
+        return None
+
     def close(self) -> None:
         self._is_closed = True
         while pooled := self._idle_connection():
@@ -200,9 +224,11 @@ class Pool:
             pooled.connection.close()
 
     def _new_connection(self) -> PooledConnection:
+        connection = self._connect()
         try:
-            return PooledConnection(self._server, self._schema)
+            return PooledConnection(connection, self._schema)
         except psycopg.Error:
+            connection.close()
             raise Unavailable(
                 f"Postgres at {self._server.address} closed a new connection. Check the server."
             ) from None

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from gevent.monkey import get_original
 
 from ...models import transitions
-from ...models.postgres.connections import Connection
 from ...models.postgres.database import Database
-from ...models.postgres.sessions import PsycopgExecutor
+from ...models.postgres.pool import PooledConnection
 
 
 class GeventHeartbeats:
@@ -21,7 +20,7 @@ class GeventHeartbeats:
         self._database = database
         self._ttl = ttl
         self._tokens = tokens
-        self._connection: Connection | None = None
+        self._pooled: PooledConnection | None = None
         self._stopping = False
 
     def start(self) -> None:
@@ -42,11 +41,12 @@ class GeventHeartbeats:
 
     def _beat(self) -> None:
         if tokens := self._tokens():
-            self._connection = self._connection or self._database.server.connect()
-            executor = PsycopgExecutor(self._connection, self._database.schema)
-            transitions.heartbeat(executor, tokens, self._ttl)
+            if self._pooled is None:
+                database = self._database
+                self._pooled = PooledConnection(database.server.connect(), database.schema)
+            transitions.heartbeat(self._pooled, tokens, self._ttl)
 
     def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            connection.close()
+        pooled, self._pooled = self._pooled, None
+        if pooled:
+            pooled.connection.close()

@@ -13,7 +13,7 @@ from support.waiting import eventually
 
 @pytest.fixture
 def pooled(sandbox):
-    pooled = PooledConnection(Server(sandbox.database_url), sandbox.schema)
+    pooled = PooledConnection(Server(sandbox.database_url).connect(), sandbox.schema)
     yield pooled
     pooled.connection.close()
 

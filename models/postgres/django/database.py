@@ -32,15 +32,17 @@ _RESTORE_SETTINGS = Statement("""
     SELECT set_config('synchronous_commit', %(durable)s::text, true),
         set_config('idle_in_transaction_session_timeout', %(timeout)s::text, true)
 """)
+_IS_STANDBY = Statement("SELECT pg_is_in_recovery()")
 
 
 class DjangoDatabase(Database):
     """Without `conninfo`, it is wherever Django's default database is at the time."""
 
     def __init__(self, conninfo: str | None, schema: str, pool_size: int) -> None:
-        super().__init__(conninfo or address.default_conninfo(), schema, pool_size)
+        super().__init__(conninfo or address.default_server(), schema, pool_size)
         self._followed = None if conninfo else address.whereabouts()
         self._shared: dict[tuple[object, ...], bool] = {}
+        self._has_made_room = False
 
     @property
     def engine(self) -> sqlalchemy.Engine:
@@ -93,8 +95,20 @@ class DjangoDatabase(Database):
             return True
         if place not in self._shared:
             theirs = DjangoExecutor(connection, self.schema)
-            self._shared[place] = installation.is_same(super(), theirs, self.schema)  # type: ignore[arg-type]
+            is_same = installation.is_same(super(), theirs, self.schema)  # type: ignore[arg-type]
+            if not is_same and theirs.run(_IS_STANDBY)[0][0]:
+                return False  # for now: its next connection may reach the primary
+            self._shared[place] = is_same
         return self._shared[place]
+
+    def make_room(self) -> None:
+        """For a connection of Django's that Postgres refused. Django cannot borrow one of ours."""
+        self._has_made_room |= self._pools.get().close_one_idle()
+
+    def wants_room_back(self) -> bool:
+        """True once after `make_room`."""
+        wanted, self._has_made_room = self._has_made_room, False
+        return wanted
 
     def shared_connection(self) -> Any:
         """This thread's Django connection to our database, or None if Django has none."""
@@ -144,7 +158,7 @@ class DjangoDatabase(Database):
 
     def _follow(self) -> None:
         if self._followed and self._followed != (now := address.whereabouts()):
-            self.point_at(address.default_conninfo())
+            self.point_at(address.default_server())
             self._followed, self._shared = now, {}
 
     def _obey_the_test_runner(self) -> None:

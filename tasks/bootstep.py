@@ -15,9 +15,10 @@ from ..jobs.outbox.listener import Listener
 from ..jobs.outbox.relay_loop import RelayLoop
 from ..models.postgres.connections import Server
 from . import inspect_command  # noqa: F401 - remote adds `celery inspect onceproof`
+from .messages import failover
 from .names import APP_ATTRIBUTE
 from .services import services_of
-from .worker import consumer
+from .worker import consumer, refusals
 from .worker.pool_watch import PoolWatch
 
 # Imported before the first fork, or each new child would import them inside its first attempt.
@@ -34,6 +35,8 @@ class OnceproofStep(bootsteps.StartStopStep):
             self._runtime = runtime = services_of(worker.app).runtime
             runtime.check_worker()
             settings = runtime.settings
+            refusals.check_pool(worker.pool_cls)
+            refusals.check_servers(worker.app, settings, runtime.database.server)
             server = Server(settings.listen_url) if settings.listen_url else runtime.database.server
         except OnceproofError as error:
             raise SystemExit(f"Onceproof cannot start. {error}") from None
@@ -62,6 +65,7 @@ class OnceproofStep(bootsteps.StartStopStep):
 
     def start(self, worker: Any) -> None:
         consumer.adapt(worker.consumer)
+        failover.follow(worker.consumer)
         if self._pool_watch.pool_has_processes:
             fork_barrier.get().hold_up_forks()
         elif detect_environment() == "gevent":

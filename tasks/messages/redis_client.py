@@ -1,18 +1,25 @@
 """The Redis client for leases. Kombu reads the URL, so every form that Celery takes works."""
 
 import re
+import ssl
 from typing import Any
 from urllib.parse import unquote
 
 import redis
 from kombu import Connection
 from kombu.exceptions import OperationalError
+from kombu.utils.url import parse_url
 
 from ...config.settings import Settings
 from ...config.urls import is_redis
 from ...jobs.errors import SetupError
 
 _MASTER_NAME = re.compile(r"\?master_name=([^&;]+)(?=;|$)")
+_FROM_A_CLUSTER = re.compile(r"cluster|slot|^(MOVED )?\d+ \S*:\d+$", re.IGNORECASE)
+
+
+class ClusterMode(redis.RedisError):
+    """Leases are read and renewed many at a time, which a cluster refuses."""
 
 
 def lease_url(app: Any, settings: Settings) -> str:
@@ -36,19 +43,56 @@ def key_prefix(app: Any, settings: Settings) -> str:
 
 
 def connect(app: Any, settings: Settings) -> redis.Redis:
+    """Of a failover list, the first server that answers, as for Celery."""
     url = lease_url(app, settings)
-    given, ssl = _given_options(app, url)
+    given, tls = _given_options(app, url)
     # A call that hangs must give up in time for another try at renewing.
     timeout = min(5.0, max(1.0, settings.lease_ttl / 3))
     options = {**with_timeouts(given, timeout), "global_keyprefix": "", "max_connections": 2**31}
-    connection = Connection(_MASTER_NAME.sub("", url), transport_options=options, ssl=ssl)
+    failures = []
+    for one in [_MASTER_NAME.sub("", url)] if url.startswith("sentinel://") else url.split(";"):
+        if url != _broker_url(app) and one.startswith("rediss://"):
+            checking = _checking(tls, one)
+            connection = Connection(one, transport_options=options, ssl=checking)
+            connection.ssl = checking  # Kombu has replaced it with the URL's part alone
+        else:
+            connection = Connection(one, transport_options=options, ssl=tls)
+        try:
+            return _client(connection, key_prefix(app, settings))
+        except (OperationalError, redis.ConnectionError, redis.TimeoutError) as error:
+            failures.append(str(error))
+    raise redis.ConnectionError("; ".join(failures))
+
+
+def _client(connection: Connection, prefix: str) -> redis.Redis:
     try:
-        channel = connection.ensure_connection(max_retries=0).default_channel
-    except OperationalError as error:
-        raise redis.ConnectionError(str(error)) from None
-    client: redis.Redis = channel.client
+        client: redis.Redis = connection.ensure_connection(max_retries=0).default_channel.client
+        # Tried rather than asked: an access list may withhold INFO, and a proxy hide its shards.
+        client.mget([f"{prefix}:lease:{n}" for n in range(4)])
+    except (OperationalError, redis.ResponseError) as error:
+        is_answer = isinstance(error.__cause__ or error, redis.ResponseError)
+        if is_answer and _FROM_A_CLUSTER.search(str(error)):
+            raise ClusterMode(
+                f"Redis at {connection.host} is in cluster mode, which cannot keep leases. "
+                "Set lease_url to a Redis that is not."
+            ) from None
+        raise
     client.kombu_connection = connection  # type: ignore[attr-defined]  # keeps its pool open
     return client
+
+
+def _checking(inherited: Any, url: str) -> dict[str, Any]:
+    """Kombu checks no certificate unless it is asked to. We do, unless asked not to."""
+    given = {**(inherited if isinstance(inherited, dict) else {}), **(_tls_in(url) or {})}
+    is_checked = given.get("ssl_cert_reqs", "required") not in (ssl.CERT_NONE, "none", None)
+    return {"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_check_hostname": is_checked, **given}
+
+
+def _tls_in(urls: str) -> Any:
+    try:
+        return parse_url(urls.partition(";")[0]).get("ssl")
+    except KeyError:
+        raise SetupError("ssl_cert_reqs must be required, optional or none.") from None
 
 
 def with_timeouts(transport_options: dict[str, Any], timeout: float) -> dict[str, Any]:
@@ -70,13 +114,15 @@ def _given_options(app: Any, url: str) -> tuple[dict[str, Any], Any]:
     conf = app.conf
     servers = _servers(url)
     if servers == _servers(_broker_url(app)):
-        options, ssl = conf.broker_transport_options, conf.broker_use_ssl
+        options = conf.broker_transport_options
+        tls = _tls_in(_broker_url(app)) or conf.broker_use_ssl
     elif servers == _servers(str(conf.result_backend)):
-        options, ssl = conf.result_backend_transport_options, conf.redis_backend_use_ssl
+        options = conf.result_backend_transport_options
+        tls = _tls_in(str(conf.result_backend)) or conf.redis_backend_use_ssl
     else:
-        options, ssl = conf.broker_transport_options, None
+        options, tls = conf.broker_transport_options, None
     named = _MASTER_NAME.search(url)
-    return {**options, **({"master_name": unquote(named[1])} if named else {})}, ssl or False
+    return {**options, **({"master_name": unquote(named[1])} if named else {})}, tls or False
 
 
 def _servers(url: str) -> set[str]:

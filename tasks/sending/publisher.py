@@ -12,7 +12,7 @@ from kombu.exceptions import ChannelError, OperationalError
 from ...jobs.base.text import describe
 from ...jobs.errors import Unavailable
 from ...models.outbox import Message, Outgoing
-from ..messages import envelope
+from ..messages import envelope, failover
 from ..messages.redis_client import with_timeouts
 from ..messages.serialisation import KombuCodec
 from ..patches.channel import forget_declarations
@@ -104,10 +104,12 @@ class KombuBroker:
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
+        if self._producer and failover.is_left_behind(self._app, self._producer.connection):
+            self.close()
         connection = self._producer.connection if self._producer else self._connection()
         try:
             if self._producer is None:
-                connection.ensure_connection(max_retries=0)
+                failover.connect(self._app, connection)
                 self._producer = Producer(connection, auto_declare=False)
             yield self._producer
         except Exception as error:

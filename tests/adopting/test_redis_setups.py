@@ -3,12 +3,17 @@
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from unittest import mock
 
 import pytest
 import redis
 from celery import Celery
 
 from onceproof import Onceproof, SetupError, Unavailable
+from onceproof.config.local.ports import free_port
+from onceproof.tasks.cli.cluster import Servers
+from onceproof.tasks.messages import failover
 from support.infrastructure import folder_for_servers, redis_like
 from support.programs import needs, program
 from support.promises import APP, check_lost_message_is_sent_again, check_promises
@@ -68,6 +73,65 @@ def test_the_promises_hold_over_tls_and_a_certificate_is_checked(sandbox):
     with pytest.raises(Unavailable, match="certificate") as refusal:
         leases(f"{bare}/1?ssl_cert_reqs=required").acquire("d", "token")
     assert "hunter2" not in str(refusal.value)
+
+    with pytest.raises(Unavailable, match="certificate"):
+        leases(f"{bare}/1").acquire("e", "token")
+    assert leases(f"{bare}/1?ssl_ca_certs={certificate}").acquire("f", "token")
+    assert leases(f"{bare}/1", broker_url=url).acquire("g", "token")
+    other_name = bare.replace("127.0.0.1", "localhost")
+    with pytest.raises(Unavailable, match="mismatch"):
+        leases(f"{other_name}/1?ssl_ca_certs={certificate}").acquire("h", "token")
+
+
+@needs("redis-server")
+def test_the_relay_and_the_leases_go_down_a_failover_list(sandbox):
+    (first, first_port), (second, second_port), (_, third_port) = (
+        redis_like(sandbox) for _ in range(3)
+    )
+    first.kill()
+    ports = first_port, second_port, third_port
+    orders = start(sandbox, ";".join(f"redis://127.0.0.1:{port}/0" for port in ports))
+    with redis.Redis("127.0.0.1", second_port) as client:
+        check_promises(sandbox, orders, client)
+        eventually(lambda: not client.exists("unacked"), "the worker to be idle")
+    second.kill()
+    key = orders.once.enqueue(orders.charge.s("later")).key
+    assert orders.once.operations.wait(key, timeout=60).state == "succeeded"
+    with redis.Redis("127.0.0.1", third_port) as client:
+        check_promises(sandbox, orders, client)
+    assert Servers(orders.once._runtime).broker().level == "ok"
+
+
+@needs("redis-server")
+def test_a_relay_stays_with_its_workers_broker_when_an_earlier_one_answers(sandbox):
+    urls = [f"redis://127.0.0.1:{redis_like(sandbox)[1]}/0", sandbox.redis_url]
+    sandbox.env["CELERY_BROKER_URL"] = ";".join(urls)
+    orders = sandbox.load(APP)
+    broker, relay = orders.once._runtime.new_relay("worker")
+    consumer = mock.Mock(app=orders.app, connection=None)
+    failover.follow(consumer)
+    with closing(broker):
+        for order, url in enumerate([*urls, urls[0]]):
+            consumer.connection = orders.app.connection_for_read(url)
+            orders.once.enqueue(orders.charge.s(order).set(queue=f"queue{order}"))
+            relay.run_once()
+            with redis.Redis.from_url(url) as client:
+                assert client.llen(f"queue{order}") == 1
+
+
+@needs("redis-server")
+def test_a_lease_store_in_cluster_mode_is_refused_by_name(sandbox):
+    _, port = redis_like(sandbox, "cluster-enabled yes", f"cluster-port {free_port()}")
+    for database in (0, 1):
+        with pytest.raises(Unavailable, match="is in cluster mode"):
+            leases(f"redis://127.0.0.1:{port}/{database}").acquire("key", "token")
+    with redis.Redis("127.0.0.1", port) as node:
+        node.execute_command("CLUSTER ADDSLOTS", *range(16384))
+    sandbox.env["ONCEPROOF_LEASE_URL"] = f"redis://127.0.0.1:{port}/0"
+    worker = sandbox.worker(APP, wait=False)
+    assert worker.wait_exit() != 0
+    assert "is in cluster mode" in worker.output()
+    assert "is in cluster mode" in Servers(sandbox.load(APP).once._runtime).leases().message
 
 
 @needs("redis-server")

@@ -99,6 +99,10 @@ class Leases:
         try:
             return self._client.get().execute_command(*command)  # type: ignore[no-untyped-call]
         except (redis.RedisError, OSError) as error:
+            if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+                # The next call connects anew, perhaps to the next server of a failover list.
+                self._client.forget()
+                self._kept.forget()
             raise Unavailable(
                 f"Redis cannot keep leases ({describe(error)}). "
                 "Check the server, or correct the lease_url setting."

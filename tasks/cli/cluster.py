@@ -13,7 +13,7 @@ from ...jobs.pipelines.values import TodoState
 from ...models.admin import diagnostics
 from ...models.states import State
 from .. import inspect_command
-from ..messages import redis_client
+from ..messages import failover, redis_client
 from ..patches.consumer import ask_workers
 from ..runtime import Runtime
 
@@ -37,7 +37,7 @@ class Servers:
             with self._app.connection_for_write(
                 connect_timeout=_CONNECT_TIMEOUT, transport_options=options
             ) as connection:
-                connection.ensure_connection(max_retries=0)
+                failover.connect(self._app, connection)
                 if connection.transport.driver_type == "redis":
                     self._note(connection.default_channel.client)
                 return f"{connection.transport.driver_type} at {connection.host} answers."

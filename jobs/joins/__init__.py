@@ -1,0 +1,1 @@
+"""Waiting for many operations at once. Groups and chords are built on this."""

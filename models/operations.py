@@ -46,6 +46,7 @@ operations = Table(
     Column("cancel_requested", Boolean, nullable=False),
     Column("overruled", Boolean, nullable=False),
     Column("has_waiters", Boolean, nullable=False),
+    Column("is_joined", Boolean, nullable=False),  # its moves may have to be counted in a join
     Column("lane", _Name),  # the concurrency key
     Column("lane_limit", Integer),  # its task's concurrency_limit when it was last parked
     Column("slot", Integer),  # its seat under that key, while it runs

@@ -16,4 +16,5 @@ class State(StrEnum):
 
 
 FINAL_STATES = frozenset({State.SUCCEEDED, State.DENIED, State.EXPIRED, State.CANCELLED})
+ENDED_STATES = FINAL_STATES | {State.FAILED}
 LIVE_STATES = frozenset({State.PENDING, State.AWAITING_REVIEW, State.RUNNING})

@@ -47,7 +47,11 @@ class OnceproofStep(bootsteps.StartStopStep):
         self._recovery = Sweeper([chore for chore in chores if chore.name == "recovery"])
         self._sweeper = Sweeper([chore for chore in chores if chore.name != "recovery"])
         retry_after = min(settings.lease_ttl / 4, 1.0)
+        firing = runtime.new_firing()
+        joins = Loop("join watch", lambda: firing.watch(self._listener.is_listening), retry_after)
+        self._listener.on_joins = joins.wake
         self._loops = [
+            joins,
             Loop("relay", RelayLoop(relay, self._listener).run_once, retry_after, self._disconnect),
             Loop("recovery", self._recovery.run_once, retry_after),
             Loop("sweeper", self._sweeper.run_once, retry_after),

@@ -19,6 +19,7 @@ from ..jobs.errors import SetupError
 from ..jobs.events import EventLog, Subscribers, Upkeep
 from ..jobs.execution.attempt import Attempts
 from ..jobs.execution.guard import Guard
+from ..jobs.joins.firing import Firing, Handler
 from ..jobs.liveness.leases import Leases
 from ..jobs.liveness.recovery import Recovery
 from ..jobs.operations import approval
@@ -83,6 +84,7 @@ class Runtime:
             database, self.events, self.enqueuer, self._call_for_event, self._is_guarded
         )
         self.todos = self.pipelines.todos
+        self.join_kinds: dict[str, Handler] = {}
 
     def generation(self) -> int:
         """Of this installation's new operations. It also keeps its leases apart."""
@@ -125,6 +127,9 @@ class Runtime:
     def new_recovery(self) -> Recovery:
         return Recovery(self.database, self.leases)
 
+    def new_firing(self) -> Firing:
+        return Firing(self.database, self.join_kinds)
+
     def chores(self, worker: str) -> list[Chore]:
         """What the sweeper does. The periods keep an idle worker under five statements a second."""
         often = min(self.settings.lease_ttl / 4, 1.0)
@@ -142,6 +147,7 @@ class Runtime:
                 seldom,
                 partial(reviews.expire_overdue, self.database, self.review_kinds),
             ),
+            Chore("joins", seldom, self.new_firing().run_once),
             self._secrets.chore(),
             *self.retention.chores(worker, self.settings.prune_after),
             *self.pipelines.chores(self._new_broker(), seldom),

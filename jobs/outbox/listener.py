@@ -2,6 +2,7 @@
 
 import selectors
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psycopg
@@ -21,6 +22,7 @@ class Listener:
         self._connection: Connection | None = None
         self._selector: selectors.BaseSelector | None = None
         self._connect_at = 0.0
+        self.on_joins: Callable[[], None] = lambda: None
 
     @property
     def is_listening(self) -> bool:
@@ -37,8 +39,9 @@ class Listener:
             if not self._selector.select(timeout):
                 return False
             self._connection.pgconn.consume_input()
-            while self._connection.pgconn.notifies():
-                pass
+            while notice := self._connection.pgconn.notifies():
+                if notice.extra == b"joins":
+                    self.on_joins()
         except (psycopg.Error, OSError):
             self.close()
         return True

@@ -22,7 +22,9 @@ class Statement:
     @property
     def quiet(self) -> "Statement":
         """The same, without waking the relays."""
-        self._quiet = self._quiet or Statement(self._sql.replace(WAKE_RELAYS, "''"))
+        self._quiet = self._quiet or Statement(
+            self._sql.replace(WAKE_RELAYS, "''").replace(WAKE_JOINS, "''")
+        )
         return self._quiet
 
     def sql(self, schema: str) -> str:
@@ -53,6 +55,7 @@ class Executor(Protocol):
 # Postgres is the only clock. It is read through a function, so that tests can move it.
 NOW = "{schema}.clock()"
 WAKE_RELAYS = "pg_notify({channel}, '')"
+WAKE_JOINS = "pg_notify({channel}, 'joins')"
 # For bookkeeping whose loss in a crash only means that a message is sent once more.
 NEED_NOT_BE_DURABLE = "set_config('synchronous_commit', 'off', true) IS NOT NULL"
 

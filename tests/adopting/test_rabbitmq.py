@@ -1,8 +1,11 @@
 """RabbitMQ as the broker, with Redis for the leases."""
 
+from contextlib import closing
+
 import pytest
 from kombu import Queue
 
+from onceproof.config.local.ports import free_port
 from support.infrastructure import RabbitMQ
 from support.programs import needs
 from support.promises import APP, check_lost_message_is_sent_again, check_promises
@@ -43,6 +46,17 @@ def channel(orders):
 
 def test_the_promises_hold(orders, module_sandbox):
     check_promises(module_sandbox, orders)
+
+
+def test_a_relay_passes_over_a_node_that_is_down(sandbox, rabbitmq):
+    dead = f"amqp://guest:guest@127.0.0.1:{free_port()}//"
+    sandbox.env.update(CELERY_BROKER_URL=f"{dead};{rabbitmq.url}", CELERY_RESULT_BACKEND="rpc://")
+    listed = sandbox.load(APP)
+    broker, relay = listed.once._runtime.new_relay("worker")
+    with closing(broker):
+        listed.once.enqueue(listed.charge.s(1).set(queue="listed"))
+        relay.run_once()
+        assert broker.depth("listed") == 1
 
 
 def test_results_come_back_over_rpc(orders):

@@ -9,14 +9,22 @@ from kombu.exceptions import KombuError
 from kombu.utils.json import JSONEncoder
 
 from ...config.settings import Settings
+from ...jobs.base.sizes import surely_exceeds
 from ...jobs.base.text import describe
 from ...jobs.definitions.fingerprint import is_plain_data
 from ...jobs.errors import InvalidCall
 from ...models.payload import Payload
+from . import options
 
 NO_FOLLOWERS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
 
 _PICKLE = "application/x-python-serialize"
+# Kombu's JSON reads a dict with this key as a value of another type, or not at all.
+TYPE_MARKER = "__type__"
+# What is only somewhat too large is written out, and its size is known exactly.
+_SLACK = 4
+_CANVAS_IN_CALLS = 16
+_LEAST_CANVAS_LIMIT = 16 * 2**20
 
 simplify = JSONEncoder().default
 
@@ -47,30 +55,48 @@ class KombuCodec:
         args, kwargs, _ = self.load(body)
         return list(args), dict(kwargs)
 
+    def check_options(self, given: Mapping[str, Any]) -> None:
+        """Refuses what could not be obeyed, also in the signatures that follow the call."""
+        options.check(given)
+        if followers := [given[name] for name in options.FOLLOWERS if given.get(name) is not None]:
+            self.check_canvas(followers)
+
+    def check_canvas(self, canvas: Any) -> None:
+        for signature in options.signatures_in(canvas):
+            options.check(signature.get("options") or {})
+        if surely_exceeds((canvas,), self._canvas_limit, "the canvas"):
+            raise self._canvas_too_large()
+
+    def dump_canvas(self, canvas: Any, serializer: str) -> Payload:
+        body = _dump_or_refuse(canvas, serializer, "The canvas")
+        if body.size > self._canvas_limit:
+            raise self._canvas_too_large()
+        self._read_back(body)
+        return body
+
     def dump_call(
         self,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         followers: Mapping[str, Any],
         serializer: str,
+        *,
+        is_delivered: bool = False,
     ) -> tuple[Payload, bool]:
         """A message's body, and whether a worker will get the very same arguments from it."""
-        is_plain = is_plain_data([*args, *kwargs.values()], self._settings.max_argument_depth)
-        try:
-            body = dump((args, kwargs, {} if followers == NO_FOLLOWERS else followers), serializer)
-        except KombuError as error:
-            raise InvalidCall(
-                f"The arguments cannot be serialised as {serializer} ({describe(error)}). "
-                "Pass plain data, such as an id."
-            ) from None
-        limit = self._settings.max_argument_bytes
+        values, limit = [*args, *kwargs.values()], self._settings.max_argument_bytes
+        is_plain = is_plain_data(values, self._settings.max_argument_depth)
+        if not is_delivered and surely_exceeds(values, _SLACK * limit, "the arguments"):
+            raise _arguments_too_large(f"more than {_SLACK * limit}", limit)
+        call = args, kwargs, {} if followers == NO_FOLLOWERS else followers
+        body = _dump_or_refuse(call, serializer, "The arguments")
         # The limit is on the arguments, not on the canvas that travels with them.
-        if body.size > limit and (size := dump((args, kwargs), serializer).size) > limit:
-            raise InvalidCall(
-                f"The arguments have {size} bytes, and the limit is {limit}. "
-                "Pass an id instead, or raise the max_argument_bytes setting."
-            )
-        return body, is_plain
+        if body.size > limit:
+            if (size := dump((args, kwargs), serializer).size) > limit:
+                raise _arguments_too_large(str(size), limit)
+            if not is_delivered and body.size - size > self._canvas_limit:
+                raise self._canvas_too_large()
+        return body, is_plain and TYPE_MARKER not in body.text
 
     def as_received(
         self,
@@ -81,21 +107,52 @@ class KombuCodec:
     ) -> tuple[Payload, list[Any], dict[str, Any]]:
         """A body, and the arguments as a worker will see them. Keys are made from those."""
         body, is_plain = self.dump_call(args, kwargs, followers, serializer)
-        if is_plain:
-            return body, list(args), dict(kwargs)
+        if not is_plain and (call := self._read_back(body)):
+            args, kwargs, _ = call
+            if not isinstance(kwargs, Mapping):
+                raise InvalidCall(f"No worker could read a parameter named {TYPE_MARKER}.")
+        return body, list(args), dict(kwargs)
+
+    def _read_back(self, body: Payload) -> Any:
         data, content_type, encoding = body.unpack()
         if content_type == _PICKLE and content_type not in (self._accepted or ()):
-            return body, list(args), dict(kwargs)  # for workers whose app accepts it
+            return None  # it is for workers whose app accepts it
         try:
             # Not `load`: these bytes were written a moment ago, by this process.
-            args, kwargs, _ = serialization.loads(
-                data, content_type, encoding, accept=[content_type]
-            )
+            return serialization.loads(data, content_type, encoding, accept=[content_type])
         except KombuError as error:
             raise InvalidCall(
                 f"No worker could read these arguments ({describe(error)})."
             ) from None
-        return body, list(args), dict(kwargs)
+
+    @property
+    def _canvas_limit(self) -> int:
+        return max(_CANVAS_IN_CALLS * self._settings.max_argument_bytes, _LEAST_CANVAS_LIMIT)
+
+    def _canvas_too_large(self) -> InvalidCall:
+        return InvalidCall(
+            f"The canvas has more than {self._canvas_limit} bytes. "
+            "Pass ids in its signatures, or send it in pieces."
+        )
+
+
+def _arguments_too_large(size: str, limit: int) -> InvalidCall:
+    return InvalidCall(
+        f"The arguments have {size} bytes, and the limit is {limit}. "
+        "Pass an id instead, or raise the max_argument_bytes setting."
+    )
+
+
+def _dump_or_refuse(value: object, serializer: str, what: str) -> Payload:
+    if serializer == "raw":
+        raise InvalidCall("The serializer 'raw' cannot write a call. Use 'json'.")
+    try:
+        return dump(value, serializer)
+    except KombuError as error:
+        raise InvalidCall(
+            f"{what} cannot be serialised as {serializer} ({describe(error)}). "
+            "Pass plain data, such as an id."
+        ) from None
 
 
 def dump(value: object, serializer: str) -> Payload:

@@ -4,16 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from celery import Signature, uuid
-from kombu.exceptions import KombuError
 
-from ...jobs.base.text import describe
 from ...jobs.definitions.keys import valid_key
 from ...jobs.errors import InvalidCall, KeyConflict
 from ...jobs.outbox.enqueue import Submission
 from ...models.outbox import Message
 from ...models.transitions import NewOperation
 from ..messages import envelope, routes
-from ..messages.serialisation import NO_FOLLOWERS, KombuCodec, dump
+from ..messages.options import given_by_sender
+from ..messages.serialisation import NO_FOLLOWERS, KombuCodec
 from ..patches.tasks import with_models_dumped
 from ..task import OnceTask, definition_of
 from . import signatures
@@ -64,7 +63,7 @@ class Composer:
             args, kwargs = with_models_dumped(task, args, kwargs, serializer)
             body, args, kwargs = self._codec.as_received(args, kwargs, followers, serializer)
         else:
-            body, _ = self._codec.dump_call(args, kwargs, followers, serializer)
+            body, _ = self._codec.dump_call(args, kwargs, followers, serializer, is_delivered=True)
         headers = {
             name: request.__dict__[name] for name in _REQUEST_HEADERS if name in request.__dict__
         }
@@ -73,6 +72,7 @@ class Composer:
         if delivery.get("routing_key") or delivery.get("exchange"):
             route = delivery.get("exchange") or "", delivery.get("routing_key") or ""
         properties = {
+            **given_by_sender(request.properties),
             "priority": delivery.get("priority") or None,
             "reply_to": request.reply_to,
             "compression": request.__dict__.get("compression"),
@@ -90,6 +90,8 @@ class Composer:
     def of_signature(
         self, signature: Signature, task: Any
     ) -> tuple[Message, list[Any], dict[str, Any]]:
+        """For a retry. Celery's signature for one leaves out what was meant for the broker."""
+        signature["options"] = {**given_by_sender(task.request.properties), **signature["options"]}
         timed, args, kwargs = self._compose(signature, task, None)
         return timed.message, args, kwargs
 
@@ -124,6 +126,8 @@ class Composer:
         self, signature: Signature, task: Any, reusable: _Reusable
     ) -> tuple[Timed, list[Any], dict[str, Any]]:
         name, options = signature["task"], signature["options"]
+        if options:
+            self._codec.check_options(options)
         task_id = valid_key(options["task_id"]) if options.get("task_id") else signatures.new_id()
         serializer = options.get("serializer") or (
             task.serializer if task else self._app.conf.task_serializer
@@ -141,16 +145,15 @@ class Composer:
         return Timed(message, *timing), args, kwargs
 
     def _canvas(self, signature: Signature) -> Timed:
+        self._codec.check_canvas(signature)
         canvas = signatures.with_fixed_ids(signature)
         timing = signatures.timing(
             {name: canvas["options"].pop(name, None) for name in ("countdown", "eta")}, self._app
         )
-        try:
-            body = dump(canvas, self._app.conf.task_serializer)
-        except KombuError as error:
-            raise InvalidCall(f"The canvas cannot be serialised ({describe(error)}).") from None
+        body = self._codec.dump_canvas(canvas, self._app.conf.task_serializer)
         return Timed(Message(canvas["task"], uuid(), None, envelope.CANVAS, body), *timing)
 
 
 def _given_key(options: Mapping[str, Any]) -> object:
-    return headers.get(envelope.KEY_HEADER) if (headers := options.get("headers")) else None
+    headers = options.get("headers")
+    return headers.get(envelope.KEY_HEADER) if isinstance(headers, Mapping) else None

@@ -9,9 +9,10 @@ from celery.app.task import Task
 from ...jobs.base.text import describe
 from ...jobs.errors import InvalidCall
 from ..messages import envelope, routes
+from ..messages.options import LARGEST_HEADERS, check, for_kombu, headers_too_large
+from ..messages.serialisation import TYPE_MARKER
 from ..patches.tasks import default_options
 
-_PROPERTIES = ("priority", "delivery_mode", "compression", "message_id", "app_id")
 _HEADER_OPTIONS = (
     "group_id",
     "group_index",
@@ -74,6 +75,7 @@ class Addresser:
         )
         try:
             options = app.amqp.router.route(options, name, args, kwargs, task)
+            check(options)  # with what the task and the router have added
             queue, route = routes.destination(app, options)
             chosen = (*_HEADER_OPTIONS, *(options.get("stamped_headers") or ()))
             headers = app.amqp.as_task_v2(
@@ -82,6 +84,8 @@ class Addresser:
                 shadow=options.get("shadow") or (task and task.shadow_name(args, kwargs, options)),
                 **{"ignore_result": None, **{o: options[o] for o in chosen if o in options}},
             ).headers
+        except InvalidCall:
+            raise
         except (KeyError, TypeError, ValueError) as error:
             raise InvalidCall(
                 f"The options for {name} cannot be used: {describe(error)}."
@@ -89,7 +93,7 @@ class Addresser:
         for shown in {"argsrepr", "kwargsrepr"} - options.keys():
             del headers[shown]  # the relay writes them
         headers.update(options.get("headers") or {})
-        properties = {option: options.get(option) for option in _PROPERTIES}
+        properties = for_kombu(options)
         if self._replies_to_sender:
             properties["reply_to"] = options.get("reply_to") or app.thread_oid
         self._tell_tracers(name, body, route, headers, properties)
@@ -101,8 +105,14 @@ class Addresser:
                 route if is_routed else None,
                 followed=any(followers.values()),
             )
-        except (TypeError, ValueError) as error:
-            raise InvalidCall(f"The headers for {name} are not JSON ({describe(error)}).") from None
+            if TYPE_MARKER in sealed:
+                envelope.opened(sealed)
+        except Exception as error:  # the application's own types bring their own errors
+            raise InvalidCall(
+                f"The headers or options for {name} are not JSON ({describe(error)})."
+            ) from None
+        if len(sealed) > LARGEST_HEADERS:
+            raise headers_too_large()
         return Address(queue if is_routed else None, sealed)
 
     def _tell_tracers(

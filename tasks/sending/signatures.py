@@ -10,8 +10,8 @@ from celery.app.task import Task
 from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_make_aware
 
-from ...jobs.definitions.options import is_duration
 from ...jobs.errors import InvalidCall
+from ..messages.options import is_name, shown
 
 
 def new_id() -> str:
@@ -34,8 +34,8 @@ def single(signature: object) -> Signature:
             f"An operation is one task, not a {signature['subtask_type']}. "
             "Attach what follows with link=, or send the canvas with once.publish()."
         )
-    if not signature["task"].isprintable():
-        raise InvalidCall(f"{signature['task']!r} is not the name of a task.")
+    if not is_name(signature["task"]) or not signature["task"]:
+        raise InvalidCall(f"{shown(signature['task'])} is not the name of a task.")
     return signature
 
 
@@ -64,16 +64,11 @@ def with_fixed_ids(part: Any) -> Any:
 
 
 def timing(options: Mapping[str, Any], app: Any) -> tuple[float, str | None]:
-    """A delayed message waits in Postgres, not in a worker's memory."""
+    """A delayed message waits in Postgres, not in a worker's memory. The options are checked."""
     countdown, eta = options.get("countdown"), options.get("eta")
     if countdown:
-        if not isinstance(countdown, int | float) or not is_duration(abs(countdown)):
-            raise InvalidCall(f"countdown must be a number of seconds, not {countdown!r}.")
         return max(0.0, float(countdown)), None
     if eta is None:
         return 0.0, None
-    try:
-        moment = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
-        return 0.0, maybe_make_aware(moment, app.timezone).astimezone(UTC).isoformat()
-    except (ValueError, AttributeError, OverflowError):
-        raise InvalidCall(f"eta must be a datetime, not {eta!r}.") from None
+    moment = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
+    return 0.0, maybe_make_aware(moment, app.timezone).astimezone(UTC).isoformat()

@@ -135,6 +135,8 @@ class OnceTask(WatchedTask):
         if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
             return  # Celery says what is wrong
         check_arguments(self, args, kwargs)
+        if options:
+            host.codec.check_options(options)
         serializer = options.get("serializer") or self.serializer
         dumped = with_models_dumped(self, args, kwargs, serializer)
         _, args, kwargs = host.codec.as_received(*dumped, NO_FOLLOWERS, serializer)

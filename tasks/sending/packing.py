@@ -12,6 +12,7 @@ from kombu.common import Broadcast
 
 from ...models.outbox import Message, Outgoing
 from ..messages import envelope, routes
+from ..messages.options import for_kombu
 from ..messages.packs import Member
 from ..messages.serialisation import NO_FOLLOWERS, KombuCodec, dump
 from ..names import PACK_TASK
@@ -144,6 +145,8 @@ class Packer:
             **self._usual_properties,
             **properties,
         }
+        if not rows[0].first_time:  # SQS would drop a retry, as a copy of the first message
+            options.pop("MessageDeduplicationId", None)
         return Publication([row.id for row in rows], queue, body[0], options)
 
     def _route(self, message: Message) -> tuple[str | None, tuple[str, str], dict[str, Any]]:
@@ -156,8 +159,7 @@ class Packer:
             ([], {}) if routes.are_static(self._app) else self._codec.load_arguments(message.body)
         )
         routed = self._app.amqp.router.route(options, message.task, args, kwargs, task)
-        priority = {"priority": routed["priority"]} if routed.get("priority") is not None else {}
-        return *routes.destination(self._app, routed), priority
+        return *routes.destination(self._app, routed), for_kombu(routed)
 
     def _declared(self, queue: str | None) -> Any:
         with suppress(KeyError):  # the app creates no missing queues, and this one is not its own

@@ -16,7 +16,7 @@ from sqlalchemy import (
 )
 
 from .postgres.metadata import metadata
-from .postgres.statement import NOW, Executor, Row, Statement
+from .postgres.statement import NOW, Executor, Row, Statement, readable_time
 from .states import LIVE_STATES, State
 
 _Name = Text(collation="C")
@@ -124,7 +124,7 @@ class Record(NamedTuple):
 
 _STORED = ["lane" if name == "concurrency_key" else name for name in Record._fields[:-1]]
 COLUMNS = ", ".join(_STORED)
-RECORD = f"{COLUMNS}, {NOW}"
+RECORD = f"{COLUMNS.replace('due_at', readable_time('due_at'))}, {NOW}"
 CONCLUDED = "(o.state NOT IN ('pending', 'awaiting_review', 'running') AND o.due_at IS NULL)"
 
 

@@ -57,3 +57,8 @@ def after(seconds: str) -> str:
 def opaque(name: str, type_: str) -> str:
     """A parameter that the planner cannot look into. Else it plans anew for each short list."""
     return f"(SELECT %({name})s::{type_})::{type_}"
+
+
+def readable_time(column: str) -> str:
+    """A sender may have stored one that lies, in this session's zone, past Python's last year."""
+    return f"CASE WHEN {column} > '9999-12-01' THEN '9999-12-01' ELSE {column} END"

@@ -17,11 +17,18 @@ groups:
           summary: No worker is running. Enqueued work and retries wait.
 
       - alert: OnceproofOutboxIsStuck
-        expr: onceproof_outbox_age_seconds{state="due"} > 120
+        expr: max_over_time(onceproof_outbox_age_seconds{state="due"}[2m]) > 120
         for: 5m
         labels: {severity: page}
         annotations:
           summary: The relay cannot hand a message to the broker. Run `onceproof doctor`.
+
+      - alert: OnceproofWorkIsStuck
+        expr: max_over_time(onceproof_stuck[2m]) > 0
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value }} calls cannot go on ({{ $labels.reason }}). Run `onceproof doctor`."
 
       - alert: OnceproofQueueIsSlow
         expr: onceproof_outbox_age_seconds{state="sent"} > 900

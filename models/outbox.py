@@ -29,8 +29,40 @@ class MessageState(StrEnum):
     KEPT = "kept"  # was answered `failed` or unknown, and goes out again on a decision
 
 
+class Obstacle(StrEnum):
+    """Why work cannot go on."""
+
+    NO_MESSAGE = "no_message"
+    UNPUBLISHED = "unpublished"
+    UNSERVED_QUEUE = "unserved_queue"
+    UNKNOWN_TASK = "unknown_task"
+    UNREADABLE = "unreadable"
+    MISFIT = "misfit"  # a worker has the task and has read the call, and turned it away
+
+    @property
+    def preamble(self) -> str:
+        """How a message's `error` begins, where that tells the obstacle."""
+        return _PREAMBLES.get(self, "")
+
+
+_PREAMBLES = {
+    Obstacle.UNPUBLISHED: "It cannot be published: ",
+    Obstacle.UNKNOWN_TASK: "A worker lacks its task: ",
+    Obstacle.UNREADABLE: "A worker cannot read it: ",
+}
+
 # As SQL. Partial indexes and prepared plans need them in the text, not as parameters.
 DUE, SENT, TAKEN, PARKED, KEPT = (f"'{state}'" for state in MessageState)
+WAITING_STATES = ("'awaiting_review'", "'outcome_unknown'", "'pending'")  # in the index's order
+WITHDRAWN = "'cancelled', 'denied', 'expired'"
+# The operation `o` waits for a message of its first caller, and none is on its way.
+IS_STRANDED = f"""
+    o.parent IS NULL AND (o.due_at IS NOT NULL OR o.state = 'awaiting_review') AND NOT EXISTS (
+        SELECT FROM {{schema}}.outbox m
+        WHERE m.key = o.key AND m.task_id = o.task_id COLLATE "C"
+            AND m.state IS DISTINCT FROM {KEPT} OFFSET 0
+    )
+"""
 OLDEST_FIRST = "ORDER BY m.state, m.since, m.id + 0 LIMIT %(limit)s::int"
 
 outbox = Table(
@@ -93,6 +125,13 @@ class Parked(NamedTuple):
     concurrency_key: str | None
 
 
+class Place(NamedTuple):
+    """In the index of operations by state."""
+
+    state: str
+    id: int
+
+
 _IS_OWED = Statement(f"""
     SELECT 1 FROM {{schema}}.outbox
     WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state IS DISTINCT FROM {KEPT}
@@ -125,6 +164,24 @@ _PARKED_AFTER = Statement(f"""
     ORDER BY m.since, m.id
 """)
 
+_PAGE_OF_EACH_STATE = " UNION ALL ".join(
+    f"""(
+        SELECT id, key, task_id, state, due_at, parent FROM {{schema}}.operations
+        WHERE state BETWEEN {state} AND {state} AND state <> 'succeeded'
+            AND {state} >= %(state)s::text COLLATE "C"
+            AND id > CASE WHEN {state} = %(state)s::text THEN %(id)s::bigint ELSE 0 END
+        ORDER BY state, id LIMIT %(limit)s::int
+    )"""
+    for state in WAITING_STATES
+)
+_STRANDED_AFTER = Statement(f"""
+    WITH page AS MATERIALIZED (
+        SELECT * FROM ({_PAGE_OF_EACH_STATE}) waiting ORDER BY state, id LIMIT %(limit)s::int
+    )
+    SELECT ARRAY(SELECT key FROM page o WHERE {IS_STRANDED}), state, id, (SELECT count(*) FROM page)
+    FROM (SELECT state, id FROM page ORDER BY state DESC, id DESC LIMIT 1) last
+""")
+
 
 def is_owed(executor: Executor, key: str, task_id: str) -> bool:
     return bool(executor.run(_IS_OWED, key=key, task_id=task_id))
@@ -147,3 +204,14 @@ def sent_by_queue(executor: Executor, epoch: str | None) -> list[tuple[str | Non
 def parked_after(executor: Executor, last: Parked | None, limit: int) -> list[Parked]:
     since, id_ = (last.since, last.id) if last else (None, 0)
     return [Parked(*row) for row in executor.run(_PARKED_AFTER, since=since, id=id_, limit=limit)]
+
+
+def stranded_after(
+    executor: Executor, place: Place | None, limit: int
+) -> tuple[list[str], Place | None]:
+    """Their keys, among the next `limit` waiting operations; and where to go on, if anywhere."""
+    rows = executor.run(_STRANDED_AFTER, limit=limit, **(place or Place("", 0))._asdict())
+    if not rows:
+        return [], None
+    [(keys, state, id_, looked_at)] = rows
+    return keys, Place(state, id_) if looked_at == limit else None

@@ -6,7 +6,19 @@ from datetime import datetime
 from typing import NamedTuple
 
 from .operations import CONCLUDED, Record
-from .outbox import DUE, KEPT, OLDEST_FIRST, PARKED, SENT, TAKEN, Message, Outgoing
+from .outbox import (
+    DUE,
+    IS_STRANDED,
+    KEPT,
+    OLDEST_FIRST,
+    PARKED,
+    SENT,
+    TAKEN,
+    WITHDRAWN,
+    Message,
+    Obstacle,
+    Outgoing,
+)
 from .payload import Payload
 from .postgres.statement import (
     NEED_NOT_BE_DURABLE,
@@ -17,6 +29,10 @@ from .postgres.statement import (
     after,
     opaque,
 )
+
+# For a message that a worker has taken, or whose operation has gone on without it.
+_UNHINDERED = "failures = 0, error = NULL"
+_TRIES_FOR_A_NEEDLESS_MESSAGE = 5
 
 # Parts of statements that change an operation, so that it and its message change together.
 
@@ -47,7 +63,7 @@ def follow(moved: str, *, is_new_revision: bool) -> str:
                 WHEN %(in_hand)s::bool THEN {TAKEN}
                 ELSE {DUE}
             END,
-            since = coalesce({moved}.due_at, {NOW})
+            since = coalesce({moved}.due_at, {NOW}), {_UNHINDERED}
             {f", revision = {moved}.revision, resends = 0" if is_new_revision else ""}
         FROM {moved} WHERE m.key = %(key)s::text AND m.task_id = {moved}.task_id
         RETURNING m.state = {DUE} AS is_due
@@ -78,14 +94,15 @@ _PARK_DUPLICATE = Statement(f"""
         WHERE key = %(key)s::text AND NOT {CONCLUDED} RETURNING key
     )
     INSERT INTO {_INTO} SELECT key, {PARKED}, {NOW}, {_MESSAGE} FROM awaited
-    ON CONFLICT (key, task_id) DO UPDATE SET state = {PARKED}, since = excluded.since, resends = 0
+    ON CONFLICT (key, task_id) DO UPDATE
+        SET state = {PARKED}, since = excluded.since, resends = 0, {_UNHINDERED}
     RETURNING 1
 """)
 
 _AS_SEEN = "key = %(key)s::text AND task_id = %(task_id)s::text AND revision <= %(revision)s::int"
 
 _POSTPONE_SQL = f"""
-    UPDATE {{schema}}.outbox SET state = {DUE}, since = {after("%(delay)s::float8")}
+    UPDATE {{schema}}.outbox SET state = {DUE}, since = {after("%(delay)s::float8")}, {_UNHINDERED}
     WHERE {_AS_SEEN}
 """
 _POSTPONE = Statement(f"{_POSTPONE_SQL} RETURNING {WAKE_RELAYS}::text")
@@ -100,9 +117,44 @@ _TURN_AWAY = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
+# It would only tell its caller of a withdrawal, or it repeats a call that has ended.
+_DROP_NEEDLESS = Statement(f"""
+    DELETE FROM {{schema}}.outbox m
+    WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+        AND failures >= {_TRIES_FOR_A_NEEDLESS_MESSAGE} AND (
+            SELECT o.state IN ({WITHDRAWN}) OR {CONCLUDED} AND o.task_id <> m.task_id
+                AND starts_with(m.error, '{Obstacle.UNREADABLE.preamble}')
+            FROM {{schema}}.operations o WHERE o.key = m.key
+        )
+    RETURNING 1
+""")
+
+# The lock orders this against the operation's ending, and the unique index against its message.
+# The envelope was lost with the message, so the router finds the queue; a pipeline's run has it.
+# As one that is sent again, it travels alone.
+_RESTORE = Statement(f"""
+    WITH stranded AS MATERIALIZED (
+        SELECT * FROM {{schema}}.operations o
+        WHERE key = ANY({opaque("keys", "text[]")}) AND arguments IS NOT NULL AND {IS_STRANDED}
+        FOR UPDATE SKIP LOCKED
+    )
+    INSERT INTO {{schema}}.outbox AS m
+        (key, task, task_id, state, since, revision, resends, queue, envelope, body_type, body)
+    SELECT key, task, task_id, CASE WHEN due_at IS NULL THEN {PARKED} ELSE {DUE} END,
+        greatest(due_at, {NOW}), revision, 1, (
+            SELECT queue FROM {{schema}}.runs
+            WHERE starts_with(o.task, 'onceproof.') AND id = split_part(o.key, ':', 2)
+        ), '{{"v":1}}', arguments_type, arguments
+    FROM stranded o
+    ON CONFLICT (key, task_id) DO UPDATE
+        SET state = excluded.state, since = excluded.since, revision = excluded.revision
+        WHERE m.state = {KEPT}
+    RETURNING key, {WAKE_RELAYS}::text
+""")
+
 # Asking reconcile again changes no revision, and needs this message to go out.
 _KEEP = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = {KEPT}, since = {NOW}
+    UPDATE {{schema}}.outbox SET state = {KEPT}, since = {NOW}, {_UNHINDERED}
     WHERE {_AS_SEEN} AND (
         SELECT due_at IS NULL FROM {{schema}}.operations WHERE key = %(key)s::text FOR SHARE
     )
@@ -165,7 +217,7 @@ _WAIT_FOR_SEAT = Statement(f"""
         UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
         WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING task_id
     )
-    UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}
+    UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}, {_UNHINDERED}
     WHERE key = %(key)s::text AND task_id = (SELECT task_id FROM waiting)
     RETURNING 1
 """)
@@ -218,6 +270,16 @@ def turn_away(executor: Executor, key: str, task_id: str, reason: str, longest: 
     executor.run(_TURN_AWAY, key=key, task_id=task_id, error=reason, longest=longest)
 
 
+def drop_needless(executor: Executor, key: str, task_id: str) -> bool:
+    """Gives up a message that has failed several times, if no work depends on it."""
+    return bool(executor.run(_DROP_NEEDLESS, key=key, task_id=task_id))
+
+
+def restore(executor: Executor, keys: list[str]) -> list[str]:
+    """The keys of those that were still stranded, and now have a message from their call."""
+    return [key for key, _ in executor.run(_RESTORE, keys=keys)]
+
+
 def keep(executor: Executor, seen: Record) -> None:
     executor.run(_KEEP, key=seen.key, task_id=seen.task_id, revision=seen.revision)
 
@@ -266,18 +328,22 @@ _STILL_OURS = f"""
 _OF_FIRST_CALLERS = "AND ((key, task_id) IN (SELECT key, task_id FROM behind)) IS TRUE"
 _RESEND = f"state = {DUE}, since = {NOW}, resends = resends + 1"
 
-_TAKE = Statement(
-    _update(
-        f"state = {TAKEN}, since = {NOW}", f"WHERE state = {DUE} AND since <= {NOW} {OLDEST_FIRST}"
+_TAKE = Statement(f"""
+    WITH chosen AS MATERIALIZED (
+        SELECT m.ctid AS place, since FROM {{schema}}.outbox m
+        WHERE state = {DUE} AND since <= {NOW} {OLDEST_FIRST} FOR UPDATE SKIP LOCKED
     )
-    + """RETURNING id, key, revision = 1 AND resends = 0, task, task_id, queue, envelope,
-        body_type, body, since"""
-)
+    UPDATE {{schema}}.outbox SET state = {TAKEN}, since = {NOW}
+    WHERE ctid = ANY(ARRAY(SELECT place FROM chosen)) AND {NEED_NOT_BE_DURABLE}
+    RETURNING id, key, revision = 1 AND resends = 0, task, task_id, queue, envelope,
+        body_type, body, since, (SELECT min(since) FROM chosen)
+""")
 
 _MARK_SENT = Statement(
     _update(f"state = {SENT}, queue = %(queue)s::text, epoch = %(epoch)s::text", _STILL_OURS)
 )
-_PUT_BACK = Statement(_update(f"state = {DUE}", _STILL_OURS))
+# They keep their age, which is what tells that the outbox is stuck.
+_PUT_BACK = Statement(_update(f"state = {DUE}, since = %(due_since)s::timestamptz", _STILL_OURS))
 _MARK_REFUSED = Statement(
     _update(
         f"""state = {DUE}, failures = failures + 1, error = %(error)s::text,
@@ -356,7 +422,8 @@ _PARK_BEHIND_OTHERS = Statement(f"""
 
 class Taken(NamedTuple):
     messages: list[Outgoing]
-    at: datetime | None
+    at: datetime | None = None
+    due_since: datetime | None = None  # of the oldest
 
 
 def take(executor: Executor, limit: int) -> Taken:
@@ -365,7 +432,7 @@ def take(executor: Executor, limit: int) -> Taken:
         Outgoing(row[0], row[1], row[2], Message(*row[3:7], body=Payload(row[7], row[8])))  # type: ignore[misc]
         for row in rows
     ]
-    return Taken(messages, rows[0][9] if rows else None)
+    return Taken(messages, *rows[0][9:]) if rows else Taken([])
 
 
 def mark_sent(
@@ -393,7 +460,8 @@ def park_behind_others(
 
 
 def put_back(executor: Executor, taken: Taken) -> None:
-    executor.run(_PUT_BACK, ids=[row.id for row in taken.messages], taken_at=taken.at)
+    ids = [row.id for row in taken.messages]
+    executor.run(_PUT_BACK, ids=ids, taken_at=taken.at, due_since=taken.due_since)
 
 
 def delete(executor: Executor, ids: list[int]) -> None:

@@ -17,6 +17,7 @@ def report(panel: Any) -> dict[str, Any]:
     step = getattr(panel.consumer.controller, "onceproof", None)
     if step is None:
         return {"error": "This worker's app has no Onceproof."}
+    from .patches.consumer import consumed_queues
     from .pipelines.steps import StepTask
     from .services import services_of
     from .task import OnceTask
@@ -37,7 +38,7 @@ def report(panel: Any) -> dict[str, Any]:
             if isinstance(task, OnceTask) and not isinstance(task, StepTask)
         ),
         "pipelines": sorted(runtime.pipelines.registry.all()),
-        "queues": sorted(queue.name for queue in panel.consumer.task_consumer.queues),
+        "queues": sorted(consumed_queues(panel.consumer)),
     }
 
 

@@ -9,10 +9,11 @@ from ...models.admin.diagnostics import ServerFacts
 from ...models.migrations.versions import HEAD
 from ...models.pipelines import runs
 from ...models.postgres.database import Database
+from ..base.escaping import quoted
 from ..base.phrases import counted, listed, span
 from ..errors import OnceproofError, SetupError
 from ..pipelines.flow.unserved import explain
-from .overview import Overview, Status
+from .overview import Obstacle, Overview, Status, Stuck
 
 # Spells a command line, from its words and its options.
 Command = Callable[..., str]
@@ -20,6 +21,22 @@ Command = Callable[..., str]
 _LATE_RESULTS_FOR = 7 * 86_400.0
 _LONGEST_WAIT_FOR_RELAY = 60.0
 _LONGEST_WAIT_IN_BROKER = 3_600.0
+_OR_CANCEL = "or cancel them with `ops cancel --task`."
+# The check that each obstacle belongs to, and its fix.
+_REMEDIES = {
+    Obstacle.NO_MESSAGE: (
+        "messages",
+        "Start an upgraded worker: its sweeper makes new ones.",
+    ),
+    Obstacle.UNPUBLISHED: ("outbox", "Mend the cause. The relay keeps trying."),
+    Obstacle.UNSERVED_QUEUE: ("queues", "Start a worker with -Q {name}."),
+    Obstacle.UNKNOWN_TASK: ("tasks", f"Deploy the task to the workers of its queue, {_OR_CANCEL}"),
+    Obstacle.MISFIT: ("tasks", f"Deploy code that takes these arguments, {_OR_CANCEL}"),
+    Obstacle.UNREADABLE: (
+        "payloads",
+        f"Give the workers the serialiser or type, with accept_content, {_OR_CANCEL}",
+    ),
+}
 
 
 class Level(StrEnum):
@@ -69,17 +86,17 @@ def reach(database: Database, command: Command) -> list[Finding]:
     return [reached, fine("migrations", f"The schema {database.schema} is up to date.")]
 
 
-def examine(database: Database, overview: Overview, command: Command) -> list[Finding]:
+def examine(
+    database: Database, overview: Overview, stuck: list[Stuck], command: Command
+) -> list[Finding]:
     facts, status = diagnostics.server_facts(database), overview.status()
     return [
         *or_else(durability(facts), fine("durability", "Commits are flushed to disk.")),
         replicas(facts),
         *vacuum(facts),
         relay(status),
-        *or_else(
-            outbox(status, diagnostics.refused_messages(database)),
-            fine("outbox", "No message is overdue."),
-        ),
+        *or_else(outbox(status), fine("outbox", "No message is overdue.")),
+        *(held_up(each, command) for each in stuck),
         late_results(diagnostics.late_results(database, _LATE_RESULTS_FOR), command),
         unknowns(status, command),
     ]
@@ -135,7 +152,7 @@ def relay(status: Status) -> Finding:
     )
 
 
-def outbox(status: Status, refused: list[diagnostics.Refused]) -> Iterator[Finding]:
+def outbox(status: Status) -> Iterator[Finding]:
     if (due := status.oldest_due or 0) > _LONGEST_WAIT_FOR_RELAY:
         yield problem(
             "outbox",
@@ -148,12 +165,21 @@ def outbox(status: Status, refused: list[diagnostics.Refused]) -> Iterator[Findi
             f"A message has waited {span(sent)} in the broker.",
             "See that a worker consumes its queue, or add workers.",
         )
-    for task, messages, error in refused:
-        yield problem(
-            "outbox",
-            f"{counted(messages, 'message')} of {task} cannot be published: {error}",
-            "Mend the cause. The relay keeps trying.",
-        )
+
+
+def held_up(stuck: Stuck, command: Command) -> Finding:
+    check, fix = _REMEDIES[stuck.obstacle]
+    fix = fix.format(name=quoted(stuck.name))
+    if stuck.example_key is not None:
+        fix += f" See: {command('ops', 'show', stuck.example_key)}"
+    return problem(check, explained(stuck), fix)
+
+
+def explained(stuck: Stuck) -> str:
+    calls = counted(stuck.number, "call")
+    if stuck.obstacle is Obstacle.UNSERVED_QUEUE:
+        return f"{calls} in the queue {stuck.name!r} cannot go on. No worker consumes it."
+    return f"{calls} of {stuck.name!r} cannot go on. {stuck.error or 'The message is gone.'}"
 
 
 def late_results(keys: list[str], command: Command) -> Finding:

@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from ...models import operations, reviews
-from ...models.admin import counts, search
+from ...models import operations, reviews, served_queues
+from ...models.admin import counts, search, stuck
 from ...models.admin.counts import Cause, Count
 from ...models.admin.search import Criteria
+from ...models.admin.stuck import Stuck
+from ...models.outbox import Obstacle
 from ...models.postgres.database import Database
 from ...models.reviews import ReviewRecord
 from ...models.states import State
-from ..base.codec import Receipts
+from ..base.codec import OMITTED, Receipts
+from ..base.sizes import surely_exceeds
 from ..base.text import storable
 from ..base.waiting import page_size
 from ..definitions.keys import stored_key
@@ -19,9 +22,10 @@ from ..errors import InvalidCall, NotFound
 from ..snapshots import Operation, snapshot
 from .history import History, tell
 
-__all__ = ["REVIEW_STATES", "Cause", "Count", "Criteria", "Overview", "Status"]
+__all__ = ["REVIEW_STATES", "Cause", "Count", "Criteria", "Obstacle", "Overview", "Status", "Stuck"]
 
 REVIEW_STATES = ("open", "approved", "denied", "superseded", "expired")
+_LARGEST_LISTED = 16 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,7 @@ class Status:
     relay_seen: float | None
     relay_worker: str | None
     relay_is_live: bool
+    stuck: list[Stuck]  # the commonest first
 
 
 class Overview:
@@ -62,7 +67,15 @@ class Overview:
             relay_seen=ages.relay_seen,
             relay_worker=ages.relay_worker,
             relay_is_live=ages.relay_seen is not None and ages.relay_seen < self._longest_silence,
+            stuck=self.stuck(everything=exactly),
         )
+
+    def stuck(self, *, everything: bool) -> list[Stuck]:
+        """Of a large backlog, only the oldest and the newest, unless asked for `everything`."""
+        return stuck.find(self._database, self._longest_silence, everything=everything)
+
+    def served_queues(self) -> set[str]:
+        return served_queues.served(self._database, self._longest_silence)
 
     def causes(self, state: State = State.OUTCOME_UNKNOWN, limit: int = 10) -> list[Cause]:
         """Unknown or failed operations, grouped by task and type of error."""
@@ -76,7 +89,7 @@ class Overview:
         if after is not None and operations.read(self._database, stored_key(after)) is None:
             raise NotFound(f"No operation has the key {after!r}, so no page follows it.")
         records = search.matching(self._database, _checked(criteria), limit, after)
-        return [snapshot(record, self._receipts) for record in records]
+        return [_showable(snapshot(record, self._receipts)) for record in records]
 
     def find_all(self, criteria: Criteria) -> Iterator[Operation]:
         page = self.find(criteria, self._max_page)
@@ -92,7 +105,10 @@ class Overview:
         return search.keys_of_task_id(self._database, storable(task_id))
 
     def history(self, key: str) -> History:
-        return tell(self._database, self._receipts, key)
+        told = tell(self._database, self._receipts, key)
+        return replace(
+            told, operation=_showable(told.operation), steps=list(map(_showable, told.steps))
+        )
 
     def reviews(
         self, state: str | None = "open", limit: int = 100, after: str | None = None
@@ -112,6 +128,23 @@ class Overview:
     def review_history(self, key: str) -> list[ReviewRecord]:
         """Every version, oldest first."""
         return reviews.history(self._database, stored_key(key))
+
+
+def _showable(operation: Operation) -> Operation:
+    """A value that holds itself, or an endless integer, would break the whole page."""
+    if reason := _why_not_shown(operation.args, operation.kwargs):
+        operation = replace(operation, args=[], kwargs={OMITTED: reason})
+    if reason := _why_not_shown(operation.result):
+        operation = replace(operation, result={OMITTED: reason})
+    return operation
+
+
+def _why_not_shown(*values: object) -> str | None:
+    try:
+        is_too_large = surely_exceeds(values, _LARGEST_LISTED, "it")
+    except InvalidCall:
+        return "it is nested too deep to be shown, or holds too long an integer"
+    return "it is too large to be shown" if is_too_large else None
 
 
 def _checked(criteria: Criteria) -> Criteria:

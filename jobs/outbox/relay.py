@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from ...models import chores, outbox, outbox_writes
-from ...models.outbox import Parked
+from ...models.outbox import Obstacle, Outgoing, Parked
 from ...models.outbox_writes import Taken
 from ...models.postgres.database import Database
 from ..base.text import describe
@@ -101,11 +101,7 @@ class Relay:
         for row in batch.messages:
             fate = fates[row.id]
             if isinstance(fate, Exception):
-                reason = describe(fate)
-                logger.error(
-                    "Cannot publish %s[%s] yet: %s", row.message.task, row.message.task_id, reason
-                )
-                outbox_writes.mark_refused(self._database, batch, row.id, reason, self._ttl)
+                self._mark_refused(batch, row, describe(fate))
             elif row.key is None:
                 handed_over.append(row.id)
             else:
@@ -114,6 +110,14 @@ class Relay:
             outbox_writes.delete(self._database, handed_over)
         for queue, ids in sent.items():
             outbox_writes.mark_sent(self._database, batch, ids, queue, self._epoch)
+
+    def _mark_refused(self, batch: Taken, row: Outgoing, reason: str) -> None:
+        task, task_id = row.message.task, row.message.task_id
+        logger.error("Cannot publish %s[%s] yet: %s", task, task_id, reason)
+        error = Obstacle.UNPUBLISHED.preamble + reason
+        outbox_writes.mark_refused(self._database, batch, row.id, error, self._ttl)
+        if row.key is not None and outbox_writes.drop_needless(self._database, row.key, task_id):
+            logger.warning("%r has ended, so its message %s is given up.", row.key, task_id)
 
     def _note_missing(self) -> None:
         """Notes which sent messages are no longer in the broker. They get one `lease_ttl` to end.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..outbox import DUE, SENT
+from ..outbox import SENT
 from ..postgres.statement import Executor, Statement, after
 
 
@@ -17,12 +17,6 @@ class ServerFacts(NamedTuple):
     autovacuum: str
     replicas: int
     unlogged_tables: list[str]
-
-
-class Refused(NamedTuple):
-    task: str
-    messages: int
-    error: str
 
 
 _SETTINGS = ", ".join(f"current_setting('{name}')" for name in ServerFacts._fields[3:8])
@@ -46,11 +40,6 @@ _LATE_RESULTS = Statement(f"""
     WHERE type = 'operation.late_result' AND at > {after("-%(within)s::float8")}
     GROUP BY key ORDER BY max(at) DESC
 """)
-_REFUSED = Statement(f"""
-    SELECT task, count(*), min(error) FROM (
-        SELECT task, error FROM {{schema}}.outbox WHERE state = {DUE} AND failures > 0 LIMIT 1000
-    ) refused GROUP BY task ORDER BY 2 DESC
-""")
 _SENT_QUEUES = Statement(
     f"SELECT DISTINCT queue FROM {{schema}}.outbox WHERE state = {SENT} AND queue IS NOT NULL"
 )
@@ -64,10 +53,6 @@ def server_facts(executor: Executor) -> ServerFacts:
 def late_results(executor: Executor, within: float) -> list[str]:
     """Their keys, the latest first."""
     return [key for (key,) in executor.run(_LATE_RESULTS, within=within)]
-
-
-def refused_messages(executor: Executor) -> list[Refused]:
-    return [Refused(*row) for row in executor.run(_REFUSED)]
 
 
 def queues_sent_to(executor: Executor) -> set[str]:

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Select, exists, func, literal_column, sele
 from ..events import EVENT
 from ..operations import COLUMNS, RECORD, Record, operations
 from ..postgres.database import Database
-from ..postgres.statement import NOW, Executor, Row, Statement
+from ..postgres.statement import NOW, Executor, Row, Statement, readable_time
 from ..reviews import ReviewRecord, reviews
 from ..states import State
 
@@ -80,7 +80,8 @@ _LATEST_EVENTS = Statement(f"""
     SELECT {EVENT}, count(*) OVER () FROM of_key ORDER BY position DESC LIMIT %(limit)s::int
 """)
 _MESSAGES = Statement(f"""
-    SELECT {", ".join(Waiting._fields)} FROM {{schema}}.outbox WHERE key = %(key)s::text
+    SELECT {", ".join(Waiting._fields).replace("since", readable_time("since"))}
+    FROM {{schema}}.outbox WHERE key = %(key)s::text
     ORDER BY key, task_id LIMIT %(limit)s::int
 """)
 
@@ -95,7 +96,9 @@ def ids_around(executor: Executor, moment: datetime) -> tuple[int, int]:
 def matching(database: Database, criteria: Criteria, limit: int, after: str | None) -> list[Record]:
     """Newest first; with a prefix, in the order of the keys. `after` is an existing key."""
     column = operations.c
-    query = select(*(column[name] for name in COLUMNS.split(", ")), func.now())
+    due_at = literal_column(readable_time("due_at"), column.due_at.type)
+    fields = (due_at if name == "due_at" else column[name] for name in COLUMNS.split(", "))
+    query = select(*fields, func.now())
     query = query.where(*_conditions(criteria))
     low = ids_around(database, criteria.since)[0] if criteria.since else 0
     high = ids_around(database, criteria.until)[1] if criteria.until else _LAST_ID

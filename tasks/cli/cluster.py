@@ -7,6 +7,8 @@ from typing import Any
 import redis
 
 from ...jobs.admin.doctor import Finding, Level, fine, or_else, problem
+from ...jobs.admin.overview import Obstacle, Stuck
+from ...jobs.base.escaping import quoted
 from ...jobs.base.phrases import counted, listed
 from ...jobs.base.text import describe
 from ...jobs.pipelines.values import TodoState
@@ -97,7 +99,8 @@ def _tried(check: str, what: str, ask: Callable[[], str], fix: str) -> Finding:
         return problem(check, f"{what} does not work: {describe(error).splitlines()[0]}", fix)
 
 
-def workers(runtime: Runtime, timeout: float) -> list[Finding]:
+def workers(runtime: Runtime, timeout: float, stuck: list[Stuck]) -> list[Finding]:
+    """What Postgres already knows to be `stuck` is not told again."""
     try:
         replies = ask_workers(runtime.app, inspect_command.COMMAND, timeout)
     except Exception as error:  # not every broker has remote control
@@ -118,7 +121,7 @@ def workers(runtime: Runtime, timeout: float) -> list[Finding]:
     answered = fine("workers", f"{counted(len(ours), 'worker')} answered, with healthy loops.")
     findings += or_else(_loops(ours), answered) if ours else []
     findings += _pipelines(runtime, ours, sure)
-    return findings + list(_unserved(runtime, ours) if ours else ())
+    return findings + list(_unserved(runtime, ours, stuck) if ours else ())
 
 
 def _loops(reports: Reports) -> Iterator[Finding]:
@@ -151,15 +154,21 @@ def _pipelines(runtime: Runtime, reports: Reports, level: Level) -> list[Finding
     return or_else(missing, known) if wanted else []
 
 
-def _unserved(runtime: Runtime, reports: Reports) -> Iterator[Finding]:
+def _unserved(runtime: Runtime, reports: Reports, stuck: list[Stuck]) -> Iterator[Finding]:
+    def told(obstacle: Obstacle) -> set[str]:
+        return {each.name for each in stuck if each.obstacle is obstacle}
+
     waiting = {cause.task for cause in runtime.overview.causes(State.PENDING, _MOST_TASKS)}
-    for task in sorted(waiting - _all_of(reports, "tasks")):
+    for task in sorted(waiting - _all_of(reports, "tasks") - told(Obstacle.UNKNOWN_TASK)):
         if not task.startswith("onceproof."):
             message = f"Operations wait for the guarded task {task!r}, which no worker knows."
             yield problem("tasks", message, "Deploy it, or cancel them with `ops cancel --task`.")
-    for queue in sorted(diagnostics.queues_sent_to(runtime.database) - _all_of(reports, "queues")):
+    # A worker that is too busy to answer has left word of its queues.
+    served = _all_of(reports, "queues") | runtime.overview.served_queues()
+    used = diagnostics.queues_sent_to(runtime.database)
+    for queue in sorted(used - served - told(Obstacle.UNSERVED_QUEUE)):
         message = f"Operations wait in the queue {queue!r}, which no worker consumes."
-        yield problem("queues", message, f"Start a worker with -Q {queue}.")
+        yield problem("queues", message, f"Start a worker with -Q {quoted(queue)}.")
 
 
 def _all_of(reports: Reports, what: str) -> set[str]:

@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ...jobs.admin.event_counter import EventCounter
 from ...jobs.base.text import describe
 from ...jobs.pipelines.values import TodoState
-from ...models.outbox import MessageState
+from ...models.outbox import MessageState, Obstacle
 from ..task import OnceTask
 
 if TYPE_CHECKING:
@@ -86,6 +86,15 @@ class Readings:
         yield _by_state("todos", "Todos.", todos)
         yield _gauge("open_reviews", "Reviews that wait for a person.", status.open_reviews)
         yield _gauge("relay_live", "Whether any worker's relay is running.", status.relay_is_live)
+        stuck = GaugeMetricFamily(
+            "onceproof_stuck",
+            "Calls that cannot go on, at the least.",
+            labels=["reason"],
+        )
+        for obstacle in Obstacle:
+            number = sum(each.number for each in status.stuck if each.obstacle is obstacle)
+            stuck.add_metric([obstacle], number)
+        yield stuck
 
     def _counters(self) -> Iterator[Metric]:
         counted = self._counter

@@ -12,6 +12,23 @@ def around_unknown_tasks(consumer: Any, hook: Callable[..., None]) -> None:
     consumer.on_unknown_task = partial(hook, consumer.on_unknown_task)
 
 
+def around_unreadable_messages(consumer: Any, hook: Callable[..., None]) -> None:
+    """`hook` gets a call of Celery's own handler, the message and the error."""
+    on_decode_error, on_invalid_task = consumer.on_decode_error, consumer.on_invalid_task
+    consumer.on_decode_error = lambda message, error: hook(
+        partial(on_decode_error, message, error), message, error
+    )
+    consumer.on_invalid_task = lambda body, message, error: hook(
+        partial(on_invalid_task, body, message, error), message, error
+    )
+
+
+def consumed_queues(consumer: Any) -> set[str]:
+    """Empty while it is not connected."""
+    task_consumer = getattr(consumer, "task_consumer", None)
+    return {queue.name for queue in list(task_consumer.queues)} if task_consumer else set()
+
+
 def reconnect_after(consumer: Any, error: type[Exception]) -> None:
     consumer.connection_errors = (*consumer.connection_errors, error)
 

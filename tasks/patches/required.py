@@ -17,6 +17,8 @@ NEEDED = {
     f"{_REQUEST}._context": "a refused call would get no answer",
     f"{_REQUEST}.execute_using_pool": "an operation could run without its guard",
     f"{_CONSUMER}.on_unknown_task": "a call would fail during a rolling deploy",
+    f"{_CONSUMER}.on_decode_error": "a message that cannot be read would go round in silence",
+    f"{_CONSUMER}.on_invalid_task": "a message that cannot be read would go round in silence",
     "celery.backends.base:Backend.mark_as_failure": "an applied effect could be reported as failed",
     "celery.app.task:Task._get_exec_options": "calls would lose their queue and options",
     "celery.app.utils:HIDDEN_SETTINGS": "passwords could be shown",

@@ -10,12 +10,20 @@ from celery import signals
 from celery.utils.functional import maybe_list
 from celery.worker import state
 
-from ...jobs.errors import OperationFailed
+from ...jobs.base.text import describe, shortened
+from ...jobs.errors import InvalidCall, OperationFailed
+from ...models.outbox import Obstacle
 from ..messages.envelope import KEY_HEADER, is_from_outbox
 from ..messages.packs import is_pack
 from ..patches import channel
-from ..patches.consumer import around_control_command, around_unknown_tasks, reconnect_after
+from ..patches.consumer import (
+    around_control_command,
+    around_unknown_tasks,
+    around_unreadable_messages,
+    reconnect_after,
+)
 from ..patches.request import context_of, never_execute
+from ..task import definition_named
 from .pool_watch import PoolWatch, active_requests
 from .request import GuardedRequest
 
@@ -25,6 +33,7 @@ logger = logging.getLogger("onceproof")
 def adapt(consumer: Any) -> None:
     """Before it starts."""
     around_unknown_tasks(consumer, partial(_wait_for_newer_worker, consumer))
+    around_unreadable_messages(consumer, partial(_account_for_unreadable, consumer))
     # Redis that is full or read-only answers with an error, at which the worker would exit.
     reconnect_after(consumer, redis.ResponseError)
     _make_revokes_durable()
@@ -43,6 +52,39 @@ def _wait_for_newer_worker(
         headers.get("task"),
         headers.get(KEY_HEADER),
     )
+    _turn_away(consumer, message, Obstacle.UNKNOWN_TASK, "it is not registered")
+
+
+def _account_for_unreadable(
+    consumer: Any, drop: Callable[[], None], message: Any, error: Exception
+) -> None:
+    """Celery would drop it, and tell neither the outbox nor the caller."""
+    headers = message.headers or {}
+    cause = describe(error)
+    if is_from_outbox(headers):
+        logger.error(
+            "This worker cannot read %r, which waits for one that can: %s",
+            headers.get(KEY_HEADER),
+            cause,
+        )
+        _turn_away(consumer, message, Obstacle.UNREADABLE, cause)
+        return
+    drop()
+    # One that comes for the second time may have been run by a worker that could read it.
+    is_first_time = not (message.delivery_info or {}).get("redelivered")
+    if is_first_time and definition_named(consumer.app, str(headers.get("task"))):
+        refusal = InvalidCall(f"The worker {consumer.hostname} cannot read this call ({cause}).")
+        try:
+            consumer.app.backend.mark_as_failure(headers["id"], refusal)
+        except Exception as failure:
+            logger.error("Its caller was not told: %s", describe(failure))
+
+
+def _turn_away(consumer: Any, message: Any, obstacle: Obstacle, cause: str) -> None:
+    key, task_id = str(message.headers.get(KEY_HEADER)), str(message.headers.get("id"))
+    if pool_watch := PoolWatch.of(consumer.app):
+        reason = shortened(f"{obstacle.preamble}on {consumer.hostname}, {cause}")
+        pool_watch.report_turned_away(key, task_id, reason)
     message.ack_log_error(logger, consumer.connection_errors)
 
 
@@ -57,24 +99,30 @@ def _is_in_outbox(headers: Mapping[str, Any]) -> bool:
 
 
 @signals.task_received.connect(weak=False)
-def _refuse_operations_for_unguarded_tasks(request: Any, **_: Any) -> None:
-    """A plain task leaves no receipt, so the relay would have it run again and again."""
-    headers = request.request_dict
-    if isinstance(request, GuardedRequest) or not is_from_outbox(headers):
+def _stop_what_would_miss_the_guard(request: Any, **_: Any) -> None:
+    """It would leave no receipt, so the relay would send it again and again."""
+    is_guarded = isinstance(request, GuardedRequest)
+    if is_guarded and isinstance(request.kwargs, dict):
         return
-    if pool_watch := PoolWatch.of(request.app):
-        reason = (
-            f"{request.type} has no guard. Define it with @once.task, then retry this operation."
-        )
-        logger.error("%r was not run: %s", headers[KEY_HEADER], reason)
-        never_execute(request)
-        pool_watch.report_unguarded(headers[KEY_HEADER], request.id, reason)
-        request.task.backend.mark_as_failure(
-            request.id,
-            OperationFailed(reason),
-            request=context_of(request),
-            store_result=request.store_errors,
-        )
+    pool_watch = PoolWatch.of(request.app)
+    if pool_watch is None or not is_from_outbox(request.request_dict):
+        return
+    key = request.request_dict[KEY_HEADER]
+    never_execute(request)
+    if is_guarded:
+        cause = f"its keyword arguments are a {type(request.kwargs).__name__}"
+        logger.error("%r cannot be read: %s", key, cause)
+        pool_watch.report_turned_away(key, request.id, Obstacle.UNREADABLE.preamble + cause)
+        return
+    reason = f"{request.type} has no guard. Define it with @once.task, then retry this operation."
+    logger.error("%r was not run: %s", key, reason)
+    pool_watch.report_unguarded(key, request.id, reason)
+    request.task.backend.mark_as_failure(
+        request.id,
+        OperationFailed(reason),
+        request=context_of(request),
+        store_result=request.store_errors,
+    )
 
 
 @cache

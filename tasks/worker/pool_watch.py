@@ -17,7 +17,7 @@ from ...jobs.base.loops import Loop
 from ...jobs.errors import Unavailable
 from ...jobs.liveness.leases import Lease, Leases
 from ...jobs.liveness.recovery import CutOff, Recovery
-from ...models import transitions
+from ...models import outbox_writes, transitions
 from ...models.postgres.database import Database
 
 logger = logging.getLogger("onceproof")
@@ -96,6 +96,9 @@ class PoolWatch:
     def report_unguarded(self, key: str, task_id: str, reason: str) -> None:
         self._add(partial(self._recovery.refuse, key, task_id, reason))
 
+    def report_turned_away(self, key: str, task_id: str, reason: str) -> None:
+        self._add(partial(self._turn_away, key, task_id, reason))
+
     def vouch_for_greenlets(self) -> None:
         from .gevent_heartbeats import GeventHeartbeats
 
@@ -127,6 +130,11 @@ class PoolWatch:
                 self._errands.appendleft(errand)  # a revoke stays ahead of the death it caused
                 raise
         return 0.05 if self._errands else 60.0
+
+    def _turn_away(self, key: str, task_id: str, reason: str) -> None:
+        outbox_writes.turn_away(self._database, key, task_id, reason, self._leases.ttl)
+        if outbox_writes.drop_needless(self._database, key, task_id):
+            logger.warning("%r has ended, so its message %s is given up.", key, task_id)
 
     def _end_once_dead(
         self, cut_off: CutOff, pid: int | None, deadline: float, settle: Callable[[bool], None]

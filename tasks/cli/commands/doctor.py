@@ -17,7 +17,7 @@ from ..target import Target, current_target
 CHECKS = (
     *("settings", "postgres", "migrations", "durability", "replicas", "vacuum", "relay", "outbox"),
     *("late-results", "unknowns", "broker", "leases", "result-backend", "eviction", "workers"),
-    *("pipelines", "tasks", "queues"),
+    *("pipelines", "tasks", "queues", "messages", "payloads"),
 )
 
 
@@ -74,13 +74,14 @@ def _examine(target: Target, timeout: float) -> list[Finding]:
         return [Finding("settings", Level.PROBLEM, str(error))]
     findings = checks.reach(runtime.database, target.command)
     has_database = all(each.level is not Level.PROBLEM for each in findings)
+    stuck = runtime.overview.stuck(everything=True) if has_database else []
     if has_database:
-        findings += checks.examine(runtime.database, runtime.overview, target.command)
+        findings += checks.examine(runtime.database, runtime.overview, stuck, target.command)
     servers = cluster.Servers(runtime)
     broker = servers.broker()
     findings += [broker, servers.leases(), servers.result_backend(), *servers.eviction()]
     if has_database and broker.level is Level.OK:
-        findings += cluster.workers(runtime, timeout)
+        findings += cluster.workers(runtime, timeout, stuck)
     # If some worker knows each pipeline, a run that another one turned away is soon mended.
     is_served = any(each.check == "pipelines" and each.level is Level.OK for each in findings)
     if has_database and not is_served:

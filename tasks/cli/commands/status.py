@@ -4,9 +4,11 @@ from collections import Counter
 
 import click
 
+from ....jobs.admin.doctor import explained
 from ....jobs.admin.overview import Cause, Count, Status
 from ....jobs.base.escaping import quoted
 from ....jobs.base.phrases import counted, span
+from ....jobs.base.redaction import redact
 from ....jobs.pipelines.values import TodoState
 from ....models.outbox import MessageState
 from ....models.states import State
@@ -55,6 +57,9 @@ def status(exact: bool, as_json: bool) -> None:
         ],
         whole=True,
     )
+    if now.stuck:
+        screen.heading("Stuck")
+        screen.table([(redact(explained(each)),) for each in now.stuck], indent="  ", whole=True)
     if causes:
         screen.heading("Unknown outcomes, which may or may not have been applied")
         screen.table(map(_cause_row, causes), ("count", "task", "from", "to", "error"), indent="  ")
@@ -117,7 +122,7 @@ def _next(
     if todos[TodoState.OPEN]:
         unstarted = target.command("todos", "list", options="--state open")
         choices.append(("List the todos that wait to be started", unstarted))
-    if not now.relay_is_live:
+    if now.stuck or not now.relay_is_live:
         choices.append(("Check the set-up", target.command("doctor")))
     return choices
 
@@ -139,6 +144,7 @@ def _shape(now: Status, causes: list[Cause], todos: Counter[str]) -> shapes.Shap
             "worker": now.relay_worker,
             "seconds_since_seen": now.relay_seen,
         },
+        "stuck": [shapes.plain(each._asdict()) for each in now.stuck],
         "unknown_causes": [
             {
                 **cause._asdict(),

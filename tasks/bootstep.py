@@ -11,11 +11,13 @@ from ..jobs.base.forks import fork_barrier
 from ..jobs.base.loops import Loop
 from ..jobs.base.sweeper import Sweeper
 from ..jobs.errors import OnceproofError
+from ..jobs.liveness import served_queues
 from ..jobs.outbox.listener import Listener
 from ..jobs.outbox.relay_loop import RelayLoop
 from ..models.postgres.connections import Server
 from . import inspect_command  # noqa: F401 - remote adds `celery inspect onceproof`
 from .names import APP_ATTRIBUTE
+from .patches.consumer import consumed_queues
 from .services import services_of
 from .worker import consumer
 from .worker.pool_watch import PoolWatch
@@ -40,6 +42,14 @@ class OnceproofStep(bootsteps.StartStopStep):
         self._broker, relay = runtime.new_relay(worker.hostname)
         self._listener = _RestingListener(server, settings.schema_name)
         chores = runtime.chores(worker.hostname)
+        chores.append(
+            served_queues.announcing(
+                runtime.database,
+                worker.hostname,
+                lambda: consumed_queues(worker.consumer),
+                settings.lease_ttl,
+            )
+        )
         # A dead worker's jobs must not wait behind a slow chore.
         self._recovery = Sweeper([chore for chore in chores if chore.name == "recovery"])
         self._sweeper = Sweeper([chore for chore in chores if chore.name != "recovery"])

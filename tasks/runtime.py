@@ -19,6 +19,7 @@ from ..jobs.execution.attempt import Attempts
 from ..jobs.execution.guard import Guard
 from ..jobs.liveness.leases import Leases
 from ..jobs.liveness.recovery import Recovery
+from ..jobs.liveness.stranded import Stranded
 from ..jobs.operations import approval
 from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
@@ -127,6 +128,7 @@ class Runtime:
                 seldom,
                 partial(reviews.expire_overdue, self.database, self.review_kinds),
             ),
+            Chore("stranded operations", seldom, Stranded(self.database, worker, seldom).run_once),
             *self.retention.chores(worker, self.settings.prune_after),
             *self.pipelines.chores(self._new_broker(), seldom),
         ]

@@ -1,8 +1,10 @@
-"""Work that cannot go on is reported by `doctor` and `status`, until it does go on."""
+"""Work that cannot go on is reported by `doctor`, `status` and the metrics, until it does go on."""
 
 import pytest
 
 from onceproof import InvalidCall, NotApplied
+from onceproof.tasks.flower.metrics import Readings
+from onceproof.tasks.services import services_of
 from support.commands import Commands
 from support.waiting import PATIENCE, eventually
 
@@ -40,6 +42,9 @@ def test_what_no_worker_can_take_is_reported_and_goes_on_once_one_can(shop, modu
         lambda: {key: it["obstacle"] for key, it in stuck(shop).items()} == expected, "all four"
     )
     assert "cannot go on" in Commands(shop)("status").stdout
+    [gauge] = [m for m in Readings(services_of(shop.app))._read() if m.name == "onceproof_stuck"]
+    risen = {each.labels["reason"]: each.value for each in gauge.samples if each.value}
+    assert risen == {"unknown_task": 1, "unreadable": 2, "unserved_queue": 1}
     checks = Commands(shop).json("doctor --ignore durability --timeout 0.5", status=1)["checks"]
     problems = [each for each in checks if each["level"] == "problem"]
     assert sorted(each["check"] for each in problems) == ["payloads", "payloads", "queues", "tasks"]

@@ -102,7 +102,7 @@ def _is_in_outbox(headers: Mapping[str, Any]) -> bool:
 def _stop_what_would_miss_the_guard(request: Any, **_: Any) -> None:
     """It would leave no receipt, so the relay would send it again and again."""
     is_guarded = isinstance(request, GuardedRequest)
-    if is_guarded and isinstance(request.kwargs, dict):
+    if is_guarded and isinstance(request.kwargs, (dict, Mapping)):
         return
     pool_watch = PoolWatch.of(request.app)
     if pool_watch is None or not is_from_outbox(request.request_dict):

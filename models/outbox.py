@@ -16,6 +16,7 @@ from .postgres.statement import (
     NOW,
     Executor,
     Statement,
+    opaque,
 )
 
 
@@ -64,6 +65,25 @@ IS_STRANDED = f"""
     )
 """
 OLDEST_FIRST = "ORDER BY m.state, m.since, m.id + 0 LIMIT %(limit)s::int"
+# Written so that only the index by line can serve it.
+IS_DUE = f"state IS NOT DISTINCT FROM {DUE}"
+# A queue and a priority; empty for a message that the relay has yet to route.
+LINE = '{schema}.line_of(queue, envelope) COLLATE "C"'
+# Each line that has a message which is due, now or later. It costs one search for each.
+LINES = f"""RECURSIVE lines(name) AS (
+    (SELECT {LINE} FROM {{schema}}.outbox WHERE {IS_DUE} ORDER BY 1 LIMIT 1)
+    UNION ALL SELECT (
+        SELECT {LINE} FROM {{schema}}.outbox WHERE {IS_DUE} AND {LINE} > name ORDER BY 1 LIMIT 1
+    ) FROM lines WHERE name IS NOT NULL
+)"""
+FIRST_IN_LINE = f"""(
+    SELECT since FROM {{schema}}.outbox WHERE {IS_DUE} AND {LINE} = name
+    ORDER BY {LINE}, since LIMIT 1
+)"""
+# The relay of 0.1.0 notes neither.
+SENT_LINE = f"coalesce(line, {LINE})"
+SENT_AT = "CASE WHEN sent_at >= since THEN sent_at ELSE since + interval '10 s' END"
+WEIGHT_UNIT = 2**15  # bytes of a large message that count as one more
 
 outbox = Table(
     "outbox",
@@ -79,6 +99,10 @@ outbox = Table(
     Column("failures", Integer, nullable=False),
     Column("queue", Text),
     Column("epoch", Text),
+    Column("line", Text),  # as it was last sent
+    Column("sent_at", DateTime(timezone=True)),  # by when the broker had it
+    Column("marked_at", DateTime(timezone=True)),  # when a marker was sent behind it
+    Column("holder", Text),  # the worker that has it, if it has stayed there for a while
     Column("error", Text),
     Column("envelope", Text, nullable=False),
     Column("body_type", Text, nullable=False),
@@ -87,6 +111,14 @@ outbox = Table(
     Index("outbox_one_per_caller", "key", "task_id", unique=True),
     # With a plain id, a plan made while the table is empty may read this whole index to find one.
     Index("outbox_by_state", "state", "since", text("(id + 0)")),
+    Index("outbox_by_task_id", "task_id"),
+    Index(
+        "outbox_due_by_line",
+        text('line_of(queue, envelope) COLLATE "C"'),
+        "since",
+        text("(id + 0)"),
+        postgresql_where=text(IS_DUE),
+    ),
 )
 
 
@@ -117,6 +149,33 @@ class Outgoing(NamedTuple):
     message: Message
 
 
+class Ticket(NamedTuple):
+    """Whatever was sent down this line before this time left the broker before this message."""
+
+    taken_at: datetime
+    line: str
+
+
+class Held(NamedTuple):
+    key: str
+    task_id: str
+    taken_at: datetime | None  # tells one sending of the message from another
+
+    @property
+    def name(self) -> tuple[str, str]:
+        return self.key, self.task_id
+
+
+class SentLine(NamedTuple):
+    queue: str | None
+    rows: int
+    of_old_epoch: int
+    last_id: int
+    quiet_for: float  # seconds since its last message was sent
+    marked_ago: float | None  # and since a marker was sent behind that one
+    now: datetime
+
+
 class Parked(NamedTuple):
     since: datetime
     id: int
@@ -145,10 +204,27 @@ _NEXT_DUE = Statement(f"""
     WHERE state = {DUE} ORDER BY state, since LIMIT 1
 """)
 
-_SENT_BY_QUEUE = Statement(f"""
-    SELECT queue, count(*), count(*) FILTER (WHERE epoch <> %(epoch)s::text)
-    FROM {{schema}}.outbox WHERE state = {SENT} GROUP BY queue
+_NEXT_DUE_ELSEWHERE = Statement(f"""
+    WITH {LINES}
+    SELECT extract(epoch FROM min({FIRST_IN_LINE}) - {NOW})::float8 FROM lines
+    WHERE name <> ALL({opaque("full", "text[]")})
 """)
+
+_SENT_LINES = Statement(f"""
+    SELECT DISTINCT ON (name) queue, count(*) OVER whole,
+        count(*) FILTER (WHERE epoch <> %(epoch)s::text) OVER whole, id,
+        extract(epoch FROM {NOW} - sent)::float8, extract(epoch FROM {NOW} - marked_at)::float8,
+        {NOW}
+    FROM (
+        SELECT id, queue, epoch, marked_at, {SENT_LINE} AS name, {SENT_AT} AS sent
+        FROM {{schema}}.outbox WHERE state = {SENT}
+    ) m WINDOW whole AS (PARTITION BY name) ORDER BY name, sent DESC, id DESC
+""")
+_SENT_IN_LINE = Statement(f"""
+    SELECT count(*), coalesce(sum(1 + octet_length(body) / {WEIGHT_UNIT}), 0)
+    FROM {{schema}}.outbox WHERE state = {SENT} AND {LINE} = %(line)s::text
+""")
+_DUE_WORK = Statement("SELECT queue, messages FROM {schema}.due_work()")
 
 _PARKED_AFTER = Statement(f"""
     SELECT m.since, m.id, m.key, o.key IS NULL OR {CONCLUDED}, o.lane
@@ -191,14 +267,25 @@ def with_task_ids(executor: Executor, task_ids: list[str]) -> list[tuple[str | N
     return [(key, task_id) for key, task_id in executor.run(_WITH_TASK_IDS, task_ids=task_ids)]
 
 
-def seconds_until_due(executor: Executor) -> float | None:
-    rows = executor.run(_NEXT_DUE)
-    return float(rows[0][0]) if rows else None
+def seconds_until_due(executor: Executor, full: list[str]) -> float | None:
+    """Leaving out the lines that are `full`."""
+    rows = executor.run(_NEXT_DUE_ELSEWHERE, full=full) if full else executor.run(_NEXT_DUE)
+    return None if not rows or rows[0][0] is None else float(rows[0][0])
 
 
-def sent_by_queue(executor: Executor, epoch: str | None) -> list[tuple[str | None, int, int]]:
-    """For each queue: how many were sent, and how many of those in another epoch."""
-    return [(queue, sent, old) for queue, sent, old in executor.run(_SENT_BY_QUEUE, epoch=epoch)]
+def sent_lines(executor: Executor, epoch: str | None) -> list[SentLine]:
+    return [SentLine(*row) for row in executor.run(_SENT_LINES, epoch=epoch)]
+
+
+def sent_in_line(executor: Executor, line: str) -> tuple[int, int]:
+    """How many are in the broker, as far as anybody has reported, and their weight."""
+    [(rows, weight)] = executor.run(_SENT_IN_LINE, line=line)
+    return rows, weight
+
+
+def due_work(executor: Executor) -> dict[str | None, int]:
+    """By queue: the messages that are due, in the broker or with a worker."""
+    return {row[0]: row[1] for row in executor.run(_DUE_WORK)}
 
 
 def parked_after(executor: Executor, last: Parked | None, limit: int) -> list[Parked]:

@@ -1,20 +1,27 @@
 """Every statement that adds a message to the outbox, changes its state or deletes it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from .holders import ALIVE
 from .operations import CONCLUDED, Record
 from .outbox import (
     DUE,
+    IS_DUE,
     IS_STRANDED,
     KEPT,
+    LINE,
+    LINES,
     OLDEST_FIRST,
     PARKED,
     SENT,
+    SENT_AT,
+    SENT_LINE,
     TAKEN,
     WITHDRAWN,
+    Held,
     Message,
     Obstacle,
     Outgoing,
@@ -25,6 +32,7 @@ from .postgres.statement import (
     NOW,
     WAKE_RELAYS,
     Executor,
+    Row,
     Statement,
     after,
     opaque,
@@ -326,21 +334,41 @@ _STILL_OURS = f"""
         AND since IS NOT DISTINCT FROM %(taken_at)s::timestamptz
 """
 _OF_FIRST_CALLERS = "AND ((key, task_id) IN (SELECT key, task_id FROM behind)) IS TRUE"
-_RESEND = f"state = {DUE}, since = {NOW}, resends = resends + 1"
+# Its age puts it ahead of the backlog that it has waited behind already.
+_RESEND = f"state = {DUE}, since = created_at, holder = NULL, resends = resends + 1"
+_HAS_LEFT = f"state = {TAKEN}, since = {NOW}"
+_OUTGOING = """id, key, revision = 1 AND resends = 0,
+    task, task_id, queue, envelope, body_type, body"""
 
 _TAKE = Statement(f"""
-    WITH chosen AS MATERIALIZED (
-        SELECT m.ctid AS place, since FROM {{schema}}.outbox m
-        WHERE state = {DUE} AND since <= {NOW} {OLDEST_FIRST} FOR UPDATE SKIP LOCKED
+    WITH {LINES}, oldest AS MATERIALIZED (
+        SELECT * FROM lines, LATERAL (
+            SELECT ctid AS place, id, since, octet_length(body) + octet_length(envelope) AS size
+            FROM {{schema}}.outbox WHERE {IS_DUE} AND {LINE} = name AND since <= {NOW}
+            ORDER BY {LINE}, since, id + 0
+            LIMIT least(({opaque("rooms", "text")}::jsonb ->> name)::int, %(limit)s::int)
+            FOR UPDATE SKIP LOCKED
+        ) m ORDER BY since, id LIMIT %(limit)s::int
+    ), chosen AS MATERIALIZED (
+        SELECT * FROM (
+            SELECT place, since, sum(size) OVER (ORDER BY since, id) - size AS before FROM oldest
+        ) m WHERE before < %(most_bytes)s::bigint
     )
-    UPDATE {{schema}}.outbox SET state = {TAKEN}, since = {NOW}
+    UPDATE {{schema}}.outbox SET state = {TAKEN}, since = {NOW}, holder = NULL, marked_at = NULL
     WHERE ctid = ANY(ARRAY(SELECT place FROM chosen)) AND {NEED_NOT_BE_DURABLE}
-    RETURNING id, key, revision = 1 AND resends = 0, task, task_id, queue, envelope,
-        body_type, body, since, (SELECT min(since) FROM chosen)
+    RETURNING {_OUTGOING}, {LINE}, since, (SELECT min(since) FROM chosen),
+        (SELECT count(*) FROM oldest) > (SELECT count(*) FROM chosen)
 """)
+_TAKE_FOR_MARKER = Statement(
+    _update(f"marked_at = {NOW}", f"WHERE id = ANY({_IDS})") + f"RETURNING {_OUTGOING}"
+)
 
 _MARK_SENT = Statement(
-    _update(f"state = {SENT}, queue = %(queue)s::text, epoch = %(epoch)s::text", _STILL_OURS)
+    _update(
+        f"""state = {SENT}, queue = %(queue)s::text, line = %(line)s::text, sent_at = {NOW},
+        epoch = %(epoch)s::text""",
+        _STILL_OURS,
+    )
 )
 # They keep their age, which is what tells that the outbox is stuck.
 _PUT_BACK = Statement(_update(f"state = {DUE}, since = %(due_since)s::timestamptz", _STILL_OURS))
@@ -353,40 +381,77 @@ _MARK_REFUSED = Statement(
 )
 _DELETE = Statement(f"DELETE FROM {{schema}}.outbox WHERE id = ANY({_IDS})")
 
-_NOTE_LEFT_BROKER = Statement(
+_NOTE_QUEUE_EMPTY = Statement(
     _update(
-        f"state = {TAKEN}, since = {NOW}",
-        f"WHERE state = {SENT} AND queue = %(queue)s::text {OLDEST_FIRST}",
+        _HAS_LEFT,
+        f"""WHERE state = {SENT} AND queue = %(queue)s::text AND {SENT_AT} <= %(at)s::timestamptz
+        {OLDEST_FIRST}""",
     )
 )
 _NOTE_BROKER_LOST = Statement(
-    _update(
-        f"state = {TAKEN}, since = {NOW}",
-        f"WHERE state = {SENT} AND epoch <> %(epoch)s::text {OLDEST_FIRST}",
-    )
+    _update(_HAS_LEFT, f"WHERE state = {SENT} AND epoch <> %(epoch)s::text {OLDEST_FIRST}")
 )
-_NOTE_OVERDUE = Statement(
+_NOTE_OVERTAKEN = Statement(
     _update(
-        f"state = {TAKEN}, since = {NOW}",
-        f"""WHERE state = {SENT} AND since < {after("-%(age)s::float8")}
-            AND since < {after("-%(age)s::float8 * 2 ^ least(resends, 10)")} {OLDEST_FIRST}""",
+        _HAS_LEFT,
+        f"""WHERE state = {SENT} AND since < {opaque("latest", "timestamptz")}
+            AND {SENT_AT} < ({opaque("arrivals", "text")}::jsonb ->> {SENT_LINE})::timestamptz""",
     )
 )
 
+_PATIENCE_AGO = after("-%(patience)s::float8")
 _BACKED_OFF = after("-%(patience)s::float8 * 2 ^ least(greatest(m.resends - 3, 0), 8)")
 _RESEND_ABANDONED = Statement(
     _update(
         _RESEND,
-        f"""WHERE state = {TAKEN} AND since < {after("-%(patience)s::float8")} AND NOT coalesce((
+        f"""WHERE state = {TAKEN}
+            -- Every worker that lives has said since then what it holds.
+            AND since < least({_PATIENCE_AGO}, (
+                SELECT min(reported_at) - make_interval(secs => %(patience)s::float8 / 3) {ALIVE}
+            ))
+            AND NOT coalesce(holder = ANY(ARRAY(SELECT id {ALIVE})), false) AND NOT coalesce((
             -- A running attempt is the sweeper's business, and one that has just ended is still
             -- being answered. An answer that keeps failing is tried less and less often.
-            SELECT o.state = 'running' OR o.updated_at > {after("-%(patience)s::float8")}
+            SELECT o.state = 'running' OR o.updated_at > {_PATIENCE_AGO}
                 OR {CONCLUDED} AND m.since > {_BACKED_OFF}
             FROM {{schema}}.operations o WHERE o.key = m.key
         ), false) {OLDEST_FIRST}""",
     )
-    + f"RETURNING {WAKE_RELAYS}::text"
+    + f"RETURNING {LINE}, {WAKE_RELAYS}::text"
 )
+
+# A worker's statements about the messages that it holds.
+
+_GIVEN = f"""given AS MATERIALIZED (
+    SELECT m.*, (held ->> 2)::timestamptz AS taken_at
+    FROM jsonb_array_elements({opaque("held", "text")}::jsonb) held, LATERAL (
+        SELECT ctid AS place, since FROM {{schema}}.outbox
+        WHERE key = held ->> 0 AND task_id = held ->> 1 AND (state IN ({SENT}, {TAKEN})) IS TRUE
+        FOR UPDATE SKIP LOCKED
+    ) m
+)"""
+_OF_GIVEN = f"ctid = ANY(ARRAY(SELECT place FROM given)) AND {NEED_NOT_BE_DURABLE}"
+# If it has been sent again since, that copy may still be in the broker.
+_HOLD = Statement(f"""
+    WITH {_GIVEN}
+    UPDATE {{schema}}.outbox SET holder = %(holder)s::text, state = CASE
+        WHEN ctid = ANY(ARRAY(SELECT place FROM given WHERE taken_at = since)) THEN {TAKEN}
+        ELSE state
+    END
+    WHERE {_OF_GIVEN} RETURNING key, task_id
+""")
+# This one waits for its locks: a row that it skipped would be held for as long as the worker lives.
+_LET_GO = Statement(f"""
+    WITH {_GIVEN.replace("SKIP LOCKED", "")}
+    UPDATE {{schema}}.outbox
+    SET holder = NULL, since = CASE WHEN state = {TAKEN} THEN {NOW} ELSE since END
+    WHERE {_OF_GIVEN} AND holder = %(holder)s::text
+""")
+_HAND_BACK = Statement(f"""
+    WITH {_GIVEN}
+    UPDATE {{schema}}.outbox SET state = {DUE}, since = created_at, holder = NULL
+    WHERE {_OF_GIVEN} RETURNING {WAKE_RELAYS}::text
+""")
 
 _UNPARK = Statement(
     _update(
@@ -422,23 +487,39 @@ _PARK_BEHIND_OTHERS = Statement(f"""
 
 class Taken(NamedTuple):
     messages: list[Outgoing]
-    at: datetime | None = None
-    due_since: datetime | None = None  # of the oldest
+    lines: dict[int, str]  # by id
+    at: datetime
+    due_since: datetime  # of the oldest
+    left_some: bool  # for their size
 
 
-def take(executor: Executor, limit: int) -> Taken:
-    rows = sorted(executor.run(_TAKE, limit=limit))
-    messages = [
-        Outgoing(row[0], row[1], row[2], Message(*row[3:7], body=Payload(row[7], row[8])))  # type: ignore[misc]
-        for row in rows
-    ]
-    return Taken(messages, *rows[0][9:]) if rows else Taken([])
+def take(executor: Executor, limit: int, most_bytes: int, rooms: Mapping[str, int]) -> Taken | None:
+    """The oldest that are due, and of each line in `rooms` no more than it has room for."""
+    rows = sorted(executor.run(_TAKE, limit=limit, most_bytes=most_bytes, rooms=json.dumps(rooms)))
+    if not rows:
+        return None
+    return Taken(list(map(_outgoing, rows)), {row[0]: row[9] for row in rows}, *rows[0][10:])
+
+
+def take_for_marker(executor: Executor, id_: int) -> Outgoing | None:
+    return next(map(_outgoing, executor.run(_TAKE_FOR_MARKER, ids=[id_])), None)
+
+
+def _outgoing(row: Row) -> Outgoing:
+    return Outgoing(
+        row[0], row[1], row[2], Message(row[3], row[4], row[5], row[6], Payload(*row[7:9]))
+    )
 
 
 def mark_sent(
-    executor: Executor, taken: Taken, ids: list[int], queue: str | None, epoch: str | None
+    executor: Executor,
+    taken: Taken,
+    ids: list[int],
+    queue: str | None,
+    line: str,
+    epoch: str | None,
 ) -> None:
-    executor.run(_MARK_SENT, ids=ids, taken_at=taken.at, queue=queue, epoch=epoch)
+    executor.run(_MARK_SENT, ids=ids, taken_at=taken.at, queue=queue, line=line, epoch=epoch)
 
 
 def mark_refused(executor: Executor, taken: Taken, id_: int, error: str, longest: float) -> None:
@@ -468,20 +549,41 @@ def delete(executor: Executor, ids: list[int]) -> None:
     executor.run(_DELETE, ids=ids)
 
 
-def note_left_broker(executor: Executor, queue: str, limit: int) -> None:
-    executor.run(_NOTE_LEFT_BROKER, queue=queue, limit=limit)
+def note_queue_empty(executor: Executor, queue: str, at: datetime, limit: int) -> None:
+    """`at` was read before the queue was."""
+    executor.run(_NOTE_QUEUE_EMPTY, queue=queue, at=at, limit=limit)
 
 
 def note_broker_lost(executor: Executor, epoch: str, limit: int) -> None:
     executor.run(_NOTE_BROKER_LOST, epoch=epoch, limit=limit)
 
 
-def note_overdue(executor: Executor, age: float, limit: int) -> None:
-    executor.run(_NOTE_OVERDUE, age=age, limit=limit)
+def note_overtaken(executor: Executor, arrivals: Mapping[str, datetime]) -> None:
+    """`arrivals` has the latest ticket of each line."""
+    texts = {line: taken_at.isoformat() for line, taken_at in arrivals.items()}
+    executor.run(_NOTE_OVERTAKEN, arrivals=json.dumps(texts), latest=max(arrivals.values()))
 
 
-def resend_abandoned(executor: Executor, patience: float, limit: int) -> int:
-    return len(executor.run(_RESEND_ABANDONED, patience=patience, limit=limit))
+def resend_abandoned(executor: Executor, patience: float, limit: int) -> list[str]:
+    """The line of each."""
+    return [line for line, _ in executor.run(_RESEND_ABANDONED, patience=patience, limit=limit)]
+
+
+def hold(executor: Executor, holder: str, held: Sequence[Held]) -> set[tuple[str, str]]:
+    """The names of those that are now marked as its own."""
+    return {(row[0], row[1]) for row in executor.run(_HOLD, holder=holder, held=_as_json(held))}
+
+
+def let_go(executor: Executor, holder: str, held: Sequence[Held]) -> None:
+    executor.run(_LET_GO, holder=holder, held=_as_json(sorted(held, key=lambda each: each.name)))
+
+
+def hand_back(executor: Executor, held: Sequence[Held]) -> None:
+    executor.run(_HAND_BACK, held=_as_json(held))
+
+
+def _as_json(held: Sequence[Held]) -> str:
+    return json.dumps(held, default=datetime.isoformat)
 
 
 def unpark(executor: Executor, key: str, task_id: str) -> None:

@@ -15,12 +15,13 @@ from ..jobs.liveness import served_queues
 from ..jobs.outbox.listener import Listener
 from ..jobs.outbox.relay_loop import RelayLoop
 from ..models.postgres.connections import Server
-from . import inspect_command  # noqa: F401 - remote adds `celery inspect onceproof`
+from . import inspect_command  # noqa: F401 - it adds `celery inspect onceproof`
 from .messages import failover
 from .names import APP_ATTRIBUTE
 from .patches.consumer import consumed_queues
 from .services import services_of
 from .worker import consumer, refusals
+from .worker.holdings import Holdings
 from .worker.pool_watch import PoolWatch
 
 # Imported before the first fork, or each new child would import them inside its first attempt.
@@ -43,6 +44,7 @@ class OnceproofStep(bootsteps.StartStopStep):
         except OnceproofError as error:
             raise SystemExit(f"Onceproof cannot start. {error}") from None
         self._broker, relay = runtime.new_relay(worker.hostname)
+        self._holdings = Holdings(runtime.database, worker, settings.lease_ttl)
         self._listener = _RestingListener(server, settings.schema_name)
         chores = runtime.chores(worker.hostname)
         chores.append(
@@ -61,11 +63,13 @@ class OnceproofStep(bootsteps.StartStopStep):
             Loop("relay", RelayLoop(relay, self._listener).run_once, retry_after, self._disconnect),
             Loop("recovery", self._recovery.run_once, retry_after),
             Loop("sweeper", self._sweeper.run_once, retry_after),
+            Loop("holdings", self._holdings.holder.run_once, retry_after),
         ]
         self._pool_watch = PoolWatch(
             runtime.database,
             runtime.leases,
             runtime.new_recovery(),
+            self._holdings,
             pool_has_processes=issubclass(worker.pool_cls, PreforkPool),
         )
         if self._pool_watch.pool_has_processes:
@@ -89,6 +93,8 @@ class OnceproofStep(bootsteps.StartStopStep):
         # The pool watch goes on: a warm shutdown has yet to wait for the running tasks.
         for loop in self._loops:
             loop.stop(wait=0.2)
+        self._holdings.hand_back_unbegun()
+        self._runtime.publish_if_no_worker()
 
     terminate = stop
 

@@ -2,6 +2,8 @@
 
 # Messages in brokers carry this name, so it stays.
 PACK_TASK = "onceproof.batch"
+# No app has this task. A worker reports the arrival of its message, and drops it.
+MARKER_TASK = "onceproof.marker"
 # Where an app keeps what its Onceproof is made of, so that a shared task can find it.
 APP_ATTRIBUTE = "_onceproof"
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from ..config.per_process import PerProcess
 from ..config.settings import Settings
 from ..jobs import reviews
 from ..jobs.admin.operations import Operations
@@ -26,6 +27,7 @@ from ..jobs.operations import approval
 from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
+from ..jobs.outbox.stand_in import StandIn
 from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
 from ..jobs.snapshots import Operation
@@ -83,6 +85,7 @@ class Runtime:
         self.subscribers = Subscribers(
             database, self.events, self.enqueuer, self._call_for_event, self._is_guarded
         )
+        self._stand_in = PerProcess(lambda: StandIn(database, lambda: self.new_relay("sender")[1]))
         self.todos = self.pipelines.todos
 
     def generation(self) -> int:
@@ -107,6 +110,9 @@ class Runtime:
     def publish(self, executor: Executor, signature: object) -> None:
         timed = self.composer.plain(signature)
         outbox_writes.add(executor, timed.message, delay=timed.delay, not_before=timed.not_before)
+
+    def publish_if_no_worker(self) -> None:
+        self._stand_in.get().publish_if_no_worker()
 
     def check_worker(self) -> None:
         """Refuses what a worker could never work with."""
@@ -157,6 +163,8 @@ class Runtime:
         """Ends this process's threads and connections. They come back on the next use."""
         if heartbeats := self.guard.heartbeats.forget():
             heartbeats.stop()
+        if stand_in := self._stand_in.forget():
+            stand_in.close()
         self.leases.close()
         self.database.close()
 

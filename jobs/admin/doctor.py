@@ -162,7 +162,7 @@ def outbox(status: Status) -> Iterator[Finding]:
     if (sent := status.oldest_sent or 0) > _LONGEST_WAIT_IN_BROKER:
         yield problem(
             "outbox",
-            f"A message has waited {span(sent)} in the broker.",
+            f"A message has waited {span(sent)} for a worker.",
             "See that a worker consumes its queue, or add workers.",
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from ...models import operations, reviews, served_queues
+from ...models import operations, outbox, reviews, served_queues
 from ...models.admin import counts, search, stuck
 from ...models.admin.counts import Cause, Count
 from ...models.admin.search import Criteria
@@ -38,7 +38,7 @@ class Status:
     outbox: dict[str, Count]
     open_reviews: int
     oldest_due: float | None  # how long a message has waited for a relay
-    oldest_sent: float | None  # how long one has been in the broker
+    oldest_sent: float | None  # how long one has waited for a worker, in the broker or behind it
     relay_seen: float | None
     relay_worker: str | None
     relay_is_live: bool
@@ -58,7 +58,7 @@ class Overview:
         self._database = database
         self._receipts = receipts
         self._max_page = max_page
-        # A relay takes a turn three times in a lease; the rest is for a busy machine.
+        # A relay takes a turn several times in a lease; the rest is for a busy machine.
         self._longest_silence = 2 * lease_ttl + 5
 
     def status(self, *, exactly: bool = False) -> Status:
@@ -80,6 +80,9 @@ class Overview:
     def stuck(self, *, everything: bool) -> list[Stuck]:
         """Of a large backlog, only the oldest and the newest, unless asked for `everything`."""
         return stuck.find(self._database, self._longest_silence, everything=everything)
+
+    def due_work(self) -> dict[str | None, int]:
+        return outbox.due_work(self._database)
 
     def served_queues(self) -> set[str]:
         return served_queues.served(self._database, self._longest_silence)

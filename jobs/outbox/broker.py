@@ -1,16 +1,28 @@
 """What the relay needs of a message broker."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from datetime import datetime
+from typing import NamedTuple, Protocol
 
 from ...models.outbox import Outgoing
+
+
+class Destination(NamedTuple):
+    queue: str | None  # None if the app's configuration does not tell
+    line: str  # messages of one line leave the broker in the order in which they entered it
 
 
 class Broker(Protocol):
     """Each method raises `Unavailable` if the broker as a whole cannot serve it."""
 
-    def publish(self, batch: Sequence[Outgoing]) -> dict[int, str | Exception | None]:
-        """For each id, the queue that it went to (None if unknown), or why it alone was refused."""
+    def publish(
+        self, batch: Sequence[Outgoing], taken_at: datetime
+    ) -> dict[int, Destination | Exception]:
+        """For each id, where it went, or why it alone was refused."""
+        ...
+
+    def publish_marker(self, behind: Outgoing, taken_at: datetime) -> None:
+        """Sends an empty message down that one's line. A worker only reports its arrival."""
         ...
 
     def depth(self, queue: str) -> int:
@@ -20,6 +32,8 @@ class Broker(Protocol):
     def largest_pack(self) -> int:
         """How many rows one message may stand for."""
         ...
+
+    def close(self) -> None: ...
 
     def epoch(self) -> str | None:
         """Changes when the broker has lost all its data. None if the broker cannot tell."""

@@ -2,25 +2,25 @@
 
 import logging
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable
 
 from ...models import chores, outbox, outbox_writes
-from ...models.outbox import Obstacle, Outgoing, Parked
+from ...models.outbox import WEIGHT_UNIT, Obstacle, Outgoing, Parked
 from ...models.outbox_writes import Taken
 from ...models.postgres.database import Database
 from ..base.text import describe
 from ..definitions.task import Definition
 from ..errors import Unavailable
-from .broker import Broker
+from .broker import Broker, Destination
+from .losses import Losses, report_period
+from .windows import FIRST_SIZE, Windows
 
 logger = logging.getLogger("onceproof")
 
-BATCH = 500
-_MOST_AT_ONCE = 20_000
+_MOST_BYTES_AT_ONCE = 8 * 2**20
 _PARKED_AT_ONCE = 1_000
-_OVERDUE_AT_ONCE = 100
-_OVERDUE_AFTER_TTLS = 20
 
 
 class Relay:
@@ -32,47 +32,67 @@ class Relay:
         worker: str,
         definition_of: Callable[[str], Definition | None],
     ) -> None:
-        self.search_period = ttl / 3
+        self.search_period = report_period(ttl)
+        self.has_more = False  # its last pass left some that could go at once
         self._database = database
         self._broker = broker
         self._ttl = ttl
         self._worker = worker
         self._definition_of = definition_of
+        self._windows = Windows(database, self._most_in, broker.largest_pack)
+        self._losses = Losses(database, broker, ttl, self._depth)
         self._epoch: str | None = None
         self._has_seen_broker = False
+        self._resends_from = 0.0
         self._last_parked: Parked | None = None
 
     def run_once(self) -> int:
-        """Publishes one batch of what is due. Returns its size."""
+        """Publishes some of what is due, and has room in the broker. Returns how many it took."""
+        self.has_more = False
         if not self._has_seen_broker:
             self._look_at_broker()
-        taken = outbox_writes.take(self._database, BATCH)
+        rooms = self._windows.rooms()
+        taken = outbox_writes.take(self._database, FIRST_SIZE, _MOST_BYTES_AT_ONCE, rooms)
+        if taken is None:
+            return 0
+        self.has_more = taken.left_some or len(taken.messages) == FIRST_SIZE
         batch = self._without_those_that_must_wait(taken)
-        if not batch.messages:
-            return len(taken.messages)
-        try:
-            fates = self._broker.publish(batch.messages)
-        except Unavailable:
-            self._has_seen_broker = False
-            outbox_writes.put_back(self._database, batch)
-            raise
-        self._mark(batch, fates)
+        if batch.messages:
+            try:
+                fates = self._broker.publish(batch.messages, batch.at)
+            except Unavailable:
+                self._has_seen_broker = False
+                outbox_writes.put_back(self._database, batch)
+                raise
+            self._mark(batch, fates)
         return len(taken.messages)
 
     def seconds_until_due(self) -> float | None:
-        return outbox.seconds_until_due(self._database)
+        """Or until a full window may have room."""
+        due_in = outbox.seconds_until_due(self._database, self._windows.full)
+        waits = [wait for wait in (due_in, self._windows.seconds_until_look()) if wait is not None]
+        return min(waits, default=None)
 
     def search(self) -> None:
         """Makes due again whatever was lost. One relay does this for all, in turn."""
         # First, so that a relay that is cut off from the broker takes no turn from the others.
         self._look_at_broker()
-        if chores.take_turn(self._database, "relay", self._worker, self.search_period * 0.9):
-            self._note_missing()
-            while (
-                outbox_writes.resend_abandoned(self._database, self._ttl, BATCH * 10) == BATCH * 10
-            ):
-                self.run_once()
+        try:
+            has_turn = chores.take_turn(
+                self._database, "relay", self._worker, self.search_period * 0.9
+            )
+        except Unavailable:
+            # An outage silences every worker. Each gets time to say again what it holds.
+            self._resends_from = time.monotonic() + 3 * self.search_period
+            raise
+        if has_turn:
+            self._losses.note_departures(self._epoch)
+            if time.monotonic() >= self._resends_from:
+                self._windows.make_room(self._losses.resend())
             self._wake_parked()
+
+    def close(self) -> None:
+        self._broker.close()
 
     def _look_at_broker(self) -> None:
         self._epoch = self._broker.epoch()
@@ -95,21 +115,24 @@ class Relay:
                 outbox_writes.wake_for_seats(self._database, concurrency_keys)
         return batch._replace(messages=[row for row in batch.messages if row.id not in parked])
 
-    def _mark(self, batch: Taken, fates: dict[int, str | Exception | None]) -> None:
-        sent: dict[str | None, list[int]] = defaultdict(list)
+    def _mark(self, batch: Taken, fates: dict[int, Destination | Exception]) -> None:
+        sent: dict[Destination, list[int]] = defaultdict(list)
         handed_over = []
         for row in batch.messages:
-            fate = fates[row.id]
+            fate, queue, body = fates[row.id], row.message.queue, row.message.body
             if isinstance(fate, Exception):
                 self._mark_refused(batch, row, describe(fate))
             elif row.key is None:
                 handed_over.append(row.id)
             else:
                 sent[fate].append(row.id)
+                if queue is not None:
+                    weight = 1 + len(body.text) // WEIGHT_UNIT
+                    self._windows.spend(batch.lines[row.id], queue, weight)
         if handed_over:
             outbox_writes.delete(self._database, handed_over)
-        for queue, ids in sent.items():
-            outbox_writes.mark_sent(self._database, batch, ids, queue, self._epoch)
+        for destination, ids in sent.items():
+            outbox_writes.mark_sent(self._database, batch, ids, *destination, self._epoch)
 
     def _mark_refused(self, batch: Taken, row: Outgoing, reason: str) -> None:
         task, task_id = row.message.task, row.message.task_id
@@ -119,26 +142,12 @@ class Relay:
         if row.key is not None and outbox_writes.drop_needless(self._database, row.key, task_id):
             logger.warning("%r has ended, so its message %s is given up.", row.key, task_id)
 
-    def _note_missing(self) -> None:
-        """Notes which sent messages are no longer in the broker. They get one `lease_ttl` to end.
-
-        A queue of depth n holds at most n of ours, or n packs, and those are the newest. So a
-        backlog that is merely slow is never sent again, and an empty queue holds none of them.
-        """
-        queues = outbox.sent_by_queue(self._database, self._epoch)
-        if self._epoch is not None and any(of_old_epoch for _, _, of_old_epoch in queues):
-            outbox_writes.note_broker_lost(self._database, self._epoch, _MOST_AT_ONCE)
-        for queue, sent, of_old_epoch in queues:
-            if queue is not None and (gone := sent - of_old_epoch - self._depth(queue)) > 0:
-                outbox_writes.note_left_broker(self._database, queue, min(gone, _MOST_AT_ONCE))
-        if queues:
-            # Other senders' messages can fill a queue, and hide a loss from the count.
-            age = _OVERDUE_AFTER_TTLS * self._ttl
-            outbox_writes.note_overdue(self._database, age, _OVERDUE_AT_ONCE)
+    def _most_in(self, queue: str) -> int:
+        return self._depth(queue) * self._broker.largest_pack()
 
     def _depth(self, queue: str) -> int:
         try:
-            return self._broker.depth(queue) * self._broker.largest_pack()
+            return self._broker.depth(queue)
         except Unavailable:
             raise
         except Exception as error:  # one broken queue must not end the search through the others

@@ -3,7 +3,7 @@
 import time
 
 from .listener import Listener
-from .relay import BATCH, Relay
+from .relay import Relay
 
 _POLL_WHILE_LISTENING = 2.0
 _POLL = 0.4
@@ -29,7 +29,7 @@ class RelayLoop:
             self._search_at = time.monotonic() + self._relay.search_period
             self._relay.search()
         found = self._relay.run_once() if self._should_look else 0
-        if found < BATCH:
+        if not (self._should_look and self._relay.has_more):
             self._should_look = self._is_busy(found) or self._wait()
         return 0.0
 

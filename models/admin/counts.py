@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from ..outbox import DUE, SENT, MessageState
+from ..outbox import FIRST_IN_LINE, LINE, LINES, SENT, MessageState
 from ..postgres.statement import NOW, Executor, Statement
 from ..states import State
 
@@ -91,13 +91,20 @@ _PAGES = Statement("""
     SELECT pg_relation_size(('{schema}.' || %(table)s::text)::regclass)
         / current_setting('block_size')::int, current_setting('server_version_num')::int
 """)
+# A backlog behind messages that are in the broker waits for workers, as they do, not for a relay.
 _AGES = Statement(f"""
+    WITH {LINES}, waiting AS (
+        SELECT {FIRST_IN_LINE} AS since, name <> '' AND name = ANY(ARRAY(
+            SELECT DISTINCT {LINE} FROM {{schema}}.outbox WHERE state = {SENT}
+        )) AS is_backlog FROM lines
+    )
     SELECT {NOW}, (
-        SELECT extract(epoch FROM {NOW} - min(since))::float8 FROM {{schema}}.outbox
-        WHERE state = {DUE} AND since <= {NOW}
+        SELECT extract(epoch FROM {NOW} - min(since))::float8 FROM waiting
+        WHERE since <= {NOW} AND NOT is_backlog
     ), (
-        SELECT extract(epoch FROM {NOW} - min(since))::float8 FROM {{schema}}.outbox
-        WHERE state = {SENT}
+        SELECT extract(epoch FROM {NOW} - least(
+            min(since), (SELECT min(since) FROM waiting WHERE is_backlog)
+        ))::float8 FROM {{schema}}.outbox WHERE state = {SENT}
     ), extract(epoch FROM {NOW} - taken_at)::float8, worker
     FROM (SELECT) always LEFT JOIN {{schema}}.turns ON chore = 'relay'
 """)

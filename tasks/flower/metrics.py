@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flower.views.monitor import Metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,6 +15,8 @@ from ...jobs.admin.event_counter import EventCounter
 from ...jobs.base.text import describe
 from ...jobs.pipelines.values import TodoState
 from ...models.outbox import MessageState, Obstacle
+from ..messages import routes
+from ..patches.tasks import default_options
 from ..task import OnceTask
 
 if TYPE_CHECKING:
@@ -61,12 +63,26 @@ class Readings:
 
     def _read(self) -> list[Metric]:
         try:
-            metrics, self._problem = [*self._levels(), *self._counters()], None
+            metrics, self._problem = [*self._levels(), self._due_work(), *self._counters()], None
         except Exception as error:
             if (problem := describe(error)) != self._problem:
                 logger.warning("Onceproof's metrics cannot be read: %s", problem)
             metrics, self._problem = [], problem
         return metrics
+
+    def _due_work(self) -> Metric:
+        """A sender can make up any name, so queues that nobody knows are counted as one."""
+        app, overview = self._services.app, self._services.runtime.overview
+        known = {*_routed_queues(app), *app.amqp.queues, *overview.served_queues()} - {None}
+        counts = Counter(dict.fromkeys(map(str, known), 0))
+        for queue, number in overview.due_work().items():
+            name = queue or app.conf.task_default_queue
+            counts[name if name in known else "other"] += number
+        meaning = "Messages that are due, in the broker or with a worker."
+        metric = GaugeMetricFamily("onceproof_due_work", meaning, labels=["queue"])
+        for name, number in sorted(counts.items()):
+            metric.add_metric([name], number)
+        return metric
 
     def _levels(self) -> Iterator[Metric]:
         runtime = self._services.runtime
@@ -122,6 +138,18 @@ class MetricsPage(Metrics):
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"onceproof_{name}", meaning, value=float(value))
+
+
+def _routed_queues(app: Any) -> set[str | None]:
+    """Where the app sends its guarded tasks, if their names alone decide."""
+    if not routes.are_static(app):
+        return set()
+    route = app.amqp.router.route
+    return {
+        routes.destination(app, route(default_options(task), name, (), {}, task))[0]
+        for name, task in list(app.tasks.items())
+        if isinstance(task, OnceTask)
+    }
 
 
 def _by_state(name: str, meaning: str, values: Mapping[str, float]) -> Metric:

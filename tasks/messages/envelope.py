@@ -25,6 +25,7 @@ KEY_HEADER = "operation_key"
 # Holds the message's own id, so that it means nothing when a task forwards its headers.
 RECORDED_HEADER = "onceproof_recorded"
 SLOT_HEADER = "onceproof_slot"
+TICKET_HEADER = "onceproof_ticket"
 
 DEFAULT_HEADERS: Mapping[str, Any] = {
     "lang": "py",
@@ -42,7 +43,9 @@ DEFAULT_HEADERS: Mapping[str, Any] = {
     "stamps": {},
 }
 # The row or the relay supplies these.
-_NOT_STORED = frozenset({"id", "task", "eta", "retries", "origin", "compression", RECORDED_HEADER})
+_NOT_STORED = frozenset(
+    {"id", "task", "eta", "retries", "origin", "compression", RECORDED_HEADER, TICKET_HEADER}
+)
 
 
 def is_from_outbox(headers: Mapping[str, Any], task_id: str | None = None) -> bool:

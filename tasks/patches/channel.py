@@ -20,6 +20,19 @@ def forget_declarations(producer: Any) -> None:
         producer.channel.state.clear()
 
 
+def acknowledge_now(request: Any) -> bool:
+    """Without waiting for the consumer's loop. False if the broker has the message back already."""
+    channel = request.message.channel
+    if getattr(channel, "closed", False) or not getattr(channel, "is_open", True):
+        return False
+    try:
+        request.message.ack()
+    except Exception:
+        return False
+    request.acknowledged = True
+    return True
+
+
 def adapt(channel: Any, is_in_outbox: IsInOutbox) -> None:
     """With late acknowledgement, a message can outlive its connection, or be refused by Redis.
 

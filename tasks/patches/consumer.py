@@ -29,6 +29,17 @@ def consumed_queues(consumer: Any) -> set[str]:
     return {queue.name for queue in list(task_consumer.queues)} if task_consumer else set()
 
 
+def refund_rate_token(consumer: Any, task: str) -> None:
+    """For a message that `rate_limit` let through, and that began no attempt."""
+
+    def refund() -> None:
+        bucket._tokens = min(bucket.capacity, bucket._tokens + 1)
+        consumer._schedule_bucket_request(bucket)
+
+    if bucket := consumer.task_buckets.get(task):
+        consumer.call_soon(refund)
+
+
 def reconnect_after(consumer: Any, error: type[Exception]) -> None:
     consumer.connection_errors = (*consumer.connection_errors, error)
 

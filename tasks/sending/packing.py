@@ -11,12 +11,13 @@ from celery.utils.nodenames import anon_nodename
 from kombu.common import Broadcast
 
 from ...jobs.base.masking import masked_repr
+from ...jobs.outbox.broker import Destination
 from ...models.outbox import Message, Outgoing
 from ..messages import envelope, routes, secret_parameters
 from ..messages.options import for_kombu
 from ..messages.packs import Member
 from ..messages.serialisation import NO_FOLLOWERS, KombuCodec, dump
-from ..names import PACK_TASK
+from ..names import MARKER_TASK, PACK_TASK
 from ..patches.tasks import default_options
 from ..task import definition_named
 
@@ -31,6 +32,13 @@ class Publication(NamedTuple):
     queue: str | None
     body: str | bytes
     options: dict[str, Any]
+
+    @property
+    def destination(self) -> Destination:
+        """Its line is written as the SQL function `line_of` writes it."""
+        options = self.options
+        place = self.queue or f"{options['exchange']}/{options['routing_key']}"
+        return Destination(self.queue, f"{place[:255]} {options.get('priority') or 0}")
 
 
 class Packer:
@@ -75,6 +83,12 @@ class Packer:
 
     def publication(self, rows: list[Outgoing]) -> Publication:
         return self._single(rows[0]) if len(rows) == 1 else self._packed(rows)
+
+    def marker(self, behind: Outgoing) -> Publication:
+        stored = envelope.opened(behind.message.envelope)
+        body = dump(([], {}, NO_FOLLOWERS), self._app.conf.task_serializer)
+        headers = {**self._headers(MARKER_TASK, uuid()), "ignore_result": True}
+        return self._publication([behind], body.unpack(), headers, stored)
 
     def _single(self, row: Outgoing) -> Publication:
         message = row.message

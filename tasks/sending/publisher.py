@@ -1,7 +1,9 @@
 """The relay's own connection to Celery's broker."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime
 from typing import Any
 
 import redis
@@ -11,14 +13,17 @@ from kombu.exceptions import ChannelError, OperationalError
 
 from ...jobs.base.text import describe
 from ...jobs.errors import Unavailable
-from ...models.outbox import Message, Outgoing
-from ..messages import envelope, failover
+from ...jobs.outbox.broker import Destination
+from ...models.outbox import Message, Outgoing, Ticket
+from ..messages import envelope, failover, tickets
 from ..messages.redis_client import with_timeouts
 from ..messages.serialisation import KombuCodec
 from ..patches.channel import forget_declarations
 from ..patches.result_backend import without_subscribing
 from ..task import OnceTask, definition_of
 from .packing import Packer, Publication
+
+logger = logging.getLogger("onceproof")
 
 _TIMEOUT = 5.0
 _DECLARED_OTHERWISE = 406  # AMQP's PRECONDITION_FAILED
@@ -41,14 +46,16 @@ class KombuBroker:
         self._producer: Any = None
         self._foreign_queues: set[str | None] = set()
 
-    def publish(self, batch: Sequence[Outgoing]) -> dict[int, str | Exception | None]:
-        fates: dict[int, str | Exception | None] = {}
+    def publish(
+        self, batch: Sequence[Outgoing], taken_at: datetime
+    ) -> dict[int, Destination | Exception]:
+        fates: dict[int, Destination | Exception] = {}
         publications: list[Publication] = []
         for rows in self._packer.packs(batch):
             try:
                 if envelope.opened(rows[0].message.envelope).get("canvas"):
                     self._apply(rows[0].message)
-                    fates[rows[0].id] = None
+                    fates[rows[0].id] = Destination(None, "")
                 else:
                     publications.append(self._packer.publication(rows))
             except Unavailable:
@@ -56,15 +63,21 @@ class KombuBroker:
             except Exception as error:
                 fates.update({row.id: error for row in rows})
         # If the whole write fails, some may have gone out. A copy is harmless.
-        all_went = len(publications) > 1 and self._send(publications) is None
+        all_went = len(publications) > 1 and self._send(publications, taken_at) is None
         for publication in publications:
-            refusal = None if all_went else self._send([publication])
+            refusal = None if all_went else self._send([publication], taken_at)
             if getattr(refusal, "reply_code", None) == _DECLARED_OTHERWISE:
                 # Another app's queue, whose arguments only that app and the sender know.
                 self._foreign_queues.add(publication.queue)
-                refusal = self._send([publication])
-            fates.update(dict.fromkeys(publication.ids, refusal or publication.queue))
+                refusal = self._send([publication], taken_at)
+            fates.update(dict.fromkeys(publication.ids, refusal or publication.destination))
         return fates
+
+    def publish_marker(self, behind: Outgoing, taken_at: datetime) -> None:
+        with self._connected() as producer:
+            keeps_order = _keeps_order(producer)
+        if keeps_order and (refusal := self._send([self._packer.marker(behind)], taken_at)):
+            logger.error("Cannot publish a marker behind %r: %s", behind.key, describe(refusal))
 
     def depth(self, queue: str) -> int:
         with self._connected() as producer:
@@ -131,13 +144,17 @@ class KombuBroker:
         }
         return self._app.connection_for_write(transport_options=options, heartbeat=0)
 
-    def _send(self, publications: list[Publication]) -> Exception | None:
+    def _send(self, publications: list[Publication], taken_at: datetime) -> Exception | None:
         try:
             with self._connected() as producer:
                 in_one_write = getattr(producer, "batch", None) if len(publications) > 1 else None
                 with in_one_write() if in_one_write else nullcontext():
                     declared = set(self._foreign_queues)
-                    for _, queue, body, options in publications:
+                    for publication in publications:
+                        _, queue, body, options = publication
+                        if _keeps_order(producer):
+                            ticket = Ticket(taken_at, publication.destination.line)
+                            options["headers"][envelope.TICKET_HEADER] = tickets.written(ticket)
                         # Kombu copies a queue to find out that it has declared it already.
                         declare = [] if queue in declared else options["declare"]
                         producer.publish(body, **{**options, "declare": declare})
@@ -152,6 +169,11 @@ class KombuBroker:
         canvas = self._app.signature(self._codec.load(message.body))
         with self._connected() as producer, without_subscribing(self._app.backend):
             canvas.apply_async(producer=producer)
+
+
+def _keeps_order(producer: Any) -> bool:
+    """Elsewhere, as on SQS, a message's arrival says nothing of those before it."""
+    return producer.connection.transport.driver_type in ("redis", "amqp")
 
 
 def _is_amqp(producer: Any) -> bool:

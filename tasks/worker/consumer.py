@@ -15,6 +15,7 @@ from ...jobs.errors import InvalidCall, OperationFailed
 from ...models.outbox import Obstacle
 from ..messages.envelope import KEY_HEADER, is_from_outbox
 from ..messages.packs import is_pack
+from ..names import MARKER_TASK
 from ..patches import channel
 from ..patches.consumer import (
     around_control_command,
@@ -44,6 +45,11 @@ def _wait_for_newer_worker(
 ) -> None:
     """Celery would tell the caller that it failed, though the outbox sends it again."""
     headers = message.headers or {}
+    if headers.get("task") == MARKER_TASK:
+        if pool_watch := PoolWatch.of(consumer.app):
+            pool_watch.holdings.note_arrival(headers)
+        message.ack_log_error(logger, consumer.connection_errors)
+        return
     if not is_from_outbox(headers):
         fail(body, message, error)
         return
@@ -89,8 +95,9 @@ def _turn_away(consumer: Any, message: Any, obstacle: Obstacle, cause: str) -> N
 
 
 @signals.task_received.connect(weak=False)
-def _adapt_channel(request: Any, **_: Any) -> None:
-    if PoolWatch.of(request.app):
+def _receive(request: Any, **_: Any) -> None:
+    if pool_watch := PoolWatch.of(request.app):
+        pool_watch.holdings.take(request)
         channel.adapt(request.message.channel, _is_in_outbox)
 
 

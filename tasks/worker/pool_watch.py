@@ -14,12 +14,14 @@ from typing import Any, ClassVar
 from celery.worker import state
 
 from ...jobs.base.loops import Loop
-from ...jobs.errors import Unavailable
+from ...jobs.errors import SetupError, Unavailable
 from ...jobs.liveness.leases import Lease, Leases, request_token
 from ...jobs.liveness.recovery import CutOff, Recovery
 from ...models import heartbeats as beats
 from ...models import outbox_writes
+from ...models.outbox import Held
 from ...models.postgres.database import Database
+from .holdings import Holdings
 
 logger = logging.getLogger("onceproof")
 
@@ -42,9 +44,16 @@ class PoolWatch:
         return cls._by_app.get(app)
 
     def __init__(
-        self, database: Database, leases: Leases, recovery: Recovery, *, pool_has_processes: bool
+        self,
+        database: Database,
+        leases: Leases,
+        recovery: Recovery,
+        holdings: Holdings,
+        *,
+        pool_has_processes: bool,
     ) -> None:
         self.pool_has_processes = pool_has_processes
+        self.holdings = holdings
         self._database = database
         self._leases = leases
         self._recovery = recovery
@@ -100,6 +109,18 @@ class PoolWatch:
     def report_turned_away(self, key: str, task_id: str, reason: str) -> None:
         self._add(partial(self._turn_away, key, task_id, reason))
 
+    def report_rejected(self, messages: list[Held], settle: Callable[[bool], None]) -> None:
+        """It stays with this worker, and takes up its room, until Postgres takes writes again.
+
+        Rejected at once, it would come straight back, and a quorum queue would soon drop it.
+        """
+
+        def give_back() -> None:
+            self.holdings.holder.hand_back(messages)
+            settle(bool(messages))
+
+        self._add(give_back)
+
     def vouch_for_greenlets(self) -> None:
         from .gevent_heartbeats import GeventHeartbeats
 
@@ -113,7 +134,7 @@ class PoolWatch:
         self._stop_vouching()
         for loop in self.loops:
             loop.stop(wait=1.0)
-        with suppress(Unavailable):
+        with suppress(Unavailable, SetupError):
             self._run_errands()
         self._by_app.pop(app, None)
 
@@ -127,7 +148,7 @@ class PoolWatch:
             try:
                 if errand() is False:
                     self._errands.append(errand)
-            except Unavailable:
+            except (Unavailable, SetupError):
                 self._errands.appendleft(errand)  # a revoke stays ahead of the death it caused
                 raise
         return 0.05 if self._errands else 60.0

@@ -12,6 +12,7 @@ from typing import Any
 from billiard.einfo import ExceptionWithTraceback
 from celery import signals
 from celery.exceptions import (
+    Ignore,
     Reject,
     Terminated,
     TimeLimitExceeded,
@@ -28,8 +29,10 @@ from ...models.states import State
 from ..messages.envelope import KEY_HEADER, is_from_outbox
 from ..messages.notes import PROPERTY, Notes
 from ..messages.packs import is_pack
+from ..patches.consumer import refund_rate_token
 from ..patches.request import context_of
 from . import announcements
+from .holdings import held_in
 from .masked_request import MaskedRequest
 from .pool_watch import PoolWatch
 
@@ -116,7 +119,13 @@ class GuardedRequest(MaskedRequest):
     ) -> None:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        if return_ok or isinstance(error, Reject | MemoryError):
+        pool_watch = self._pool_watch
+        if pool_watch and isinstance(error, Ignore):
+            refund_rate_token(pool_watch.holdings.consumer, self.task.name)
+        if pool_watch and isinstance(error, Reject) and error.requeue:
+            state.task_ready(self)
+            pool_watch.report_rejected(held_in(self), self._settle)
+        elif return_ok or isinstance(error, Reject | MemoryError):
             super().on_failure(exc_info, send_failed_event, return_ok)
         elif isinstance(error, TimeLimitExceeded):
             self._hand_back("it passed its time limit")

@@ -37,7 +37,7 @@ def no_guard_on_the_claim():
 
 
 def no_second_publish():
-    return outbox_writes, "resend_abandoned", lambda *_: 0
+    return outbox_writes, "resend_abandoned", lambda *_: []
 
 
 def no_settle_time():

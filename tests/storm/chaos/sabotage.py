@@ -21,7 +21,7 @@ def _retry_blindly():
 def _publish_once():
     from onceproof.models import outbox_writes
 
-    outbox_writes.resend_abandoned = lambda *_: 0
+    outbox_writes.resend_abandoned = lambda *_: []
 
 
 SABOTAGES = {"retry-blindly": _retry_blindly, "publish-once": _publish_once}

@@ -1,0 +1,77 @@
+"""The outbox's messages that this worker has received, and has yet to acknowledge."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from celery.worker import state
+
+from ...jobs.base.text import describe
+from ...jobs.outbox.holder import Holder
+from ...models.outbox import Held
+from ...models.postgres.database import Database
+from ..messages.envelope import KEY_HEADER, is_from_outbox
+from ..messages.packs import is_pack
+from ..messages.tickets import ticket_of
+from ..patches.channel import acknowledge_now
+
+logger = logging.getLogger("onceproof")
+
+
+class Holdings:
+    def __init__(self, database: Database, worker: Any, ttl: float) -> None:
+        self.holder = Holder(database, worker.hostname, ttl, self._held)
+        self._worker = worker
+        # Each with the connection that brought it. Celery forgets those of one that has broken.
+        self._requests: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+    @property
+    def consumer(self) -> Any:
+        return self._worker.consumer
+
+    def note_arrival(self, headers: Mapping[str, Any]) -> None:
+        if ticket := ticket_of(headers):
+            self.holder.note_arrival(ticket)
+
+    def take(self, request: Any) -> None:
+        headers = request.request_dict
+        if is_from_outbox(headers) or is_pack(headers):
+            self._requests[request] = self.consumer.connection
+            self.note_arrival(headers)
+
+    def hand_back_unbegun(self) -> None:
+        """Once the consumer has stopped. Celery would keep them until the last job had ended."""
+        waiting = [each for each, _ in self._unacknowledged() if each not in state.active_requests]
+        ours = [message for each in waiting if acknowledge_now(each) for message in held_in(each)]
+        try:
+            self.holder.hand_back(ours)
+            self.holder.leave()
+        except Exception as error:
+            logger.warning(
+                "What this worker has not begun is sent again later: %s", describe(error)
+            )
+
+    def _held(self) -> Iterator[Held]:
+        current = self.consumer.connection
+        for request, connection in self._unacknowledged():
+            if connection is current or request in state.active_requests:
+                yield from held_in(request)
+
+    def _unacknowledged(self) -> list[tuple[Any, Any]]:
+        while True:
+            with suppress(RuntimeError):  # the consumer changed it while it was read
+                return [each for each in self._requests.items() if not each[0].acknowledged]
+
+
+def held_in(request: Any) -> list[Held]:
+    """Empty for a message that the outbox does not have."""
+    headers = request.request_dict
+    taken_at = ticket.taken_at if (ticket := ticket_of(headers)) else None
+    if is_from_outbox(headers):
+        return [Held(str(headers[KEY_HEADER]), request.id, taken_at)]
+    if is_pack(headers):
+        with suppress(LookupError, TypeError, ValueError):  # its own process says what is wrong
+            return [Held(str(key), str(id_), taken_at) for key, id_, *_ in request.args[1]]
+    return []

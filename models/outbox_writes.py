@@ -1,22 +1,46 @@
 """Every statement that adds a message to the outbox, changes its state or deletes it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from .holders import ALIVE
 from .operations import CONCLUDED, Record
-from .outbox import DUE, KEPT, OLDEST_FIRST, PARKED, SENT, TAKEN, Message, Outgoing
+from .outbox import (
+    DUE,
+    IS_DUE,
+    IS_STRANDED,
+    KEPT,
+    LINE,
+    LINES,
+    OLDEST_FIRST,
+    PARKED,
+    SENT,
+    SENT_AT,
+    SENT_LINE,
+    TAKEN,
+    WITHDRAWN,
+    Held,
+    Message,
+    Obstacle,
+    Outgoing,
+)
 from .payload import Payload
 from .postgres.statement import (
     NEED_NOT_BE_DURABLE,
     NOW,
     WAKE_RELAYS,
     Executor,
+    Row,
     Statement,
     after,
     opaque,
 )
+
+# For a message that a worker has taken, or whose operation has gone on without it.
+_UNHINDERED = "failures = 0, error = NULL"
+_TRIES_FOR_A_NEEDLESS_MESSAGE = 5
 
 # Parts of statements that change an operation, so that it and its message change together.
 
@@ -47,7 +71,7 @@ def follow(moved: str, *, is_new_revision: bool) -> str:
                 WHEN %(in_hand)s::bool THEN {TAKEN}
                 ELSE {DUE}
             END,
-            since = coalesce({moved}.due_at, {NOW})
+            since = coalesce({moved}.due_at, {NOW}), {_UNHINDERED}
             {f", revision = {moved}.revision, resends = 0" if is_new_revision else ""}
         FROM {moved} WHERE m.key = %(key)s::text AND m.task_id = {moved}.task_id
         RETURNING m.state = {DUE} AS is_due
@@ -78,14 +102,15 @@ _PARK_DUPLICATE = Statement(f"""
         WHERE key = %(key)s::text AND NOT {CONCLUDED} RETURNING key
     )
     INSERT INTO {_INTO} SELECT key, {PARKED}, {NOW}, {_MESSAGE} FROM awaited
-    ON CONFLICT (key, task_id) DO UPDATE SET state = {PARKED}, since = excluded.since, resends = 0
+    ON CONFLICT (key, task_id) DO UPDATE
+        SET state = {PARKED}, since = excluded.since, resends = 0, {_UNHINDERED}
     RETURNING 1
 """)
 
 _AS_SEEN = "key = %(key)s::text AND task_id = %(task_id)s::text AND revision <= %(revision)s::int"
 
 _POSTPONE_SQL = f"""
-    UPDATE {{schema}}.outbox SET state = {DUE}, since = {after("%(delay)s::float8")}
+    UPDATE {{schema}}.outbox SET state = {DUE}, since = {after("%(delay)s::float8")}, {_UNHINDERED}
     WHERE {_AS_SEEN}
 """
 _POSTPONE = Statement(f"{_POSTPONE_SQL} RETURNING {WAKE_RELAYS}::text")
@@ -100,9 +125,44 @@ _TURN_AWAY = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
+# It would only tell its caller of a withdrawal, or it repeats a call that has ended.
+_DROP_NEEDLESS = Statement(f"""
+    DELETE FROM {{schema}}.outbox m
+    WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+        AND failures >= {_TRIES_FOR_A_NEEDLESS_MESSAGE} AND (
+            SELECT o.state IN ({WITHDRAWN}) OR {CONCLUDED} AND o.task_id <> m.task_id
+                AND starts_with(m.error, '{Obstacle.UNREADABLE.preamble}')
+            FROM {{schema}}.operations o WHERE o.key = m.key
+        )
+    RETURNING 1
+""")
+
+# The lock orders this against the operation's ending, and the unique index against its message.
+# The envelope was lost with the message, so the router finds the queue; a pipeline's run has it.
+# As one that is sent again, it travels alone.
+_RESTORE = Statement(f"""
+    WITH stranded AS MATERIALIZED (
+        SELECT * FROM {{schema}}.operations o
+        WHERE key = ANY({opaque("keys", "text[]")}) AND arguments IS NOT NULL AND {IS_STRANDED}
+        FOR UPDATE SKIP LOCKED
+    )
+    INSERT INTO {{schema}}.outbox AS m
+        (key, task, task_id, state, since, revision, resends, queue, envelope, body_type, body)
+    SELECT key, task, task_id, CASE WHEN due_at IS NULL THEN {PARKED} ELSE {DUE} END,
+        greatest(due_at, {NOW}), revision, 1, (
+            SELECT queue FROM {{schema}}.runs
+            WHERE starts_with(o.task, 'onceproof.') AND id = split_part(o.key, ':', 2)
+        ), '{{"v":1}}', arguments_type, arguments
+    FROM stranded o
+    ON CONFLICT (key, task_id) DO UPDATE
+        SET state = excluded.state, since = excluded.since, revision = excluded.revision
+        WHERE m.state = {KEPT}
+    RETURNING key, {WAKE_RELAYS}::text
+""")
+
 # Asking reconcile again changes no revision, and needs this message to go out.
 _KEEP = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = {KEPT}, since = {NOW}
+    UPDATE {{schema}}.outbox SET state = {KEPT}, since = {NOW}, {_UNHINDERED}
     WHERE {_AS_SEEN} AND (
         SELECT due_at IS NULL FROM {{schema}}.operations WHERE key = %(key)s::text FOR SHARE
     )
@@ -165,7 +225,7 @@ _WAIT_FOR_SEAT = Statement(f"""
         UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
         WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING task_id
     )
-    UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}
+    UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}, {_UNHINDERED}
     WHERE key = %(key)s::text AND task_id = (SELECT task_id FROM waiting)
     RETURNING 1
 """)
@@ -218,6 +278,16 @@ def turn_away(executor: Executor, key: str, task_id: str, reason: str, longest: 
     executor.run(_TURN_AWAY, key=key, task_id=task_id, error=reason, longest=longest)
 
 
+def drop_needless(executor: Executor, key: str, task_id: str) -> bool:
+    """Gives up a message that has failed several times, if no work depends on it."""
+    return bool(executor.run(_DROP_NEEDLESS, key=key, task_id=task_id))
+
+
+def restore(executor: Executor, keys: list[str]) -> list[str]:
+    """The keys of those that were still stranded, and now have a message from their call."""
+    return [key for key, _ in executor.run(_RESTORE, keys=keys)]
+
+
 def keep(executor: Executor, seen: Record) -> None:
     executor.run(_KEEP, key=seen.key, task_id=seen.task_id, revision=seen.revision)
 
@@ -264,20 +334,44 @@ _STILL_OURS = f"""
         AND since IS NOT DISTINCT FROM %(taken_at)s::timestamptz
 """
 _OF_FIRST_CALLERS = "AND ((key, task_id) IN (SELECT key, task_id FROM behind)) IS TRUE"
-_RESEND = f"state = {DUE}, since = {NOW}, resends = resends + 1"
+# Its age puts it ahead of the backlog that it has waited behind already.
+_RESEND = f"state = {DUE}, since = created_at, holder = NULL, resends = resends + 1"
+_HAS_LEFT = f"state = {TAKEN}, since = {NOW}"
+_OUTGOING = """id, key, revision = 1 AND resends = 0,
+    task, task_id, queue, envelope, body_type, body"""
 
-_TAKE = Statement(
-    _update(
-        f"state = {TAKEN}, since = {NOW}", f"WHERE state = {DUE} AND since <= {NOW} {OLDEST_FIRST}"
+_TAKE = Statement(f"""
+    WITH {LINES}, oldest AS MATERIALIZED (
+        SELECT * FROM lines, LATERAL (
+            SELECT ctid AS place, id, since, octet_length(body) + octet_length(envelope) AS size
+            FROM {{schema}}.outbox WHERE {IS_DUE} AND {LINE} = name AND since <= {NOW}
+            ORDER BY {LINE}, since, id + 0
+            LIMIT least(({opaque("rooms", "text")}::jsonb ->> name)::int, %(limit)s::int)
+            FOR UPDATE SKIP LOCKED
+        ) m ORDER BY since, id LIMIT %(limit)s::int
+    ), chosen AS MATERIALIZED (
+        SELECT * FROM (
+            SELECT place, since, sum(size) OVER (ORDER BY since, id) - size AS before FROM oldest
+        ) m WHERE before < %(most_bytes)s::bigint
     )
-    + """RETURNING id, key, revision = 1 AND resends = 0, task, task_id, queue, envelope,
-        body_type, body, since"""
+    UPDATE {{schema}}.outbox SET state = {TAKEN}, since = {NOW}, holder = NULL, marked_at = NULL
+    WHERE ctid = ANY(ARRAY(SELECT place FROM chosen)) AND {NEED_NOT_BE_DURABLE}
+    RETURNING {_OUTGOING}, {LINE}, since, (SELECT min(since) FROM chosen),
+        (SELECT count(*) FROM oldest) > (SELECT count(*) FROM chosen)
+""")
+_TAKE_FOR_MARKER = Statement(
+    _update(f"marked_at = {NOW}", f"WHERE id = ANY({_IDS})") + f"RETURNING {_OUTGOING}"
 )
 
 _MARK_SENT = Statement(
-    _update(f"state = {SENT}, queue = %(queue)s::text, epoch = %(epoch)s::text", _STILL_OURS)
+    _update(
+        f"""state = {SENT}, queue = %(queue)s::text, line = %(line)s::text, sent_at = {NOW},
+        epoch = %(epoch)s::text""",
+        _STILL_OURS,
+    )
 )
-_PUT_BACK = Statement(_update(f"state = {DUE}", _STILL_OURS))
+# They keep their age, which is what tells that the outbox is stuck.
+_PUT_BACK = Statement(_update(f"state = {DUE}, since = %(due_since)s::timestamptz", _STILL_OURS))
 _MARK_REFUSED = Statement(
     _update(
         f"""state = {DUE}, failures = failures + 1, error = %(error)s::text,
@@ -287,40 +381,77 @@ _MARK_REFUSED = Statement(
 )
 _DELETE = Statement(f"DELETE FROM {{schema}}.outbox WHERE id = ANY({_IDS})")
 
-_NOTE_LEFT_BROKER = Statement(
+_NOTE_QUEUE_EMPTY = Statement(
     _update(
-        f"state = {TAKEN}, since = {NOW}",
-        f"WHERE state = {SENT} AND queue = %(queue)s::text {OLDEST_FIRST}",
+        _HAS_LEFT,
+        f"""WHERE state = {SENT} AND queue = %(queue)s::text AND {SENT_AT} <= %(at)s::timestamptz
+        {OLDEST_FIRST}""",
     )
 )
 _NOTE_BROKER_LOST = Statement(
-    _update(
-        f"state = {TAKEN}, since = {NOW}",
-        f"WHERE state = {SENT} AND epoch <> %(epoch)s::text {OLDEST_FIRST}",
-    )
+    _update(_HAS_LEFT, f"WHERE state = {SENT} AND epoch <> %(epoch)s::text {OLDEST_FIRST}")
 )
-_NOTE_OVERDUE = Statement(
+_NOTE_OVERTAKEN = Statement(
     _update(
-        f"state = {TAKEN}, since = {NOW}",
-        f"""WHERE state = {SENT} AND since < {after("-%(age)s::float8")}
-            AND since < {after("-%(age)s::float8 * 2 ^ least(resends, 10)")} {OLDEST_FIRST}""",
+        _HAS_LEFT,
+        f"""WHERE state = {SENT} AND since < {opaque("latest", "timestamptz")}
+            AND {SENT_AT} < ({opaque("arrivals", "text")}::jsonb ->> {SENT_LINE})::timestamptz""",
     )
 )
 
+_PATIENCE_AGO = after("-%(patience)s::float8")
 _BACKED_OFF = after("-%(patience)s::float8 * 2 ^ least(greatest(m.resends - 3, 0), 8)")
 _RESEND_ABANDONED = Statement(
     _update(
         _RESEND,
-        f"""WHERE state = {TAKEN} AND since < {after("-%(patience)s::float8")} AND NOT coalesce((
+        f"""WHERE state = {TAKEN}
+            -- Every worker that lives has said since then what it holds.
+            AND since < least({_PATIENCE_AGO}, (
+                SELECT min(reported_at) - make_interval(secs => %(patience)s::float8 / 3) {ALIVE}
+            ))
+            AND NOT coalesce(holder = ANY(ARRAY(SELECT id {ALIVE})), false) AND NOT coalesce((
             -- A running attempt is the sweeper's business, and one that has just ended is still
             -- being answered. An answer that keeps failing is tried less and less often.
-            SELECT o.state = 'running' OR o.updated_at > {after("-%(patience)s::float8")}
+            SELECT o.state = 'running' OR o.updated_at > {_PATIENCE_AGO}
                 OR {CONCLUDED} AND m.since > {_BACKED_OFF}
             FROM {{schema}}.operations o WHERE o.key = m.key
         ), false) {OLDEST_FIRST}""",
     )
-    + f"RETURNING {WAKE_RELAYS}::text"
+    + f"RETURNING {LINE}, {WAKE_RELAYS}::text"
 )
+
+# A worker's statements about the messages that it holds.
+
+_GIVEN = f"""given AS MATERIALIZED (
+    SELECT m.*, (held ->> 2)::timestamptz AS taken_at
+    FROM jsonb_array_elements({opaque("held", "text")}::jsonb) held, LATERAL (
+        SELECT ctid AS place, since FROM {{schema}}.outbox
+        WHERE key = held ->> 0 AND task_id = held ->> 1 AND (state IN ({SENT}, {TAKEN})) IS TRUE
+        FOR UPDATE SKIP LOCKED
+    ) m
+)"""
+_OF_GIVEN = f"ctid = ANY(ARRAY(SELECT place FROM given)) AND {NEED_NOT_BE_DURABLE}"
+# If it has been sent again since, that copy may still be in the broker.
+_HOLD = Statement(f"""
+    WITH {_GIVEN}
+    UPDATE {{schema}}.outbox SET holder = %(holder)s::text, state = CASE
+        WHEN ctid = ANY(ARRAY(SELECT place FROM given WHERE taken_at = since)) THEN {TAKEN}
+        ELSE state
+    END
+    WHERE {_OF_GIVEN} RETURNING key, task_id
+""")
+# This one waits for its locks: a row that it skipped would be held for as long as the worker lives.
+_LET_GO = Statement(f"""
+    WITH {_GIVEN.replace("SKIP LOCKED", "")}
+    UPDATE {{schema}}.outbox
+    SET holder = NULL, since = CASE WHEN state = {TAKEN} THEN {NOW} ELSE since END
+    WHERE {_OF_GIVEN} AND holder = %(holder)s::text
+""")
+_HAND_BACK = Statement(f"""
+    WITH {_GIVEN}
+    UPDATE {{schema}}.outbox SET state = {DUE}, since = created_at, holder = NULL
+    WHERE {_OF_GIVEN} RETURNING {WAKE_RELAYS}::text
+""")
 
 _UNPARK = Statement(
     _update(
@@ -356,22 +487,39 @@ _PARK_BEHIND_OTHERS = Statement(f"""
 
 class Taken(NamedTuple):
     messages: list[Outgoing]
-    at: datetime | None
+    lines: dict[int, str]  # by id
+    at: datetime
+    due_since: datetime  # of the oldest
+    left_some: bool  # for their size
 
 
-def take(executor: Executor, limit: int) -> Taken:
-    rows = sorted(executor.run(_TAKE, limit=limit))
-    messages = [
-        Outgoing(row[0], row[1], row[2], Message(*row[3:7], body=Payload(row[7], row[8])))  # type: ignore[misc]
-        for row in rows
-    ]
-    return Taken(messages, rows[0][9] if rows else None)
+def take(executor: Executor, limit: int, most_bytes: int, rooms: Mapping[str, int]) -> Taken | None:
+    """The oldest that are due, and of each line in `rooms` no more than it has room for."""
+    rows = sorted(executor.run(_TAKE, limit=limit, most_bytes=most_bytes, rooms=json.dumps(rooms)))
+    if not rows:
+        return None
+    return Taken(list(map(_outgoing, rows)), {row[0]: row[9] for row in rows}, *rows[0][10:])
+
+
+def take_for_marker(executor: Executor, id_: int) -> Outgoing | None:
+    return next(map(_outgoing, executor.run(_TAKE_FOR_MARKER, ids=[id_])), None)
+
+
+def _outgoing(row: Row) -> Outgoing:
+    return Outgoing(
+        row[0], row[1], row[2], Message(row[3], row[4], row[5], row[6], Payload(*row[7:9]))
+    )
 
 
 def mark_sent(
-    executor: Executor, taken: Taken, ids: list[int], queue: str | None, epoch: str | None
+    executor: Executor,
+    taken: Taken,
+    ids: list[int],
+    queue: str | None,
+    line: str,
+    epoch: str | None,
 ) -> None:
-    executor.run(_MARK_SENT, ids=ids, taken_at=taken.at, queue=queue, epoch=epoch)
+    executor.run(_MARK_SENT, ids=ids, taken_at=taken.at, queue=queue, line=line, epoch=epoch)
 
 
 def mark_refused(executor: Executor, taken: Taken, id_: int, error: str, longest: float) -> None:
@@ -393,27 +541,49 @@ def park_behind_others(
 
 
 def put_back(executor: Executor, taken: Taken) -> None:
-    executor.run(_PUT_BACK, ids=[row.id for row in taken.messages], taken_at=taken.at)
+    ids = [row.id for row in taken.messages]
+    executor.run(_PUT_BACK, ids=ids, taken_at=taken.at, due_since=taken.due_since)
 
 
 def delete(executor: Executor, ids: list[int]) -> None:
     executor.run(_DELETE, ids=ids)
 
 
-def note_left_broker(executor: Executor, queue: str, limit: int) -> None:
-    executor.run(_NOTE_LEFT_BROKER, queue=queue, limit=limit)
+def note_queue_empty(executor: Executor, queue: str, at: datetime, limit: int) -> None:
+    """`at` was read before the queue was."""
+    executor.run(_NOTE_QUEUE_EMPTY, queue=queue, at=at, limit=limit)
 
 
 def note_broker_lost(executor: Executor, epoch: str, limit: int) -> None:
     executor.run(_NOTE_BROKER_LOST, epoch=epoch, limit=limit)
 
 
-def note_overdue(executor: Executor, age: float, limit: int) -> None:
-    executor.run(_NOTE_OVERDUE, age=age, limit=limit)
+def note_overtaken(executor: Executor, arrivals: Mapping[str, datetime]) -> None:
+    """`arrivals` has the latest ticket of each line."""
+    texts = {line: taken_at.isoformat() for line, taken_at in arrivals.items()}
+    executor.run(_NOTE_OVERTAKEN, arrivals=json.dumps(texts), latest=max(arrivals.values()))
 
 
-def resend_abandoned(executor: Executor, patience: float, limit: int) -> int:
-    return len(executor.run(_RESEND_ABANDONED, patience=patience, limit=limit))
+def resend_abandoned(executor: Executor, patience: float, limit: int) -> list[str]:
+    """The line of each."""
+    return [line for line, _ in executor.run(_RESEND_ABANDONED, patience=patience, limit=limit)]
+
+
+def hold(executor: Executor, holder: str, held: Sequence[Held]) -> set[tuple[str, str]]:
+    """The names of those that are now marked as its own."""
+    return {(row[0], row[1]) for row in executor.run(_HOLD, holder=holder, held=_as_json(held))}
+
+
+def let_go(executor: Executor, holder: str, held: Sequence[Held]) -> None:
+    executor.run(_LET_GO, holder=holder, held=_as_json(sorted(held, key=lambda each: each.name)))
+
+
+def hand_back(executor: Executor, held: Sequence[Held]) -> None:
+    executor.run(_HAND_BACK, held=_as_json(held))
+
+
+def _as_json(held: Sequence[Held]) -> str:
+    return json.dumps(held, default=datetime.isoformat)
 
 
 def unpark(executor: Executor, key: str, task_id: str) -> None:

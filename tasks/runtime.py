@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from ..config.per_process import PerProcess
 from ..config.settings import Settings
 from ..jobs import reviews
 from ..jobs.admin.operations import Operations
@@ -22,10 +23,12 @@ from ..jobs.execution.guard import Guard
 from ..jobs.joins.firing import Firing, Handler
 from ..jobs.liveness.leases import Leases
 from ..jobs.liveness.recovery import Recovery
+from ..jobs.liveness.stranded import Stranded
 from ..jobs.operations import approval
 from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
+from ..jobs.outbox.stand_in import StandIn
 from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
 from ..jobs.snapshots import Operation
@@ -83,6 +86,7 @@ class Runtime:
         self.subscribers = Subscribers(
             database, self.events, self.enqueuer, self._call_for_event, self._is_guarded
         )
+        self._stand_in = PerProcess(lambda: StandIn(database, lambda: self.new_relay("sender")[1]))
         self.todos = self.pipelines.todos
         self.join_kinds: dict[str, Handler] = {}
 
@@ -108,6 +112,9 @@ class Runtime:
     def publish(self, executor: Executor, signature: object) -> None:
         timed = self.composer.plain(signature)
         outbox_writes.add(executor, timed.message, delay=timed.delay, not_before=timed.not_before)
+
+    def publish_if_no_worker(self) -> None:
+        self._stand_in.get().publish_if_no_worker()
 
     def check_worker(self) -> None:
         """Refuses what a worker could never work with."""
@@ -149,6 +156,7 @@ class Runtime:
             ),
             Chore("joins", seldom, self.new_firing().run_once),
             self._secrets.chore(),
+            Chore("stranded operations", seldom, Stranded(self.database, worker, seldom).run_once),
             *self.retention.chores(worker, self.settings.prune_after),
             *self.pipelines.chores(self._new_broker(), seldom),
         ]
@@ -161,6 +169,8 @@ class Runtime:
         """Ends this process's threads and connections. They come back on the next use."""
         if heartbeats := self.guard.heartbeats.forget():
             heartbeats.stop()
+        if stand_in := self._stand_in.forget():
+            stand_in.close()
         self.leases.close()
         self.database.close()
 

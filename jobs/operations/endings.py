@@ -17,7 +17,7 @@ from ..errors import NotApplied
 
 CELERY_RETRY_DELAY = 180.0
 ASK_FOR = 3600.0
-_CONFLICTS = ("40001", "40P01")
+_CONFLICTS = ("40001", "40P01", "25006")
 _DEEPEST_CAUSE = 20
 # Conflicts spend no retry, until there have been so many attempts that they are no accident.
 _FREE_ATTEMPTS = 100
@@ -77,7 +77,7 @@ def classify(error: BaseException, not_applied_on: tuple[type[BaseException], ..
 
 
 def conflict(error: BaseException | None) -> Failure | None:
-    """For a transactional body that met a serialisation failure or a deadlock, however wrapped."""
+    """For a transactional body that met a serialisation failure, a deadlock or a standby."""
     cause, depth = error, 0
     while cause is not None and (depth := depth + 1) < _DEEPEST_CAUSE:
         if (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in _CONFLICTS:

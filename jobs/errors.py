@@ -5,6 +5,8 @@ Each error is rebuilt from its `args` by Celery's result backend, so `args` hold
 
 from datetime import timedelta
 
+from kombu.exceptions import OperationalError
+
 from ..config.errors import OnceproofError, SetupError, Unavailable
 
 __all__ = [
@@ -15,10 +17,12 @@ __all__ = [
     "NotFound",
     "OnceproofError",
     "OperationFailed",
+    "OutboxUnavailable",
     "OutcomeUnknown",
     "SetupError",
     "StaleDecision",
     "Unavailable",
+    "WrongArguments",
 ]
 
 
@@ -30,6 +34,18 @@ class InvalidCall(OnceproofError, ValueError):
 
 class InvalidKey(InvalidCall):
     """A key, or a key template, cannot identify one operation."""
+
+    __module__ = "onceproof"
+
+
+class WrongArguments(InvalidCall, TypeError):
+    """The arguments do not fit the task's parameters."""
+
+    __module__ = "onceproof"
+
+
+class OutboxUnavailable(Unavailable, OperationalError):  # type: ignore[misc]
+    """Postgres cannot take a `.delay()`. Whoever handles an absent broker handles this too."""
 
     __module__ = "onceproof"
 

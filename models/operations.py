@@ -22,6 +22,9 @@ from .states import LIVE_STATES, State
 
 _Name = Text(collation="C")
 _Time = DateTime(timezone=True)
+# Only an outcome is looked up this way, so a job costs the index one entry.
+IS_FOUND_BY_TASK_ID = """digests IS NOT NULL AND task_id <> key
+    AND state NOT IN ('pending', 'awaiting_review', 'running')"""
 
 operations = Table(
     "operations",
@@ -66,6 +69,12 @@ operations = Table(
         "plain_key",
         unique=True,
         postgresql_where=text("plain_key IS NOT NULL"),
+    ),
+    Index(
+        "operations_ended_by_task_id",
+        "task_id",
+        postgresql_using="hash",
+        postgresql_where=text(IS_FOUND_BY_TASK_ID),
     ),
     Index("operations_by_task", "task", "id"),
     Index("operations_by_state", "state", "id", postgresql_where=text("state <> 'succeeded'")),

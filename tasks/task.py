@@ -82,6 +82,7 @@ class OnceTask(WatchedTask):
 
     _definition: Definition
     _has_aliases = False
+    durable = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -24,6 +24,7 @@ DEFAULTS: Mapping[str, Any] = {
     "concurrency_key": None,
     "concurrency_limit": 1,
     "catch_up": 1,
+    "durable": True,
 }
 LONGEST_WAIT = 100 * 365 * 86_400.0
 _LARGEST_COUNT = 10_000
@@ -46,8 +47,9 @@ class Options:
         effect = self._effect()
         retry_options = self["retry_kwargs"] or {}
         retrying = Options(self.owner, {**self._given, **retry_options})
-        if not isinstance(self["review"], bool):
-            raise self.refuse("review", "True or False")
+        for switch in ("review", "durable"):
+            if not isinstance(self[switch], bool):
+                raise self.refuse(switch, "True or False")
         if self["review_timeout"] is not None and not self["review"]:
             raise SetupError(f"{self.owner}: review_timeout needs review=True.")
         if self["concurrency_limit"] != 1 and self["concurrency_key"] is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from celery import states
 from celery.backends.redis import RedisBackend
 
 
@@ -25,6 +26,12 @@ def filter_failures(backend: Any, is_true: Callable[[Any, BaseException], bool])
             mark(task_id, exc, traceback, request, *more, **options)
 
     backend.mark_as_failure = mark_if_true
+
+
+def fail_locally(result: Any, error: Exception) -> None:
+    """This object raises the error, whatever the backend has under its id."""
+    meta = {"task_id": result.id, "status": states.FAILURE, "result": error, "traceback": None}
+    result._set_cache(meta)
 
 
 @contextmanager

@@ -5,10 +5,24 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_CELERYS_SENDERS = (
+    "celery.app.amqp",
+    "celery.app.builtins",
+    "celery.app.task",
+    "celery.app.trace",
+    "celery.backends.",
+    "django_celery_results.",
+)
+
 
 def default_options(task: Any) -> dict[str, Any]:
     """The options that `apply_async` takes from the task, where it has them."""
     return {name: value for name, value in task._get_exec_options().items() if value is not None}
+
+
+def registered(app: Any, name: str) -> Any:
+    """Finalises the app only if that is allowed. A sender may have made no task yet."""
+    return (app.tasks if app.autofinalize else app._tasks).get(name)
 
 
 def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -33,6 +47,23 @@ def is_refusal_by_pydantic(task: Any, error: Exception) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     raised_in_celery = any(f.f_globals.get("__name__") == "celery.app.base" for f in frames[-2:])
     return raised_in_celery and all(frame.f_code is not body for frame in frames)
+
+
+def is_on_celerys_behalf() -> bool:
+    """Whether Celery is sending a link, an errback, a chord's body or a replacement.
+
+    No option says so. Only the stack does, by who has asked the signature to send itself.
+    """
+    is_in_a_signature = False
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module == "celery.canvas":
+            if frame.f_code.co_name in ("__call__", "apply"):  # runs a task in place
+                return False
+            is_in_a_signature = True
+        elif is_in_a_signature and not module.startswith(("onceproof.", "contextlib")):
+            return bool(module.startswith(_CELERYS_SENDERS))
+    return False
 
 
 def run_without_autoretry(task: Any) -> Any:

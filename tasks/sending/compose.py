@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from celery import Signature, uuid
+from celery import Signature, signals, uuid
 
 from ...jobs.definitions.keys import valid_key
-from ...jobs.definitions.task import Identity
+from ...jobs.definitions.task import Call, Identity
 from ...jobs.errors import InvalidCall, KeyConflict
 from ...jobs.outbox.enqueue import Submission
+from ...jobs.outbox.sent_calls import SentCall
 from ...models.outbox import Message
 from ...models.transitions import NewOperation
 from ..messages import envelope, routes
@@ -18,6 +19,7 @@ from ..patches.tasks import with_models_dumped
 from ..task import OnceTask, definition_of
 from . import signatures
 from .headers import Address, Addresser, depends_only_on_name
+from .notices import Notice
 
 _Reusable = dict[str, Address] | None
 _REQUEST_HEADERS = (*envelope.DEFAULT_HEADERS, "root_id", "argsrepr", "kwargsrepr")
@@ -27,6 +29,18 @@ class Timed(NamedTuple):
     message: Message
     delay: float
     not_before: str | None
+
+
+class Composed(NamedTuple):
+    """A call of `send_task`."""
+
+    timed: Timed
+    call: SentCall | None  # None unless the task is guarded
+    notice: Notice | None
+
+    @property
+    def key(self) -> str | None:
+        return self.call.submission.new.key if self.call else None
 
 
 class Composer:
@@ -41,6 +55,28 @@ class Composer:
     def submissions(self, many: Iterable[Any]) -> list[Submission]:
         reusable = self._addresser.reusable()
         return [self._submission(signature, None, reusable) for signature in many]
+
+    def sent(
+        self,
+        name: str,
+        task: Any,
+        task_id: str,
+        call: Call,
+        options: Mapping[str, Any],
+        *,
+        tells_tracers: bool,
+    ) -> Composed:
+        reusable = self._addresser.reusable()
+        timed, args, kwargs, notice = self._write(
+            name, task, valid_key(task_id), call, options, reusable, tells_tracers=tells_tracers
+        )
+        if not isinstance(task, OnceTask):
+            return Composed(timed, None, notice)
+        definition = definition_of(task)
+        stored = envelope.opened(timed.message.envelope)
+        new = NewOperation(*definition.identify(args, kwargs, _given_key(stored), task_id), *timed)
+        submission = Submission(new, definition, args, kwargs)
+        return Composed(timed, SentCall(submission, bool(stored.get("followed"))), notice)
 
     def plain(self, signature: Any) -> Timed:
         """A task or a canvas that is no operation. Its ids are fixed, so a resend is a copy."""
@@ -126,24 +162,47 @@ class Composer:
     def _compose(
         self, signature: Signature, task: Any, reusable: _Reusable
     ) -> tuple[Timed, list[Any], dict[str, Any]]:
-        name, options = signature["task"], signature["options"]
+        options = signature["options"]
+        task_id = valid_key(options["task_id"]) if options.get("task_id") else signatures.new_id()
+        call = signature["args"], signature["kwargs"]
+        timed, args, kwargs, notice = self._write(
+            signature["task"], task, task_id, call, options, reusable, tells_tracers=True
+        )
+        if notice:  # whoever commits it does not come back here
+            notice.after_publish()
+        return timed, args, kwargs
+
+    def _write(
+        self,
+        name: str,
+        task: Any,
+        task_id: str,
+        call: Call,
+        options: Mapping[str, Any],
+        reusable: _Reusable,
+        *,
+        tells_tracers: bool,
+    ) -> tuple[Timed, list[Any], dict[str, Any], Notice | None]:
         if options:
             self._codec.check_options(options)
-        task_id = valid_key(options["task_id"]) if options.get("task_id") else signatures.new_id()
         serializer = options.get("serializer") or (
             task.serializer if task else self._app.conf.task_serializer
         )
         followers = signatures.followers(options) if options else NO_FOLLOWERS
-        args, kwargs = with_models_dumped(task, signature["args"], signature["kwargs"], serializer)
+        args, kwargs = with_models_dumped(task, *call, serializer)
         body, args, kwargs = self._codec.as_received(args, kwargs, followers, serializer)
         if reusable is None or not depends_only_on_name(task, options):
             reusable = {}
         if name not in reusable:
-            call = args, kwargs, followers
-            reusable[name] = self._addresser.address(name, task, task_id, call, options)
-        message = Message(name, task_id, *reusable[name], body)
+            followers = dict(followers)
+            reusable[name] = self._addresser.address(
+                name, task, task_id, (args, kwargs, followers), options, tells_tracers=tells_tracers
+            )
+            if tells_tracers and signals.before_task_publish.receivers:  # they may change the body
+                body, args, kwargs = self._codec.as_received(args, kwargs, followers, serializer)
+        queue, sealed, notice = reusable[name]
         timing = signatures.timing(options, self._app) if options else (0.0, None)
-        return Timed(message, *timing), args, kwargs
+        return Timed(Message(name, task_id, queue, sealed, body), *timing), args, kwargs, notice
 
     def _canvas(self, signature: Signature) -> Timed:
         self._codec.check_canvas(signature)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from celery import signals
 from celery.app.task import Task
 
 from ...jobs.base.text import describe
@@ -12,6 +11,7 @@ from ..messages import envelope, routes
 from ..messages.options import LARGEST_HEADERS, check, for_kombu, headers_too_large
 from ..messages.serialisation import TYPE_MARKER
 from ..patches.tasks import default_options
+from .notices import Notice, is_heard, replies_to_sender
 
 _HEADER_OPTIONS = (
     "group_id",
@@ -25,24 +25,27 @@ _HEADER_OPTIONS = (
     "argsrepr",
     "kwargsrepr",
     "stamped_headers",
+    "replaced_task_nesting",
 )
+_ROUTING_OPTIONS = ("queue", "exchange", "routing_key", "router", "route_name")
 
 
 class Address(NamedTuple):
     queue: str | None
     envelope: str
+    notice: Notice | None = None  # only if anyone is listening
 
 
 class Addresser:
     def __init__(self, app: Any) -> None:
         self._app = app
         self._by_router: dict[object, dict[str, Address]] = {}
-        self._replies_to_sender = str(app.backend_cls or app.conf.result_backend).startswith("rpc")
+        self._replies_to_sender = replies_to_sender(app)
 
     def reusable(self) -> dict[str, Address] | None:
         """A place to keep addresses by task, unless each call needs its own at this moment."""
         if (
-            signals.before_task_publish.receivers
+            is_heard(self._app)
             or self._replies_to_sender
             or not routes.are_static(self._app)
             or self._app.current_worker_task is not None
@@ -57,6 +60,8 @@ class Addresser:
         task_id: str,
         body: tuple[Any, Any, Any],
         given: Mapping[str, Any],
+        *,
+        tells_tracers: bool,
     ) -> Address:
         """What `apply_async` works out, without touching the broker or the result backend."""
         app = self._app
@@ -71,10 +76,11 @@ class Addresser:
         is_routed = (
             task is not None
             or app.amqp.router.lookup_route(name, args, kwargs, options)
-            or any(options.get(option) for option in ("queue", "exchange", "routing_key"))
+            or any(options.get(option) for option in _ROUTING_OPTIONS)
         )
         try:
-            options = app.amqp.router.route(options, name, args, kwargs, task)
+            router = options.get("router") or app.amqp.router
+            options = router.route(options, options.get("route_name") or name, args, kwargs, task)
             check(options)  # with what the task and the router have added
             queue, route = routes.destination(app, options)
             chosen = (*_HEADER_OPTIONS, *(options.get("stamped_headers") or ()))
@@ -96,7 +102,11 @@ class Addresser:
         properties = for_kombu(options)
         if self._replies_to_sender:
             properties["reply_to"] = options.get("reply_to") or app.thread_oid
-        self._tell_tracers(name, body, route, headers, properties)
+        notice = None
+        if is_heard(app):
+            notice = Notice.of(app, task, body, queue, route, headers, options)
+            if tells_tracers:
+                notice.before_publish(headers, properties)
         try:
             sealed = envelope.seal(
                 task_id,
@@ -113,28 +123,7 @@ class Addresser:
             ) from None
         if len(sealed) > LARGEST_HEADERS:
             raise headers_too_large()
-        return Address(queue if is_routed else None, sealed)
-
-    def _tell_tracers(
-        self,
-        name: str,
-        body: object,
-        route: tuple[str, str],
-        headers: dict[str, Any],
-        properties: dict[str, Any],
-    ) -> None:
-        """Tracers add their headers on these signals, and only the sender has their context."""
-        about = {
-            "sender": name,
-            "body": body,
-            "exchange": route[0],
-            "routing_key": route[1],
-            "headers": headers,
-        }
-        signals.before_task_publish.send(
-            declare=[], properties=properties, retry_policy={}, **about
-        )
-        signals.after_task_publish.send(**about)
+        return Address(queue if is_routed else None, sealed, notice)
 
 
 def depends_only_on_name(task: Any, options: Mapping[str, Any]) -> bool:

@@ -1,0 +1,99 @@
+"""Recording calls that were sent through Celery. Each caller awaits an answer under its own id."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ...models import callers, operations, outbox_writes, transitions
+from ...models.callers import Caller
+from ...models.operations import Record
+from ...models.postgres.statement import Executor
+from ..base.codec import Receipts
+from ..errors import KeyConflict
+from ..operations import matching
+from ..operations.replies import Replies
+from .enqueue import Submission
+
+
+class SentCall(NamedTuple):
+    submission: Submission
+    is_followed: bool
+
+
+class Recorded(NamedTuple):
+    key: str  # as the operation's first call spelled it
+    is_first: bool = True
+    conflicts: bool = False
+    # Under the first caller's own id, where no worker could store it without hiding the receipt.
+    refusal: KeyConflict | None = None
+
+
+class SentCalls:
+    def __init__(self, receipts: Receipts, replies: Replies, generation: Callable[[], int]) -> None:
+        self._receipts = receipts
+        self._replies = replies
+        self._generation = generation
+
+    def record(self, executor: Executor, call: SentCall) -> Recorded:
+        """Safe to repeat: the same call under the same id is one message."""
+        new, generation = call.submission.new, self._generation()
+        may_be_first = not new.other_spellings
+        while True:
+            if may_be_first and transitions.record(executor, new, generation):
+                return Recorded(new.key)
+            first = operations.find(executor, new.key, new.plain_key, new.other_spellings)
+            if first and (recorded := self._repeat(executor, call, first)):
+                return recorded
+            may_be_first = True
+
+    def record_many(self, transaction: Executor, calls: Sequence[SentCall]) -> list[Recorded]:
+        """Of those that share a key, the earliest is the first caller."""
+        together: dict[str, int] = {}
+        seen: set[str] = set()
+        for place, (submission, _) in enumerate(calls):
+            new = submission.new
+            spellings = {new.key, new.plain_key or new.key, *new.other_spellings}
+            if not new.other_spellings and seen.isdisjoint(spellings):
+                together[new.key] = place
+            seen |= spellings
+        created: set[int] = set()
+        if len(together) > 1:
+            batch = [calls[place].submission.new for place in together.values()]
+            _, in_use = transitions.record_many(transaction, batch, self._generation())
+            created = {*together.values()} - {together[key] for key in in_use}
+        return [
+            Recorded(call.submission.new.key)
+            if place in created
+            else self.record(transaction, call)
+            for place, call in enumerate(calls)
+        ]
+
+    def _repeat(self, executor: Executor, call: SentCall, first: Record) -> Recorded | None:
+        """None if `prune` has just dropped the operation."""
+        new, definition, args, kwargs = call.submission
+        message, names = new.message, None
+        assert definition is not None
+        if matching.is_same_task(first, message.task, definition):
+            made = new.digests
+            names = matching.differences(first, definition, (args, kwargs), made, self._receipts)
+        conflicts = names != []
+
+        def send(executor: Executor) -> None:
+            timing = {"delay": new.delay, "not_before": new.not_before}
+            outbox_writes.add(executor, message, key=first.key, **timing)  # type: ignore[arg-type]
+
+        if first.task_id == message.task_id:
+            if conflicts:
+                refusal = self._replies.conflict(first, message.task, definition, names)
+                return Recorded(first.key, False, True, refusal)
+            if call.is_followed and first.arguments != message.body.text:  # in another canvas
+                send(executor)
+            return Recorded(first.key)
+        digest = (
+            hashlib.sha256(message.body.text.encode()).hexdigest() if call.is_followed else None
+        )
+        with executor.atomic() as transaction:
+            caller = Caller(message.task_id, first.key, conflicts)
+            if is_new := callers.add_duplicate(transaction, caller, digest):
+                send(transaction)
+        return None if is_new is None else Recorded(first.key, False, conflicts)

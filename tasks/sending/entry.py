@@ -1,0 +1,40 @@
+"""Takes the place of the app's `send_task`. It stays light: plain tasks pass through it too."""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery
+
+from ..patches.tasks import registered
+from ..task import OnceTask
+
+if TYPE_CHECKING:
+    from .sender import Send, Sender
+
+# The app whose calls are being collected, and those so far.
+collection: ContextVar[tuple[Any, "list[Send]"] | None] = ContextVar(
+    "onceproof_collection", default=None
+)
+
+_AFTER_KWARGS = list(inspect.signature(Celery.send_task).parameters)[4:-1]
+
+
+def collected_by(app: Any) -> "list[Send] | None":
+    current = collection.get()
+    return current[1] if current and current[0] is app else None
+
+
+def take_over_sending(app: Any, sender: Callable[[], "Sender"]) -> None:
+    def send_task(name: str, args: Any = None, kwargs: Any = None, *more: Any, **given: Any) -> Any:
+        given.update(zip(_AFTER_KWARGS, more, strict=False))
+        task = given.get("task_type") or registered(app, name)
+        result = None
+        if (isinstance(task, OnceTask) and task.durable) or collected_by(app) is not None:
+            result = sender().send(name, task, args, kwargs, given)
+        if result is None:
+            result = type(app).send_task(app, name, args, kwargs, **given)
+        return result
+
+    app.send_task = send_task

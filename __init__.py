@@ -12,10 +12,12 @@ if typing.TYPE_CHECKING:
         NotFound,
         OnceproofError,
         OperationFailed,
+        OutboxUnavailable,
         OutcomeUnknown,
         SetupError,
         StaleDecision,
         Unavailable,
+        WrongArguments,
     )
     from onceproof.jobs.execution.context import Applied, CurrentOperation, current_operation
     from onceproof.jobs.pipelines.values import (
@@ -50,6 +52,7 @@ __all__ = [
     "OnceproofError",
     "Operation",
     "OperationFailed",
+    "OutboxUnavailable",
     "OutcomeUnknown",
     "Review",
     "Run",
@@ -61,6 +64,7 @@ __all__ = [
     "Unavailable",
     "Verdict",
     "Work",
+    "WrongArguments",
     "current_operation",
 ]
 

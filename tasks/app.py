@@ -17,6 +17,7 @@ from .names import APP_ATTRIBUTE, PACK_TASK
 from .patches.hidden_settings import hide_urls
 from .pipelines import steps
 from .plugins import join_beat_and_flower
+from .sending.entry import take_over_sending
 from .services import Services, services_of
 from .task import OnceTask, WatchedTask, define
 from .worker.log_records import add_key_to_records
@@ -46,6 +47,7 @@ class Onceproof:
         self._services = services = Services(app, settings)
         self.events = Events(services)
         setattr(app, APP_ATTRIBUTE, services)
+        take_over_sending(app, lambda: services.runtime.sender)
         hide_urls()
         add_key_to_records()
         join_beat_and_flower()

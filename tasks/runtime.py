@@ -1,6 +1,7 @@
 """Wires the layers together for one app. Made on first use, and opens no connection by itself."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..jobs.operations import approval
 from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
+from ..jobs.outbox.sent_calls import SentCalls
 from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
 from ..jobs.snapshots import Operation
@@ -40,6 +42,7 @@ from .patches import required
 from .pipelines.wiring import Pipelines
 from .sending.compose import Composer
 from .sending.publisher import KombuBroker
+from .sending.sender import Sender
 from .task import OnceTask, definition_named, definition_of
 from .worker.calls import Calls
 
@@ -56,6 +59,8 @@ class Runtime:
         self.replies = Replies(database, self.receipts, self.app_name)
         self.composer = Composer(app, codec)
         self.enqueuer = Enqueuer(self.receipts, self.replies, self.generation)
+        sent_calls = SentCalls(self.receipts, self.replies, self.generation)
+        self.sender = Sender(app, self.composer, sent_calls, self.by_itself)
         self.leases = Leases(
             partial(redis_client.connect, app, settings),
             redis_client.key_prefix(app, settings),
@@ -99,6 +104,10 @@ class Runtime:
             return self.calls.handle(task, args, kwargs)
         with self.django.guarding(definition_of(task).policy.effect is Effect.TRANSACTIONAL):
             return self.calls.handle(task, args, kwargs)
+
+    def by_itself(self) -> AbstractContextManager[Executor]:
+        """The database, outside any transaction that the application has open."""
+        return self.django.by_itself() if self.django else nullcontext(self.database)
 
     def enqueue(self, signature: Any, key: str | None = None, session: object = None) -> Operation:
         submission = self.composer.submission(signature, key)

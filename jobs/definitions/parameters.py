@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, get_type_hints
 
 from ..base.text import describe
-from ..errors import InvalidCall
+from ..errors import InvalidCall, WrongArguments
 from . import model_fields
 from .digests import EXTRA, FIELD, PREFIX, UNPLACED, Mark, digest, entry_name
 from .fingerprint import SCALARS, Simplify, canonical, first_canonical, first_fingerprint
@@ -69,7 +69,7 @@ class Parameters:
         try:
             return self.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
-            raise InvalidCall(
+            raise WrongArguments(
                 f"The arguments do not fit {self._task}{self.signature}: {error}."
             ) from None
 

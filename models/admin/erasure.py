@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from ..callers import DELETE_DUPLICATES
 from ..events import PROVISIONAL
 from ..outbox import KEPT, Message
 from ..outbox_writes import DELETE_KEPT
@@ -56,7 +57,7 @@ _ERASE = Statement(f"""
     WITH calls AS (
         UPDATE {{schema}}.reviews SET subject = '{ERASED_SUBJECT}', reason = NULL
         WHERE key = ANY(%(keys)s::text[]) AND kind = 'operation'
-    ), unowed AS ({DELETE_KEPT})
+    ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES})
     UPDATE {{schema}}.operations SET
         arguments_type = NULL, arguments = NULL, error = NULL, lane = NULL,
         result_type = CASE WHEN state = 'succeeded' THEN %(result_type)s::text END,
@@ -120,7 +121,7 @@ _KEYS_AFTER = Statement("""
 _DROP = Statement(f"""
     WITH calls AS (
         DELETE FROM {{schema}}.reviews WHERE key = ANY(%(keys)s::text[]) AND kind = 'operation'
-    ), unowed AS ({DELETE_KEPT})
+    ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES})
     DELETE FROM {{schema}}.operations WHERE key = ANY({_FAMILIES})
 """)
 

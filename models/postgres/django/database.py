@@ -143,6 +143,11 @@ class DjangoDatabase(Database):
             if caller and executor and before and not caller.needs_rollback:
                 executor.run(_RESTORE_SETTINGS, durable=before[0], timeout=before[1])
 
+    @contextmanager
+    def by_itself(self) -> Iterator[Executor]:
+        with self.guarding(is_transactional=False):
+            yield self
+
     def _carrier(self) -> Any:
         """The Django connection that stands in for our own, if one does.
 

@@ -2,7 +2,8 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial, wraps
@@ -19,12 +20,17 @@ from ..jobs.definitions.options import as_delay
 from ..jobs.definitions.parameters import signature_of
 from ..jobs.definitions.task import Definition
 from ..jobs.errors import SetupError
-from . import django_project
+from . import django_project, hooks
 from .messages.envelope import KEY_HEADER
 from .messages.notes import notes_of
 from .messages.serialisation import NO_FOLLOWERS, KombuCodec, serializer_for, simplify
 from .names import APP_ATTRIBUTE
-from .patches.tasks import check_arguments, with_models_dumped
+from .patches.tasks import (
+    check_arguments,
+    default_options,
+    is_on_celerys_behalf,
+    with_models_dumped,
+)
 
 _CELERY_OPTIONS = (
     "autoretry_for",
@@ -94,12 +100,19 @@ class OnceTask(WatchedTask):
     def __init__(self) -> None:
         super().__init__()
         self._define(self.name)  # before Celery registers it
+        for name in hooks.NAMES - self.__dict__.keys():
+            self.__dict__[name] = hooks.gated(self, name)
         if getattr(self, "autoretry_for", None):
             # Celery wraps `run` next, and must see the errors of a coroutine that it returns.
             run = self.run
             self.__dict__["run"] = wraps(run)(
                 lambda *args, **kwargs: finished(run(*args, **kwargs))
             )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in hooks.NAMES and not hooks.is_gated(value):
+            value = hooks.gated(self, name, value)
+        super().__setattr__(name, value)
 
     @classmethod
     def on_bound(cls, app: Any) -> None:
@@ -130,11 +143,16 @@ class OnceTask(WatchedTask):
             super().push_request(*args, **{**vars(self.request), **kwargs})
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
-        host = getattr(self.app, APP_ATTRIBUTE, None)
-        # In a canvas, an error here would fail the task before, or cut a group short.
-        in_canvas = options.get("group_id") or options.get("parent_id")
-        if host is not None and not in_canvas and not self.app.conf.task_always_eager:
-            self._refuse_a_bad_call(host, args or (), kwargs or {}, options)
+        try:
+            check_arguments(self, args or (), kwargs or {})
+        except TypeError:
+            if self.app.conf.task_always_eager or not is_on_celerys_behalf():
+                raise
+            # Raising would fail the task before it. This way it fails alone, under its own id.
+            options = {**default_options(self), "ignore_result": self.ignore_result, **options}
+            return self.app.send_task(self.name, args, kwargs, task_type=self, **options)
+        if not self.durable:
+            self._refuse_a_bad_call(args or (), kwargs or {}, options)
         return super().apply_async(args, kwargs, *more, **options)
 
     # A base of the project's own takes the place of Celery's class for Django, which has these.
@@ -147,12 +165,15 @@ class OnceTask(WatchedTask):
         theirs = getattr(super(), "apply_async_on_commit", None)
         return (theirs or partial(django_project.on_commit, self.apply_async))(*args, **kwargs)
 
-    def _refuse_a_bad_call(
-        self, host: Host, args: Any, kwargs: Any, options: Mapping[str, Any]
-    ) -> None:
+    def _refuse_a_bad_call(self, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
+        """A durable call is checked as it is recorded."""
+        host: Host | None = getattr(self.app, APP_ATTRIBUTE, None)
+        # In a canvas, an error here would fail the task before, or cut a group short.
+        in_canvas = options.get("group_id") or options.get("parent_id")
+        if host is None or in_canvas or self.app.conf.task_always_eager:
+            return
         if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
             return  # Celery says what is wrong
-        check_arguments(self, args, kwargs)
         if options:
             host.codec.check_options(options)
         serializer = options.get("serializer") or self.serializer
@@ -190,8 +211,9 @@ class OnceTask(WatchedTask):
         delay = (as_delay(self.default_retry_delay) or 0.0) if delay is None else delay
         retry = DeferredRetry(exc=exc, when=delay)
         retry.countdown, retry.cause = delay, exc
-        given = {"args": args, "kwargs": kwargs, **options}
-        retry.changes = {name: value for name, value in given.items() if value is not None}
+        call = {"args": args, "kwargs": kwargs}
+        # An option that is None takes the old one away, as `expires=None` does.
+        retry.changes = {**{k: v for k, v in call.items() if v is not None}, **options}
         if retry.changes:  # the message is written anew
             retry.changes = {**self._encoding_of(request), **retry.changes}
         if throw:
@@ -224,19 +246,32 @@ def definition_named(app: Any, name: str) -> Definition | None:
 
 def run_body(task: OnceTask, request: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Without the guard. The app's own task class may wrap the body, as Flask's does."""
+    with _as_current(task, request):
+        return finished(super(OnceTask, task).__call__(*args, **kwargs))
+
+
+def run_before_start(
+    task: OnceTask, request: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> None:
+    if type(task).before_start is not Task.before_start and not request.called_directly:
+        with _as_current(task, request):
+            hooks.ungated(task.before_start)(request.id, args, kwargs)
+
+
+@contextmanager
+def _as_current(task: OnceTask, request: Any) -> Iterator[None]:
     body = _Body(task, request.id, [])
     reset = _bodies.set((*_bodies.get(), body))
     if is_pushed := task.request_stack.top is not request:
         task.request_stack.push(request)
     try:
-        value = finished(super(OnceTask, task).__call__(*args, **kwargs))
+        yield
     finally:
         if is_pushed:
             task.request_stack.pop()
         _bodies.reset(reset)
     if body.unthrown:
         raise body.unthrown[-1]
-    return value
 
 
 def is_in_body(task: OnceTask) -> bool:

@@ -42,6 +42,18 @@ class RetryRequested(Exception):
         self.message = message  # replaces the stored one, if the retry changes its options
 
 
+class Requeued(RetryRequested):
+    """A body has raised Celery's `Reject(requeue=True)`, which counts as no retry."""
+
+
+class NotStarted(Exception):
+    """A hook has raised before the body began, so this attempt has applied nothing."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__("the task did not start")
+        self.cause = cause
+
+
 @dataclass(frozen=True)
 class Failure:
     ending: Ending
@@ -49,6 +61,7 @@ class Failure:
     error: BaseException | None = None
     countdown: float | None = None
     within_max_retries: bool = False
+    spends_retry: bool = True
 
 
 def lost(reason: str) -> Failure:
@@ -56,6 +69,13 @@ def lost(reason: str) -> Failure:
 
 
 def classify(error: BaseException, not_applied_on: tuple[type[BaseException], ...]) -> Failure:
+    if isinstance(error, NotStarted):
+        failure = classify(error.cause, not_applied_on)
+        is_retried = failure.ending in (Ending.RETRY, Ending.NOT_APPLIED)
+        return replace(failure, ending=Ending.NOT_APPLIED if is_retried else Ending.REFUSED)
+    if isinstance(error, Requeued):
+        failure = classify(RetryRequested(error.cause, error.countdown), not_applied_on)
+        return replace(failure, spends_retry=False)
     if isinstance(error, RetryRequested):
         cause = classify(error.cause, not_applied_on) if error.cause else None
         if cause is None or cause.ending is Ending.ERROR:
@@ -121,7 +141,7 @@ def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
         # A lost attempt has already waited for the sweeper.
         usual = 0.0 if failure.ending in (Ending.LOST, Ending.CONFLICT) else CELERY_RETRY_DELAY
         delay = policy.delay_before_retry(record.retries, usual)
-    return moves.retry(delay, failure.text, in_doubt=in_doubt)
+    return moves.retry(delay, failure.text, in_doubt=in_doubt, spends_retry=failure.spends_retry)
 
 
 def after_step(record: Record, policy: Policy, failure: Failure) -> Move:

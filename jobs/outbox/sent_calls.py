@@ -34,12 +34,16 @@ class SentCalls:
         self._replies = replies
         self._generation = generation
 
-    def record(self, executor: Executor, call: SentCall) -> Recorded:
+    def record(
+        self, executor: Executor, call: SentCall, lock_timeout: str | None = None
+    ) -> Recorded:
         """Safe to repeat: the same call under the same id is one message."""
         new, generation = call.submission.new, self._generation()
         may_be_first = not new.other_spellings
         while True:
-            if may_be_first and transitions.record(executor, new, generation):
+            if may_be_first and transitions.record(
+                executor, new, generation, lock_timeout=lock_timeout
+            ):
                 return Recorded(new.key)
             first = operations.find(executor, new.key, new.plain_key, new.other_spellings)
             if first and (recorded := self._repeat(executor, call, first)):
@@ -88,6 +92,8 @@ class SentCalls:
                 return Recorded(first.key, False, True, refusal)
             if call.is_followed and first.arguments != message.body.text:  # in another canvas
                 send(executor)
+            if first.digests is None:  # its id alone would not find it
+                callers.add_duplicate(executor, Caller(first.task_id, first.key, False), None)
             return Recorded(first.key)
         digest = (
             hashlib.sha256(message.body.text.encode()).hexdigest() if call.is_followed else None

@@ -28,6 +28,22 @@ def filter_failures(backend: Any, is_true: Callable[[Any, BaseException], bool])
     backend.mark_as_failure = mark_if_true
 
 
+def filter_starts(backend: Any, is_early: Callable[[Any], bool]) -> None:
+    """Celery stores STARTED before any code of the task's runs. `is_early` gets the request."""
+    if "store_result" in vars(backend):
+        return
+    store = backend.store_result
+
+    def store_unless_early(
+        task_id: str, result: Any, state: str, *more: Any, **options: Any
+    ) -> Any:
+        if state == states.STARTED and is_early(options.get("request")):
+            return result
+        return store(task_id, result, state, *more, **options)
+
+    backend.store_result = store_unless_early
+
+
 def fail_locally(result: Any, error: Exception) -> None:
     """This object raises the error, whatever the backend has under its id."""
     meta = {"task_id": result.id, "status": states.FAILURE, "result": error, "traceback": None}

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from celery import Celery
 
+from ..patches.missing_results import back_up_results
 from ..patches.tasks import registered
 from ..task import OnceTask
+from .lost_results import LostResults
 
 if TYPE_CHECKING:
     from .sender import Send, Sender
@@ -26,7 +28,11 @@ def collected_by(app: Any) -> "list[Send] | None":
     return current[1] if current and current[0] is app else None
 
 
-def take_over_sending(app: Any, sender: Callable[[], "Sender"]) -> None:
+def take_over_sending(
+    app: Any, sender: Callable[[], "Sender"], lost: Callable[[], LostResults]
+) -> None:
+    back_up_results(app, lost)
+
     def send_task(name: str, args: Any = None, kwargs: Any = None, *more: Any, **given: Any) -> Any:
         given.update(zip(_AFTER_KWARGS, more, strict=False))
         task = given.get("task_type") or registered(app, name)
@@ -35,6 +41,9 @@ def take_over_sending(app: Any, sender: Callable[[], "Sender"]) -> None:
             result = sender().send(name, task, args, kwargs, given)
         if result is None:
             result = type(app).send_task(app, name, args, kwargs, **given)
+        # One that this app lacks may be guarded. A mock has no id.
+        if isinstance(task_id := getattr(result, "id", None), str):
+            lost().note_sent(task_id, is_operation=task is None or isinstance(task, OnceTask))
         return result
 
     app.send_task = send_task

@@ -24,6 +24,8 @@ from .notices import Notices
 
 logger = logging.getLogger("onceproof")
 
+# The caller may hold the key itself, in a transaction that cannot end until this call does.
+_LOCK_TIMEOUT = "5s"
 # They concern this call of `send_task`, and not its message.
 _NOT_FOR_THE_MESSAGE = frozenset(
     {"add_to_parent", "connection", "producer", "publisher", "result_cls", "task_id", "task_type"}
@@ -54,11 +56,13 @@ class Sender:
         composer: Composer,
         calls: SentCalls,
         own_commit: Callable[[], AbstractContextManager[Executor]],
+        after_commit: Callable[[], None],
     ) -> None:
         self._app = app
         self._composer = composer
         self._calls = calls
         self._own_commit = own_commit
+        self._after_commit = after_commit
         self._notices = Notices(app)
 
     def send(self, name: str, task: Any, args: Any, kwargs: Any, given: Mapping[str, Any]) -> Any:
@@ -114,7 +118,8 @@ class Sender:
             _note(send, recorded)
 
     def announce(self, sends: Sequence[Send]) -> None:
-        """`after_task_publish` and the task-sent event, for calls that have been committed."""
+        """For calls that have been committed. Also sends their signals and task-sent events."""
+        self._after_commit()
         for send in sends:
             if notice := send.composed.notice:
                 self._notices.sent(notice)
@@ -178,10 +183,10 @@ class Sender:
         try:
             with self._own_commit() as database:
                 try:
-                    recorded = self._calls.record(database, call)
+                    recorded = self._calls.record(database, call, _LOCK_TIMEOUT)
                 except Interrupted:
                     is_in_doubt = True
-                    recorded = self._calls.record(database, call)
+                    recorded = self._calls.record(database, call, _LOCK_TIMEOUT)
         except Unavailable as error:
             fate = (
                 f"may not have been sent. To send it again safely, pass task_id={send.task_id!r}"

@@ -10,6 +10,8 @@ from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
 
 from ..patches.isolation import backends_from, disconnect, memory_broker
+from ..patches.missing_results import backed_up
+from ..services import services_of
 
 Sent = deque[tuple[str, Any]]  # each message, with its queue
 CONTROL_QUEUE = "onceproof.testing.control"
@@ -50,7 +52,7 @@ def separate_results(app: Any, prefix: str, redis_url: str, *, is_apps_own: bool
         made.append(backend := kind(app=app, url=url))
         for name in ("task_keyprefix", "group_keyprefix", "chord_keyprefix"):
             setattr(backend, name, prefix.encode() + getattr(backend, name))
-        return backend
+        return backed_up(backend, lambda: services_of(app).lost_results)
 
     with backends_from(app, new_backend):
         try:

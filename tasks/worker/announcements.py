@@ -68,6 +68,8 @@ def _shown(answer: Answer, task_id: str) -> Shown | None:
     if record is None:
         return None
     is_first_caller = record.task_id == task_id
+    if answer.verb is Verb.PARK and record.is_concluded:  # a copy, which shares its original's row
+        return None
     if answer.verb is Verb.PARK and not is_first_caller:
         return Shown.PARKED
     if record.state is State.OUTCOME_UNKNOWN:
@@ -101,7 +103,7 @@ def _log(call: Call, answer: Answer) -> None:
             record.state,
             record.updated_at.isoformat(timespec="seconds"),
         )
-    elif answer.is_replay:
+    elif answer.is_replay or (answer.verb is Verb.PARK and record.is_concluded):
         logger.info("%r is %s already, and was not run again.", key, record.state)
     elif answer.verb is Verb.PARK:
         logger.info("%r is %s, and this message waits in the outbox.", key, record.state)

@@ -1,14 +1,18 @@
 """One request for a guarded task, as a delivery for the guard."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from celery.exceptions import Reject
 
 from ...jobs.base.text import describe
 from ...jobs.definitions.keys import valid_key
 from ...jobs.errors import KeyConflict, NotApplied
-from ...jobs.execution.delivery import Delivery, Mode
+from ...jobs.execution.context import current_operation
+from ...jobs.execution.delivery import Answer, Delivery, Mode
 from ...jobs.liveness.leases import new_token
-from ...jobs.operations.endings import RetryRequested
+from ...jobs.operations.endings import NotStarted, Requeued, RetryRequested
 from ...models.outbox import Message
 from ...models.states import State
 from ..messages.envelope import KEY_HEADER, is_from_outbox, slot_of
@@ -16,9 +20,11 @@ from ..messages.notes import notes_of
 from ..messages.serialisation import serializer_for
 from ..patches.tasks import is_refusal_by_pydantic
 from ..sending.compose import Composer
-from ..task import DeferredRetry, OnceTask, definition_of, run_body
+from ..task import DeferredRetry, OnceTask, definition_of, run_before_start, run_body
+from .started import note_started
 
 Arguments = tuple[list[Any], dict[str, Any]]
+_REQUEUE_AFTER = 1.0  # at once, a body that always rejects would spin on Postgres
 
 
 class Call:
@@ -38,6 +44,7 @@ class Call:
         self._serializer = serializer_for(self._notes.get("content_type"), task.serializer)
         self.sends_events = bool(self._notes.get("sends_events"))
         self.slot = slot_of(request.headers)
+        self.has_run = False
 
         given_key = request.headers.get(KEY_HEADER)
         self._identity, self._message = None, None
@@ -62,6 +69,10 @@ class Call:
     def withdrawn(self) -> State | None:
         return State(self._notes["withdrawn"]) if "withdrawn" in self._notes else None
 
+    def is_due_hooks(self, answer: Answer) -> bool:
+        """For its own attempt, or its own refusal. Not for what the record says of another's."""
+        return self.has_run or answer.record is None
+
     def delivery(self, mode: Mode) -> Delivery:
         request = self.request
         return Delivery(
@@ -84,17 +95,35 @@ class Call:
         return self._composer.of_request(self.task, self.request, self._serializer)
 
     def _body(self, args: Sequence[Any], kwargs: Mapping[str, Any], retries: int) -> Any:
-        self.request.retries = retries
+        task, request = self.task, self.request
+        request.retries, self.has_run = retries, True
+        if request.delivery_info and current_operation().attempt > retries + 1:
+            request.delivery_info["redelivered"] = True  # a body that requeues itself looks here
         try:
-            return run_body(self.task, self.request, args, kwargs)
-        except DeferredRetry as retry:
-            raise RetryRequested(
-                retry.cause, retry.countdown, self._changed(retry.changes)
-            ) from None
+            if task.track_started and not self.ignores_result:
+                note_started(task, request)
+            run_before_start(task, request, args, kwargs)
         except Exception as error:
-            if is_refusal_by_pydantic(self.task, error):
+            raise NotStarted(self._as_meant(error) or error) from None
+        try:
+            return run_body(task, request, args, kwargs)
+        except Exception as error:
+            if meant := self._as_meant(error):
+                raise meant from None
+            if is_refusal_by_pydantic(task, error):
                 raise NotApplied(describe(error), retry=False) from error
             raise
+
+    def _as_meant(self, error: Exception) -> Exception | None:
+        """In the guard's terms, if it is a request to run again."""
+        request = self.request
+        if isinstance(error, DeferredRetry):
+            return RetryRequested(error.cause, error.countdown, self._changed(error.changes))
+        has_a_queue = not (request.is_eager or request.called_directly)
+        if isinstance(error, Reject) and error.requeue and has_a_queue:
+            cause = error.reason if isinstance(error.reason, Exception) else error
+            return Requeued(cause, _REQUEUE_AFTER)
+        return None
 
     def _changed(self, changes: Mapping[str, Any]) -> Message | None:
         """The message for a retry with other options, or with other values in `ignore_args`."""
@@ -103,14 +132,37 @@ class Call:
         options = dict(changes)
         # As recorded: the body may have changed the objects that it was given.
         before = self._recorded_arguments(self.key) or ([], {})
-        args, kwargs = options.pop("args", before[0]), options.pop("kwargs", before[1])
+        signature = definition_of(self.task).parameters.signature
+        given = options.pop("args", None), options.pop("kwargs", None)
+        args, kwargs = _with_the_rest(signature, before, *given)
         if "headers" in options:
-            options["headers"] = {**self.request.headers, **options["headers"]}
-        signature = self.task.signature_from_request(self.request, args, kwargs, **options)
-        message, args, kwargs = self._composer.of_signature(signature, self.task)
+            options["headers"] = {**self.request.headers, **(options["headers"] or {})}
+        retry = self.task.signature_from_request(self.request, args, kwargs, **options)
+        message, args, kwargs = self._composer.of_signature(retry, self.task)
         if names := definition_of(self.task).differences(before, (args, kwargs)):
             raise KeyConflict(
                 f"retry() cannot change {', '.join(names)} of {self.key!r}. "
                 "Send a new call, or list the parameter in ignore_args."
             )
         return message
+
+
+def _with_the_rest(
+    signature: inspect.Signature, before: Arguments, args: Any, kwargs: Any
+) -> Arguments:
+    """A retry that gives one kind of argument keeps the other, but for those that it names anew."""
+    if args is not None and kwargs is not None:
+        return list(args), dict(kwargs)
+    places = {
+        parameter.name: place
+        for place, parameter in enumerate(signature.parameters.values())
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    }
+    if args is not None:
+        taken = {name for name, place in places.items() if place < len(args)}
+        return list(args), {name: value for name, value in before[1].items() if name not in taken}
+    args, kwargs = list(before[0]), dict(before[1] if kwargs is None else kwargs)
+    for name, place in places.items():
+        if place < len(args) and name in kwargs:
+            args[place] = kwargs.pop(name)
+    return args, kwargs

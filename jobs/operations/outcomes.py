@@ -1,0 +1,51 @@
+"""What callers are told from Postgres, when Celery's result backend has no result for them."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from ...models import callers, operations
+from ...models.postgres.statement import Executor
+from ..errors import KeyConflict, OnceproofError
+from .replies import Replies
+
+# A worker's own answer is worth waiting for: it has the body's exception, and its traceback.
+_PATIENCE = 5.0
+_PAGE = 1000
+_RECEIPTS_AT_ONCE = 50
+
+
+class Outcome(NamedTuple):
+    value: Any
+    error: Exception | None
+    at: datetime
+
+
+def outcomes_of(
+    executor: Executor, replies: Replies, task_ids: Sequence[str]
+) -> dict[str, Outcome]:
+    """Leaves out ids that stand for no operation, and those that have yet to be answered."""
+    known = [
+        caller
+        for start in range(0, len(task_ids), _PAGE)
+        for caller in callers.with_outcome(executor, task_ids[start : start + _PAGE], _PATIENCE)
+    ]
+    outcomes = {}
+    for start in range(0, len(known), _RECEIPTS_AT_ONCE):
+        page = known[start : start + _RECEIPTS_AT_ONCE]
+        records = {r.key: r for r in operations.read_many(executor, [each.key for each in page])}
+        for task_id, key, conflicts in page:
+            if (record := records.get(key)) is None:
+                continue
+            if conflicts:
+                conflict = KeyConflict(
+                    f"{key!r} was first used for another call.\nUse a new key for a new "
+                    f"operation, or see the first: {replies.command('ops show', key)}"
+                )
+                outcomes[task_id] = Outcome(None, conflict, record.now)
+            elif record.is_concluded:  # a person may have run it again just now
+                try:
+                    outcomes[task_id] = Outcome(replies.value_of(record), None, record.updated_at)
+                except OnceproofError as error:
+                    outcomes[task_id] = Outcome(None, error, record.updated_at)
+    return outcomes

@@ -69,7 +69,8 @@ _RECORD = Statement(f"""
             ({_IDENTITY}, lane, state, due_at, arguments_type, arguments)
         VALUES (
             {_GIVEN_IDENTITY},
-            %(concurrency_key)s::text, 'pending',
+            %(concurrency_key)s::text, 'pending' || CASE WHEN %(lock_timeout)s::text IS NULL THEN ''
+                ELSE left(set_config('lock_timeout', %(lock_timeout)s::text, true), 0) END,
             greatest({after("%(delay)s::float8")}, %(not_before)s::text::timestamptz),
             %(body_type)s::text, %(body)s::text
         )
@@ -131,9 +132,18 @@ def _fields(new: NewOperation) -> dict[str, Any]:
     }
 
 
-def record(executor: Executor, new: NewOperation, generation: int, *, in_hand: bool = False) -> Any:
+def record(
+    executor: Executor,
+    new: NewOperation,
+    generation: int,
+    *,
+    in_hand: bool = False,
+    lock_timeout: str | None = None,
+) -> Any:
     """The time, or None if the key is in use. A message that is `in_hand` is not sent again."""
-    rows = executor.run(_RECORD, generation=generation, in_hand=in_hand, **_fields(new))
+    rows = executor.run(
+        _RECORD, generation=generation, in_hand=in_hand, lock_timeout=lock_timeout, **_fields(new)
+    )
     return rows[0][0] if rows else None
 
 

@@ -47,7 +47,7 @@ class Onceproof:
         self._services = services = Services(app, settings)
         self.events = Events(services)
         setattr(app, APP_ATTRIBUTE, services)
-        take_over_sending(app, lambda: services.runtime.sender)
+        take_over_sending(app, lambda: services.runtime.sender, lambda: services.lost_results)
         hide_urls()
         add_key_to_records()
         join_beat_and_flower()

@@ -25,6 +25,7 @@ from ..jobs.liveness.leases import Leases
 from ..jobs.liveness.recovery import Recovery
 from ..jobs.liveness.stranded import Stranded
 from ..jobs.operations import approval
+from ..jobs.operations.outcomes import Outcome, outcomes_of
 from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
@@ -62,7 +63,9 @@ class Runtime:
         self.composer = Composer(app, codec)
         self.enqueuer = Enqueuer(self.receipts, self.replies, self.generation)
         sent_calls = SentCalls(self.receipts, self.replies, self.generation)
-        self.sender = Sender(app, self.composer, sent_calls, self.by_itself)
+        self.sender = Sender(
+            app, self.composer, sent_calls, self.by_itself, self.publish_if_no_worker
+        )
         self.leases = Leases(
             partial(redis_client.connect, app, settings),
             redis_client.key_prefix(app, settings),
@@ -111,6 +114,10 @@ class Runtime:
     def by_itself(self) -> AbstractContextManager[Executor]:
         """The database, outside any transaction that the application has open."""
         return self.django.by_itself() if self.django else nullcontext(self.database)
+
+    def outcomes(self, task_ids: Sequence[str]) -> dict[str, Outcome]:
+        with self.by_itself() as database:
+            return outcomes_of(database, self.replies, task_ids)
 
     def enqueue(self, signature: Any, key: str | None = None, session: object = None) -> Operation:
         submission = self.composer.submission(signature, key)

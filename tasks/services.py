@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from ..config.settings import Settings, load_settings
 from ..jobs.errors import SetupError
 from .messages.serialisation import KombuCodec
+from .sending.lost_results import LostResults
 from .task import OnceTask, definition_of, host_of
 
 if TYPE_CHECKING:
+    from ..jobs.operations.outcomes import Outcome
     from ..jobs.pipelines.pipeline import Registry
     from .runtime import Runtime
     from .sending.async_enqueue import AsyncSender
@@ -42,6 +44,10 @@ class Services:
     def runtime(self) -> "Runtime":
         return self._lazily("runtime", self._new_runtime)
 
+    @property
+    def lost_results(self) -> LostResults:
+        return self._lazily("results", lambda: LostResults(self._outcomes))
+
     async def async_sender(self) -> "AsyncSender":
         if "async sender" not in self.made:  # it imports much of the library
             await asyncio.to_thread(self._lazily, "async sender", self._new_async_sender)
@@ -61,6 +67,9 @@ class Services:
     def close(self) -> None:
         if runtime := self.made.get("runtime"):
             runtime.close()
+
+    def _outcomes(self, task_ids: Sequence[str]) -> Mapping[str, "Outcome"]:
+        return self.runtime.outcomes(task_ids)
 
     def _new_runtime(self) -> "Runtime":
         from .runtime import Runtime

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
-from celery import Signature, signals, states, uuid
+from celery import Signature, signals, uuid
 from celery.app.task import Context
 from celery.exceptions import Ignore, Reject, Retry, TaskPredicate
 from kombu.exceptions import OperationalError
@@ -26,10 +26,11 @@ from ...jobs.execution.guard import Guard
 from ...jobs.execution.inline import run_inline
 from ...models import operations
 from ...models.states import State
+from .. import hooks
 from ..messages.secret_parameters import secrets_of
 from ..sending.compose import Composer
 from ..task import OnceTask, is_in_body
-from . import announcements, false_failures
+from . import announcements, copies, false_failures
 from .call import Arguments, Call
 from .log_records import key_of_request
 
@@ -90,7 +91,9 @@ class Calls:
             raise redelivery(error) from None
         finally:
             current_slot.reset(reset)
-        answer = fit_to_write(answer)
+        answer = fit_to_write(copies.unless_answered(self.guard, call, delivery, answer))
+        if not call.is_due_hooks(answer):
+            hooks.silence(request)
         error_for_celery = None if answer.verb is Verb.RETURN else as_celery_error(answer)
         answered = answer._replace(error=error_for_celery)
         _answered.set(_Answered(self.guard, call, delivery, answered, sys.exception()))
@@ -102,8 +105,6 @@ class Calls:
             return answer.value
         if answer.verb is Verb.REVOKE:
             _store_revoked(call)
-        elif answer.debt is Debt.BEING_PAID and task.track_started:
-            _store_again(call, answer)
         raise error_for_celery
 
     def _inline(self, call: Call, mode: Mode) -> Any:
@@ -114,6 +115,8 @@ class Calls:
         finally:
             current_slot.reset(reset)
         self.guard.acknowledge(delivery, answer, at_once=True)
+        if not call.is_due_hooks(answer):
+            hooks.silence(call.request)
         if answer.verb is Verb.RETURN:
             return answer.value
         # Nothing is written of an error that goes straight to its caller.
@@ -191,14 +194,6 @@ def as_celery_error(answer: Answer) -> Any:
     if isinstance(answer.error, TaskPredicate):  # Celery would obey it, and store no outcome
         return OperationFailed(f"The task raised {describe(answer.error)}.")
     return answer.error
-
-
-def _store_again(call: Call, answer: Answer) -> None:
-    """Celery has just written STARTED, perhaps over the outcome that the other copy stored."""
-    if not call.ignores_result:
-        state = states.FAILURE if answer.error else states.SUCCESS
-        outcome = answer.error or answer.value
-        call.task.backend.store_result(call.request.id, outcome, state, request=call.request)
 
 
 def _store_revoked(call: Call) -> None:

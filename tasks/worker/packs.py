@@ -74,7 +74,8 @@ def _run(calls: Calls, readable: Sequence[Call]) -> dict[str, int]:
             logger.error("The outcome of %r was not stored: %s", call.key, describe(error))
         else:
             calls.guard.acknowledge(delivery, told, at_once=False)
-            _run_hooks(call, told)
+            if call.is_due_hooks(told):
+                _run_hooks(call, told)
     return counts
 
 

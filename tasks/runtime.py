@@ -1,6 +1,7 @@
 """Wires the layers together for one app. Made on first use, and opens no connection by itself."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,9 +26,11 @@ from ..jobs.liveness.leases import Leases
 from ..jobs.liveness.recovery import Recovery
 from ..jobs.liveness.stranded import Stranded
 from ..jobs.operations import approval
+from ..jobs.operations.outcomes import Outcome, outcomes_of
 from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
+from ..jobs.outbox.sent_calls import SentCalls
 from ..jobs.outbox.stand_in import StandIn
 from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
@@ -43,6 +46,7 @@ from .patches import required
 from .pipelines.wiring import Pipelines
 from .sending.compose import Composer
 from .sending.publisher import KombuBroker
+from .sending.sender import Sender
 from .task import OnceTask, definition_named, definition_of
 from .worker.calls import Calls
 
@@ -59,6 +63,10 @@ class Runtime:
         self.replies = Replies(database, self.receipts, self.app_name)
         self.composer = Composer(app, codec)
         self.enqueuer = Enqueuer(self.receipts, self.replies, self.generation)
+        sent_calls = SentCalls(self.receipts, self.replies, self.generation)
+        self.sender = Sender(
+            app, self.composer, sent_calls, self.by_itself, self.publish_if_no_worker
+        )
         self.leases = Leases(
             partial(redis_client.connect, app, settings),
             redis_client.key_prefix(app, settings),
@@ -104,6 +112,14 @@ class Runtime:
             return self.calls.handle(task, args, kwargs)
         with self.django.guarding(definition_of(task).policy.effect is Effect.TRANSACTIONAL):
             return self.calls.handle(task, args, kwargs)
+
+    def by_itself(self) -> AbstractContextManager[Executor]:
+        """The database, outside any transaction that the application has open."""
+        return self.django.by_itself() if self.django else nullcontext(self.database)
+
+    def outcomes(self, task_ids: Sequence[str]) -> dict[str, Outcome]:
+        with self.by_itself() as database:
+            return outcomes_of(database, self.replies, task_ids)
 
     def enqueue(self, signature: Any, key: str | None = None, session: object = None) -> Operation:
         submission = self.composer.submission(signature, key)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from enum import StrEnum
 from typing import NamedTuple
 
 from .holders import ALIVE
@@ -109,14 +110,10 @@ _PARK_DUPLICATE = Statement(f"""
 
 _AS_SEEN = "key = %(key)s::text AND task_id = %(task_id)s::text AND revision <= %(revision)s::int"
 
-_POSTPONE_SQL = f"""
+_POSTPONE = Statement(f"""
     UPDATE {{schema}}.outbox SET state = {DUE}, since = {after("%(delay)s::float8")}, {_UNHINDERED}
-    WHERE {_AS_SEEN}
-"""
-_POSTPONE = Statement(f"{_POSTPONE_SQL} RETURNING {WAKE_RELAYS}::text")
-_POSTPONE_ANSWER = Statement(
-    f"{_POSTPONE_SQL} AND state IS DISTINCT FROM {KEPT} RETURNING {WAKE_RELAYS}::text"
-)
+    WHERE {_AS_SEEN} RETURNING {WAKE_RELAYS}::text
+""")
 
 _TURN_AWAY = Statement(f"""
     UPDATE {{schema}}.outbox SET state = {DUE}, failures = failures + 1, error = %(error)s::text,
@@ -172,6 +169,43 @@ _REPLACE = Statement("""
     UPDATE {schema}.outbox SET queue = %(queue)s::text, envelope = %(envelope)s::text,
         body_type = %(body_type)s::text, body = %(body)s::text
     WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+""")
+
+_IS_OWED = f"key = %(key)s::text AND task_id = %(task_id)s::text AND state IS DISTINCT FROM {KEPT}"
+_IS_UNFOLLOWED = f"{_IS_OWED} AND coalesce(followed, 0) < %(revision)s::int"
+_UNFOLLOWED = Statement(f"SELECT 1 FROM {{schema}}.outbox WHERE {_IS_UNFOLLOWED}")
+_MARK_FOLLOWED = Statement(
+    f"UPDATE {{schema}}.outbox SET followed = %(revision)s::int WHERE {_IS_UNFOLLOWED} RETURNING 1"
+)
+
+# One that finds another copy counting comes back later, in case that one dies.
+_BEGIN_COUNTING = Statement(f"""
+    WITH seen AS (
+        SELECT id, CASE
+            WHEN counted_at IS NULL THEN 'first'
+            WHEN counted_at = 'infinity' THEN 'done'
+            WHEN counted_at < {after("-%(patience)s::float8")} THEN 'again'
+            ELSE 'anothers'
+        END AS turn FROM {{schema}}.outbox WHERE {_IS_OWED} FOR UPDATE
+    )
+    UPDATE {{schema}}.outbox m SET
+        counted_at = CASE WHEN turn IN ('first', 'again') THEN {NOW} ELSE counted_at END,
+        state = CASE WHEN turn = 'anothers' THEN {DUE} ELSE state END,
+        since = CASE
+            WHEN turn = 'anothers' THEN counted_at + make_interval(secs => %(patience)s::float8)
+            ELSE since
+        END
+    FROM seen WHERE m.id = seen.id
+    RETURNING turn, CASE WHEN turn = 'anothers' THEN {WAKE_RELAYS}::text END
+""")
+_END_COUNTING = Statement(f"UPDATE {{schema}}.outbox SET counted_at = 'infinity' WHERE {_IS_OWED}")
+_DROP_REPLACED = Statement(f"DELETE FROM {{schema}}.outbox WHERE {_IS_OWED}")
+
+_REROUTE = Statement(f"""
+    UPDATE {{schema}}.outbox SET queue = %(queue)s::text, state = {DUE}, since = {NOW},
+        envelope = (envelope::jsonb - 'route')::text, {_UNHINDERED}
+    WHERE key = %(key)s::text AND queue <> %(queue)s::text AND state IS DISTINCT FROM {KEPT}
+    RETURNING {WAKE_RELAYS}::text
 """)
 
 _CLEAR = Statement(f"""
@@ -267,12 +301,6 @@ def postpone(executor: Executor, seen: Record, delay: float) -> None:
     executor.run(_POSTPONE, key=seen.key, task_id=seen.task_id, revision=seen.revision, delay=delay)
 
 
-def postpone_answer(executor: Executor, seen: Record, delay: float) -> bool:
-    """False if the first caller has had its answer."""
-    as_seen = {"key": seen.key, "task_id": seen.task_id, "revision": seen.revision}
-    return bool(executor.run(_POSTPONE_ANSWER, delay=delay, **as_seen))
-
-
 def turn_away(executor: Executor, key: str, task_id: str, reason: str, longest: float) -> None:
     """This worker cannot take the message. It goes out again, less and less often."""
     executor.run(_TURN_AWAY, key=key, task_id=task_id, error=reason, longest=longest)
@@ -294,6 +322,39 @@ def keep(executor: Executor, seen: Record) -> None:
 
 def replace(executor: Executor, key: str, message: Message) -> None:
     executor.run(_REPLACE, key=key, **message.fields())
+
+
+def mark_followed(
+    executor: Executor, key: str, task_id: str, revision: int, *, only_look: bool = False
+) -> bool:
+    """False if a copy has recorded what follows this answer, or a later one."""
+    statement = _UNFOLLOWED if only_look else _MARK_FOLLOWED
+    return bool(executor.run(statement, key=key, task_id=task_id, revision=revision))
+
+
+class Turn(StrEnum):
+    FIRST = "first"
+    ANOTHERS = "anothers"
+    AGAIN = "again"  # the copy whose turn it was has not finished in time
+    DONE = "done"
+
+
+def begin_counting(executor: Executor, key: str, task_id: str, patience: float) -> Turn:
+    rows = executor.run(_BEGIN_COUNTING, key=key, task_id=task_id, patience=patience)
+    return Turn(rows[0][0]) if rows else Turn.DONE
+
+
+def end_counting(executor: Executor, key: str, task_id: str) -> None:
+    executor.run(_END_COUNTING, key=key, task_id=task_id)
+
+
+def drop_replaced(transaction: Executor, key: str, task_id: str) -> None:
+    """Unlike `clear`, this leaves its transaction durable."""
+    transaction.run(_DROP_REPLACED, key=key, task_id=task_id)
+
+
+def reroute(executor: Executor, key: str, queue: str) -> None:
+    executor.run(_REROUTE, key=key, queue=queue)
 
 
 def clear(executor: Executor, answered: Sequence[tuple[str, str]]) -> None:

@@ -12,6 +12,8 @@ from ..config.settings import load_settings
 from ..jobs.errors import InvalidCall, SetupError
 from ..jobs.snapshots import Operation
 from . import django_project
+from .canvases import helpers
+from .canvases.entry import take_over_canvases
 from .events import Events
 from .names import APP_ATTRIBUTE, PACK_TASK
 from .patches.hidden_settings import hide_urls
@@ -48,6 +50,8 @@ class Onceproof:
         self.events = Events(services)
         setattr(app, APP_ATTRIBUTE, services)
         take_over_sending(app, lambda: services.runtime.sender, lambda: services.lost_results)
+        take_over_canvases(app)
+        helpers.register(app)
         hide_urls()
         add_key_to_records()
         join_beat_and_flower()
@@ -150,7 +154,7 @@ class Onceproof:
     def publish(self, signature: Any, session: object = None) -> None:
         """Hands a plain task or a canvas to the broker after the commit, at least once."""
         runtime = self._runtime
-        runtime.publish(runtime.database.on(session), signature)
+        runtime.canvases.publish(runtime.database.on(session), signature)
 
     @property
     def operations(self) -> "Operations":

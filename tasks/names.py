@@ -4,6 +4,11 @@
 PACK_TASK = "onceproof.batch"
 # No app has this task. A worker reports the arrival of its message, and drops it.
 MARKER_TASK = "onceproof.marker"
+# No app has this one either. Its signature says where a task stands in a chord.
+PLACE_TASK = "onceproof.place"
+RESULT_TASK = "onceproof.chord_result"
+FAIL_TASK = "onceproof.report_failure"
+ERRBACK_TASK = "onceproof.errback"
 # Where an app keeps what its Onceproof is made of, so that a shared task can find it.
 APP_ATTRIBUTE = "_onceproof"
 

@@ -35,10 +35,12 @@ from ..jobs.outbox.stand_in import StandIn
 from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
 from ..jobs.snapshots import Operation
-from ..models import outbox_writes, sequences
+from ..models import sequences
 from ..models.postgres.database import Database
 from ..models.postgres.statement import Executor
 from . import django_project
+from .canvases import chords
+from .canvases.canvases import Canvases
 from .messages import redis_client, secret_parameters
 from .messages.erasure import CeleryCopies
 from .messages.serialisation import KombuCodec
@@ -77,14 +79,22 @@ class Runtime:
         self.guard = Guard(
             Attempts(database, self.receipts, begin), self.leases, self.replies, self.generation
         )
-        self.calls = Calls(self.guard, self.composer)
+        self.canvases = Canvases(
+            app,
+            codec,
+            self.sender,
+            chords.Chords(app, codec, self.receipts),
+            self.replies,
+            self.by_itself,
+        )
+        self.calls = Calls(self.guard, self.composer, self.canvases)
         self.retention = Retention(database, CeleryCopies(app, codec))
         self.operations = Operations(database, self.receipts, settings.max_page, self.retention)
         self._secrets = SecretArguments(database, self._secret_layouts)
         self.overview = Overview(
             database, self.receipts, settings.max_page, settings.lease_ttl, self._secrets
         )
-        self.pipelines = Pipelines(app, settings, database, self.composer, registry, self.retention)
+        self.pipelines = Pipelines(app, settings, database, self.canvases, registry, self.retention)
         self.review_kinds: dict[str, reviews.Subjects] = {
             approval.KIND: approval.ReviewedOperations(),
             plan_review.KIND: self.pipelines.plans,
@@ -96,7 +106,9 @@ class Runtime:
         )
         self._stand_in = PerProcess(lambda: StandIn(database, lambda: self.new_relay("sender")[1]))
         self.todos = self.pipelines.todos
-        self.join_kinds: dict[str, Handler] = {}
+        self.join_kinds: dict[str, Handler] = {
+            chords.KIND: self.canvases.handler,
+        }
 
     def generation(self) -> int:
         """Of this installation's new operations. It also keeps its leases apart."""
@@ -124,10 +136,6 @@ class Runtime:
     def enqueue(self, signature: Any, key: str | None = None, session: object = None) -> Operation:
         submission = self.composer.submission(signature, key)
         return self.enqueuer.enqueue(self.database.on(session), submission)
-
-    def publish(self, executor: Executor, signature: object) -> None:
-        timed = self.composer.plain(signature)
-        outbox_writes.add(executor, timed.message, delay=timed.delay, not_before=timed.not_before)
 
     def publish_if_no_worker(self) -> None:
         self._stand_in.get().publish_if_no_worker()
@@ -174,7 +182,7 @@ class Runtime:
             self._secrets.chore(),
             Chore("stranded operations", seldom, Stranded(self.database, worker, seldom).run_once),
             *self.retention.chores(worker, self.settings.prune_after),
-            *self.pipelines.chores(self._new_broker(), seldom),
+            *self.pipelines.chores(seldom),
         ]
 
     def flush(self) -> None:

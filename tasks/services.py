@@ -56,6 +56,11 @@ class Services:
     def call(self, task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self.runtime.call(task, args, kwargs)
 
+    def replace(self, task: OnceTask, signature: Any, theirs: Callable[[Any], Any]) -> Any:
+        from .canvases.replacing import replace
+
+        return replace(self.runtime.canvases, task.request, signature, theirs)
+
     def subscribe(self, event_type: str, task: Any) -> None:
         # A task that Celery has yet to make is checked later: making it now would finalise the app.
         if getattr(task, "__evaluated__", lambda: True)():

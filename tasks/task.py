@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial, wraps
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from celery import VERSION, Celery, Task
 from celery.exceptions import Retry
@@ -59,6 +59,8 @@ class Host(Protocol):
     def codec(self) -> KombuCodec: ...
 
     def call(self, task: "OnceTask", args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
+    def replace(self, task: "OnceTask", signature: Any, theirs: Callable[[Any], Any]) -> Any: ...
 
 
 class _Body(NamedTuple):
@@ -228,11 +230,10 @@ class OnceTask(WatchedTask):
             "compression": getattr(request, "compression", None),
         }
 
-    def replace(self, sig: Any) -> NoReturn:
-        raise SetupError(
-            f"{self.name} is guarded, so it must end with a receipt of its own and cannot be "
-            "replaced. Return, and put what follows in a chain or send it with once.publish()."
-        )
+    def replace(self, sig: Any) -> Any:
+        if not is_in_body(self):
+            raise SetupError(f"{self.name} can be replaced only from within its own body.")
+        return host_of(self.app).replace(self, sig, super().replace)
 
 
 def definition_of(task: OnceTask) -> Definition:

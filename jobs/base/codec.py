@@ -7,6 +7,7 @@ from ...models.payload import Payload
 from .text import describe
 
 OMITTED = "onceproof_omitted"
+REPLACED = "onceproof_replaced"
 _OMITTED_TYPE = "application/x-onceproof-omitted"
 
 
@@ -21,6 +22,15 @@ class Codec(Protocol):
 def omitted(reason: str) -> Payload:
     """Stands in for a result that is not kept. It can be read whatever the app accepts."""
     return Payload(_OMITTED_TYPE, json.dumps({OMITTED: reason}))
+
+
+def replaced(task_id: str) -> Payload:
+    """The receipt of an operation that was replaced. The result will be Celery's, under its id."""
+    return Payload(_OMITTED_TYPE, json.dumps({REPLACED: task_id}))
+
+
+def is_replaced(content_type: str | None, text: str | None) -> bool:
+    return content_type == _OMITTED_TYPE and REPLACED in json.loads(text or "{}")
 
 
 class Receipts:

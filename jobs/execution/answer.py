@@ -4,6 +4,7 @@ from ...models import events, outbox, outbox_writes
 from ...models.operations import Record
 from ...models.postgres.database import Database
 from ...models.states import State
+from ..base.codec import is_replaced
 from ..liveness.heartbeats import Hold
 from ..operations import apply
 from ..operations.replies import Replies
@@ -21,6 +22,8 @@ class Answers:
 
     def after_attempt(self, delivery: Delivery, outcome: Returned | Ended) -> Answer:
         if isinstance(outcome, Returned):
+            if _is_handed_on(delivery, *outcome.receipt):
+                return Answer(Verb.PARK, debt=Debt.OWED)
             return Answer(Verb.RETURN, outcome.value, debt=Debt.OWED)
         record, error = outcome.record, outcome.failure.error if outcome.failure else None
         if record is None or not outcome.is_ours:
@@ -36,19 +39,20 @@ class Answers:
         return answer
 
     def concluded(self, delivery: Delivery, record: Record) -> Answer:
-        debt = Debt.OWED if record.task_id == delivery.task_id else delivery.debt
+        is_first_caller = record.task_id == delivery.task_id
+        debt = Debt.OWED if is_first_caller else delivery.debt
+        if is_first_caller and _is_handed_on(delivery, record.result_type, record.result):
+            return Answer(Verb.PARK, record=record, debt=debt)
         if delivery.withdrawn and record.state in (State.CANCELLED, State.EXPIRED):
             return Answer(Verb.REVOKE, record=record, debt=debt)
         if record.state is State.SUCCEEDED:
             return Answer(Verb.RETURN, self._replies.value_of(record), record=record, debt=debt)
         return Answer(Verb.RAISE, error=self._replies.error_for(record), record=record, debt=debt)
 
-    def replay(self, delivery: Delivery, record: Record, hold: Hold) -> Answer:
+    def replay(self, delivery: Delivery, record: Record) -> Answer:
         """For a delivery that finds its operation concluded."""
         is_first_caller = record.task_id == delivery.task_id
         answer = self.concluded(delivery, record)
-        if is_first_caller and self._gives_way(delivery, record, hold):
-            return answer._replace(verb=Verb.PARK, debt=Debt.BEING_PAID)
         if not (delivery.is_recorded and is_first_caller):
             answer = answer._replace(is_replay=True)
             data = {"task": record.task, "task_id": delivery.task_id, "state": record.state}
@@ -71,10 +75,7 @@ class Answers:
             return Answer(Verb.RAISE, error=hold.refusal)
         return Answer(Verb.PARK, record=record)
 
-    def _gives_way(self, delivery: Delivery, record: Record, hold: Hold) -> bool:
-        """Whoever has the lease may be sending the followers of this very message."""
-        return (
-            delivery.is_followed
-            and not (delivery.key in hold.keys or hold.refusal)
-            and outbox_writes.postpone_answer(self._database, record, min(self._ttl / 4, _SOON))
-        )
+
+def _is_handed_on(delivery: Delivery, content_type: str | None, text: str | None) -> bool:
+    """For the first caller: its replacement has taken over its id, and all that follows it."""
+    return delivery.mode is Mode.WORKER and is_replaced(content_type, text)

@@ -15,7 +15,7 @@ from ..errors import Unavailable
 from ..operations import endings
 from ..operations.endings import Ending, Failure
 from .context import CurrentOperation, serve
-from .receipt import Claim, Ended, Recorder, Returned
+from .receipt import Claim, Continued, Ended, Recorder, Returned
 from .transaction import BodyTransaction, SessionTransaction
 
 Body = Callable[[CurrentOperation], Any]
@@ -85,7 +85,7 @@ class Attempt:
         attempts.reached("claimed", claim.key)
         try:
             value = serve(attempts.context(claim), body, session=self._session, step=step)
-            returned = Returned(*attempts.receipts.pack(value))
+            returned = _returned(attempts.receipts, value)
         except BaseException as error:
             return classify(error)
         attempts.reached("applied", claim.key)
@@ -156,6 +156,13 @@ class _TransactionalAttempt(Attempt):
                 return replace(endings.lost(describe(error)), error=error)
             return self._work.classify(error)
         return written
+
+
+def _returned(receipts: Receipts, value: Any) -> Returned:
+    if not isinstance(value, Continued):
+        return Returned(*receipts.pack(value))
+    receipt = value.receipt or receipts.pack(None)[0]
+    return Returned(receipt, receipts.unpack(*receipt), value.record)
 
 
 def _is_aborted(error: Exception) -> bool:

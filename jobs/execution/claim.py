@@ -131,7 +131,7 @@ class Claims:
             case Admission.GO_ON:
                 return self._claimed(delivery, record)
             case Admission.ANSWER:
-                return self._answers.replay(delivery, record, hold)
+                return self._answers.replay(delivery, record)
             case Admission.DROP:
                 return Answer(Verb.REVOKE, debt=delivery.debt)
             case Admission.PARK:

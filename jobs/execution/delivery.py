@@ -9,7 +9,6 @@ from ...models.operations import Record
 from ...models.outbox import Message
 from ...models.states import State
 from ..definitions.task import Definition, Identity
-from ..liveness.heartbeats import Hold
 
 
 class Mode(Enum):
@@ -24,7 +23,6 @@ class Debt(Enum):
     NONE = "none"  # it does not have the message, or sends it again by itself
     OWED = "owed"  # this answer, and what follows it
     PAID = "paid"  # an earlier copy of the message has sent what follows it
-    BEING_PAID = "being paid"  # another copy is giving this very answer right now
 
 
 @dataclass(slots=True)
@@ -56,7 +54,7 @@ class Verb(Enum):
     RETURN = "return"
     RAISE = "raise"
     RETRY = "retry"  # the outbox sends it again
-    PARK = "park"  # the outbox sends it again, or another copy of it gives the answer
+    PARK = "park"  # the outbox sends it again, or another copy or its replacement gives the answer
     REVOKE = "revoke"
 
 
@@ -67,7 +65,6 @@ class Answer(NamedTuple):
     record: Record | None = None  # not read after a plain success
     debt: Debt = Debt.NONE
     is_replay: bool = False  # a repeated call, answered from what was recorded
-    hold: Hold | None = None  # a lease that is kept until Celery has acted on the answer
 
     @property
     def in_outbox(self) -> bool:

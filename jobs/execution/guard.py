@@ -49,11 +49,6 @@ class Guard:
         except BaseException:
             heartbeats.let_go(hold)
             raise
-        if delivery.is_followed and answer.in_outbox:
-            # A copy of this message must not send the followers too, so the lease is kept until
-            # `release`. If Celery never comes back, it lapses.
-            heartbeats.stop_renewing(hold)
-            return answer._replace(hold=hold)
         heartbeats.let_go(hold, succeeded=hold.keys if answer.is_plain_success else ())
         return answer
 
@@ -85,12 +80,6 @@ class Guard:
                 outbox_writes.clear(self._database, [(key, delivery.task_id)])
             else:
                 self.heartbeats.get().clear_soon(key, delivery.task_id)
-
-    def release(self, answer: Answer) -> None:
-        """Celery is done with the answer, whether or not it could act on it."""
-        if hold := answer.hold:
-            succeeded = hold.keys if answer.is_plain_success else ()
-            self.heartbeats.get().let_go(hold, succeeded=succeeded)
 
     def work(self, delivery: Delivery, claim: Claim) -> Work:
         args, kwargs = claim.arguments or (delivery.args, delivery.kwargs)

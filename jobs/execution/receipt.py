@@ -1,8 +1,8 @@
 """Recording how an attempt ended. Every write is fenced on its claim, and outlasts an outage."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,9 +51,17 @@ class Claim(NamedTuple):
         )
 
 
+class Continued(NamedTuple):
+    """What a body returns if more must be recorded in the commit of its receipt."""
+
+    record: Callable[[Executor], None]
+    receipt: Payload | None = None
+
+
 class Returned(NamedTuple):
     receipt: Payload
     value: Any
+    record_more: Callable[[Executor], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,9 +79,7 @@ class Recorder:
 
     def succeed(self, claim: Claim, returned: Returned) -> Returned | Ended:
         if claim.policy.effect is not Effect.STEPS:
-            written = persistently(
-                lambda: self.write_receipt(self._database, claim, returned), claim.key
-            )
+            written = persistently(lambda: self._write_alone(claim, returned), claim.key)
             if written:
                 self.wake(claim, *written)
                 return returned
@@ -86,7 +92,9 @@ class Recorder:
         if not returns:
             return {}
         first = claims[next(iter(returns))]
-        receipts = {key: returned.receipt for key, returned in returns.items()}
+        receipts = {
+            key: returned.receipt for key, returned in returns.items() if not returned.record_more
+        }
         awaited = persistently(
             lambda: transitions.write_receipts(self._database, first.token, receipts), first.key
         )
@@ -137,13 +145,23 @@ class Recorder:
     def write_receipt(
         self, executor: Executor, claim: Claim, returned: Returned
     ) -> tuple[bool, str | None] | None:
-        return transitions.write_receipt(
+        written = transitions.write_receipt(
             executor,
             claim.key,
             claim.token,
             returned.receipt,
             in_transaction=executor is not self._database,
         )
+        if written and returned.record_more:
+            returned.record_more(executor)
+        return written
+
+    def _write_alone(self, claim: Claim, returned: Returned) -> tuple[bool, str | None] | None:
+        with self._for(returned) as executor:
+            return self.write_receipt(executor, claim, returned)
+
+    def _for(self, returned: Returned) -> AbstractContextManager[Executor]:
+        return self._database.atomic() if returned.record_more else nullcontext(self._database)
 
     def _succeed_slowly(self, claim: Claim, returned: Returned) -> Returned | Ended:
         """For a parent of steps, a receipt whose acknowledgement was lost, and a late success."""
@@ -164,10 +182,13 @@ class Recorder:
             ):
                 return Ended(record, is_ours=False)
             to = (moves.succeed_late if is_late else moves.succeed)(returned.receipt)
-            if record.parent is not None:
-                moved = apply.move_step(self._database, record, to)
-            else:
-                moved = apply.move(self._database, record, to, in_hand=True)
+            with self._for(returned) as executor:
+                if record.parent is not None:
+                    moved = apply.move_step(executor, record, to)
+                else:
+                    moved = apply.move(executor, record, to, in_hand=True)
+                if moved and moved.state is State.SUCCEEDED and returned.record_more:
+                    returned.record_more(executor)
             if moved:
                 return returned if moved.state is State.SUCCEEDED else Ended(moved)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ...models import callers, operations
 from ...models.postgres.statement import Executor
+from ..base.codec import is_replaced
 from ..errors import KeyConflict, OnceproofError
 from .replies import Replies
 
@@ -37,6 +38,8 @@ def outcomes_of(
         for task_id, key, conflicts in page:
             if (record := records.get(key)) is None:
                 continue
+            if record.task_id == task_id and is_replaced(record.result_type, record.result):
+                continue  # its replacement answers
             if conflicts:
                 conflict = KeyConflict(
                     f"{key!r} was first used for another call.\nUse a new key for a new "

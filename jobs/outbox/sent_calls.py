@@ -1,6 +1,7 @@
 """Recording calls that were sent through Celery. Each caller awaits an answer under its own id."""
 
 import hashlib
+import uuid
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -82,16 +83,15 @@ class SentCalls:
             names = matching.differences(first, definition, (args, kwargs), made, self._receipts)
         conflicts = names != []
 
-        def send(executor: Executor) -> None:
-            timing = {"delay": new.delay, "not_before": new.not_before}
-            outbox_writes.add(executor, message, key=first.key, **timing)  # type: ignore[arg-type]
-
+        is_in_another_canvas = call.is_followed and first.arguments != message.body.text
+        if first.task_id == message.task_id and is_in_another_canvas and not conflicts:
+            # The first message may still be in the outbox, so this one needs an id of its own.
+            other = uuid.uuid5(uuid.NAMESPACE_OID, f"{first.task_id} {message.body.text}")
+            message = message._replace(task_id=str(other))
         if first.task_id == message.task_id:
             if conflicts:
                 refusal = self._replies.conflict(first, message.task, definition, names)
                 return Recorded(first.key, False, True, refusal)
-            if call.is_followed and first.arguments != message.body.text:  # in another canvas
-                send(executor)
             if first.digests is None:  # its id alone would not find it
                 callers.add_duplicate(executor, Caller(first.task_id, first.key, False), None)
             return Recorded(first.key)
@@ -101,5 +101,7 @@ class SentCalls:
         with executor.atomic() as transaction:
             caller = Caller(message.task_id, first.key, conflicts)
             if is_new := callers.add_duplicate(transaction, caller, digest):
-                send(transaction)
+                outbox_writes.add(
+                    transaction, message, key=first.key, delay=new.delay, not_before=new.not_before
+                )
         return None if is_new is None else Recorded(first.key, False, conflicts)

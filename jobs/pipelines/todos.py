@@ -207,7 +207,7 @@ def _stop(executor: Executor, todo: TodoRecord, run: RunRecord, by: str | None) 
     if run.branch is not None:
         return ""
     workers = evidence.operations_of(executor, run.id)
-    workers = [operation for operation in workers if Role.of(operation.step) is Role.WORKER]
+    workers = [each for each in workers if Role.of(each.step) is Role.WORKER and each.attempt]
     for operation in workers:
         if operation.state == State.RUNNING:
             withdraw(executor, operation.key, State.CANCELLED, by)

@@ -11,7 +11,7 @@
 Each decision on a plan begins a new `round`, whose steps have keys of their own.
 
 `turned_away` is what a worker said that got a step and lacks the pipeline. It is cleared when the
-run is sent again or moves on.
+run is sent again or moves on, or a step begins.
 """
 
 from datetime import datetime
@@ -31,6 +31,7 @@ from sqlalchemy import (
     text,
 )
 
+from ..outbox import KEPT
 from ..postgres.metadata import metadata
 from ..postgres.statement import NOW, Executor, Row, Statement, after
 from . import todos
@@ -163,6 +164,9 @@ _NOTE_RESENT = Statement(f"""
     UPDATE {{schema}}.runs r SET sent_at = {NOW}, resends = resends + 1, turned_away = NULL
     WHERE {_IS_LIVE} AND sent_at < {after("-%(quiet)s::float8")} RETURNING 1
 """)
+_NOTE_SERVED = Statement(
+    f"UPDATE {{schema}}.runs r SET turned_away = NULL WHERE {_IS_LIVE} AND turned_away IS NOT NULL"
+)
 _NOTE_TURNED_AWAY = Statement(f"""
     UPDATE {{schema}}.runs r SET turned_away = %(said)s::text FROM {{schema}}.todos t
     WHERE {_IS_LIVE} AND stage <> 'review' AND t.id = r.todo_id AND t.pipeline = %(pipeline)s::text
@@ -184,7 +188,8 @@ _IS_WANTED = Statement(f"""
 _IDLE = f"""
     t.key, t.pipeline, r.turned_away, has_begun
     FROM {{schema}}.runs r JOIN {{schema}}.todos t ON t.id = r.todo_id, LATERAL (
-        SELECT count(*) > 0 AS has_begun, bool_or(o.state = 'running') AS is_busy
+        SELECT coalesce(bool_or(o.attempt > 0), false) AS has_begun,
+            bool_or(o.state = 'running') AS is_busy
         FROM {{schema}}.operations o WHERE {OWN_OPERATIONS}
     ) received
     WHERE r.ended_at IS NULL AND r.stage <> 'review' AND is_busy IS NOT TRUE
@@ -196,25 +201,31 @@ _TURNED_AWAY = Statement(f"""
 """)
 
 _QUIET_SINCE = after("-%(quiet)s::float8")
-# A step that has been claimed is the sweeper's and the relay's to recover. Between steps, only the
-# broker holds the run.
-_STALLED = Statement(f"""
-    {WITH_TODO}, LATERAL (
-        SELECT greatest(r.sent_at, max(o.updated_at)) AS moved_at,
-            bool_or(o.state IN ('pending', 'running')) AS is_busy
-        FROM {{schema}}.operations o WHERE {OWN_OPERATIONS}
-    ) steps
-    WHERE r.ended_at IS NULL AND r.stage <> 'review' AND r.sent_at < {_QUIET_SINCE}
-        AND t.pipeline = ANY(%(pipelines)s::text[]) AND is_busy IS NOT TRUE
-        AND moved_at < {_QUIET_SINCE} AND (
-            r.sent_at < %(lost_at)s::timestamptz
-            OR t.pipeline = ANY(%(drained)s::text[])
-                AND r.sent_at < {after("-%(quiet)s::float8 * 2 ^ least(r.resends - 8, 4)")}
-            OR moved_at < {after("-%(overdue)s::float8 * 2 ^ least(r.resends, 10)")}
+_IS_QUIET = f"""
+    r.ended_at IS NULL AND r.stage <> 'review' AND r.sent_at < {_QUIET_SINCE}
+    AND t.pipeline = ANY(%(pipelines)s::text[])
+"""
+_OWED_MESSAGES = f"{{schema}}.outbox o WHERE {OWN_OPERATIONS} AND o.state IS DISTINCT FROM {KEPT}"
+_BACKED_OFF = after("-%(quiet)s::float8 * 2 ^ least(r.resends, 10)")
+_STRANDED = Statement(f"""
+    {WITH_TODO} WHERE {_IS_QUIET} AND r.sent_at < {_BACKED_OFF}
+        AND NOT EXISTS (SELECT FROM {_OWED_MESSAGES} OFFSET 0)
+        AND NOT EXISTS (
+            SELECT FROM {{schema}}.operations o WHERE {OWN_OPERATIONS}
+                AND (o.state IN ('pending', 'running') OR o.updated_at > {_QUIET_SINCE}) OFFSET 0
         )
     ORDER BY r.sent_at LIMIT %(limit)s::int
 """)
-_CLOCK = Statement(f"SELECT {NOW}")
+_MISROUTED = Statement(f"""
+    SELECT m.key, wanted.queue
+    FROM {{schema}}.runs r JOIN {{schema}}.todos t ON t.id = r.todo_id
+    JOIN unnest(%(pipelines)s::text[], %(queues)s::text[]) wanted (pipeline, queue)
+        USING (pipeline),
+    LATERAL (SELECT key FROM {_OWED_MESSAGES} AND o.queue <> wanted.queue OFFSET 0) m
+    WHERE {_IS_QUIET} AND r.queue IS DISTINCT FROM wanted.queue
+        AND (SELECT state FROM {{schema}}.operations WHERE key = m.key) = 'pending'
+    LIMIT %(limit)s::int
+""")
 
 
 def with_todo(row: Row) -> tuple[RunRecord, TodoRecord]:
@@ -248,6 +259,10 @@ def note_turned_away(executor: Executor, run_id: str, pipeline: str, said: str) 
     executor.run(_NOTE_TURNED_AWAY, id=run_id, pipeline=pipeline, said=said)
 
 
+def note_served(executor: Executor, run_id: str) -> None:
+    executor.run(_NOTE_SERVED, id=run_id)
+
+
 def idle(executor: Executor, todo_key: str) -> Idle | None:
     rows = executor.run(_IDLE_OF_TODO, key=todo_key)
     return Idle(*rows[0]) if rows else None
@@ -274,33 +289,17 @@ def is_wanted(executor: Executor, run_id: str, key: str, attempt: int) -> bool:
     return bool(executor.run(_IS_WANTED, id=run_id, key=key, attempt=attempt))
 
 
-def stalled(
-    executor: Executor,
-    *,
-    pipelines: list[str],
-    drained: list[str],
-    lost_at: datetime | None,
-    quiet: float,
-    overdue: float,
-    limit: int,
+def stranded(
+    executor: Executor, pipelines: list[str], quiet: float, limit: int
 ) -> list[tuple[RunRecord, TodoRecord]]:
-    """Runs that have been `quiet`, and whose message cannot or should not still be in the broker.
-
-    That is so if it was sent before the broker lost its data, if its pipeline's queue is `drained`,
-    or if it is `overdue`.
-    """
-    rows = executor.run(
-        _STALLED,
-        pipelines=pipelines,
-        drained=drained,
-        lost_at=lost_at,
-        quiet=quiet,
-        overdue=overdue,
-        limit=limit,
-    )
+    """Live runs that have been `quiet`, and for which no step and no message is on its way."""
+    rows = executor.run(_STRANDED, pipelines=pipelines, quiet=quiet, limit=limit)
     return [with_todo(row) for row in rows]
 
 
-def clock(executor: Executor) -> datetime:
-    now: datetime = executor.run(_CLOCK)[0][0]
-    return now
+def misrouted(
+    executor: Executor, queues: dict[str, str], quiet: float, limit: int
+) -> list[tuple[str, str]]:
+    """Steps that wait in another queue than their pipeline's: each one's key, and that queue."""
+    named = {"pipelines": list(queues), "queues": list(queues.values())}
+    return [(key, to) for key, to in executor.run(_MISROUTED, quiet=quiet, limit=limit, **named)]

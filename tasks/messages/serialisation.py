@@ -64,12 +64,12 @@ class KombuCodec:
     def check_canvas(self, canvas: Any) -> None:
         for signature in options.signatures_in(canvas):
             options.check(signature.get("options") or {})
-        if surely_exceeds((canvas,), self._canvas_limit, "the canvas"):
+        if surely_exceeds((canvas,), self.canvas_limit, "the canvas"):
             raise self._canvas_too_large()
 
     def dump_canvas(self, canvas: Any, serializer: str) -> Payload:
         body = _dump_or_refuse(canvas, serializer, "The canvas")
-        if body.size > self._canvas_limit:
+        if body.size > self.canvas_limit:
             raise self._canvas_too_large()
         self._read_back(body)
         return body
@@ -94,7 +94,7 @@ class KombuCodec:
         if body.size > limit:
             if (size := dump((args, kwargs), serializer).size) > limit:
                 raise _arguments_too_large(str(size), limit)
-            if not is_delivered and body.size - size > self._canvas_limit:
+            if not is_delivered and body.size - size > self.canvas_limit:
                 raise self._canvas_too_large()
         return body, is_plain and TYPE_MARKER not in body.text
 
@@ -126,12 +126,12 @@ class KombuCodec:
             ) from None
 
     @property
-    def _canvas_limit(self) -> int:
+    def canvas_limit(self) -> int:
         return max(_CANVAS_IN_CALLS * self._settings.max_argument_bytes, _LEAST_CANVAS_LIMIT)
 
     def _canvas_too_large(self) -> InvalidCall:
         return InvalidCall(
-            f"The canvas has more than {self._canvas_limit} bytes. "
+            f"The canvas has more than {self.canvas_limit} bytes. "
             "Pass ids in its signatures, or send it in pieces."
         )
 

@@ -8,26 +8,6 @@ from celery import states
 from celery.backends.redis import RedisBackend
 
 
-def filter_failures(backend: Any, is_true: Callable[[Any, BaseException], bool]) -> None:
-    """Celery has no hook between an error and its report. `is_true` gets the request and it."""
-    if "mark_as_failure" in vars(backend):
-        return
-    mark = backend.mark_as_failure
-
-    def mark_if_true(
-        task_id: str,
-        exc: BaseException,
-        traceback: Any = None,
-        request: Any = None,
-        *more: Any,
-        **options: Any,
-    ) -> None:
-        if is_true(request, exc):
-            mark(task_id, exc, traceback, request, *more, **options)
-
-    backend.mark_as_failure = mark_if_true
-
-
 def filter_starts(backend: Any, is_early: Callable[[Any], bool]) -> None:
     """Celery stores STARTED before any code of the task's runs. `is_early` gets the request."""
     if "store_result" in vars(backend):

@@ -49,12 +49,11 @@ def is_refusal_by_pydantic(task: Any, error: Exception) -> bool:
     return raised_in_celery and all(frame.f_code is not body for frame in frames)
 
 
-def is_on_celerys_behalf() -> bool:
+def is_on_celerys_behalf(*, is_in_a_signature: bool = False) -> bool:
     """Whether Celery is sending a link, an errback, a chord's body or a replacement.
 
     No option says so. Only the stack does, by who has asked the signature to send itself.
     """
-    is_in_a_signature = False
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = frame.f_globals.get("__name__", "")
         if module == "celery.canvas":

@@ -19,8 +19,6 @@ def signature_of(app: Any, canvas: Canvas) -> Signature:
     then = [_step(app, call, canvas) for call in canvas.then]
     if not together:
         return then[0]
-    if not _has_chords(app):
-        return chain(*together, *then, app=app)
     return chord(together, chain(*then, app=app), app=app)
 
 
@@ -38,8 +36,3 @@ def _step(app: Any, call: StepCall, canvas: Canvas) -> Signature:
     effect = pipeline.effect if pipeline and role is Role.WORKER else None
     # Immutable: a step learns of the others from Postgres, never from the chord's arguments.
     return app.signature(step_task_name(role, effect), tuple(call), immutable=True, options=options)
-
-
-def _has_chords(app: Any) -> bool:
-    backend = str(app.backend_cls or app.conf.result_backend or "disabled")
-    return not backend.startswith(("disabled", "rpc"))

@@ -15,10 +15,12 @@ from ..names import step_task_name
 from ..task import OnceTask
 
 if TYPE_CHECKING:
+    from ...jobs.pipelines.flow.dispatch import StepCall
     from .wiring import Pipelines
 
 logger = logging.getLogger("onceproof")
 
+_SKIPPED = {"skipped": "its run has ended"}
 _ROLES = ("prepare", "planner", "worker", "baseline", "verifier", "validator")
 
 
@@ -26,17 +28,14 @@ class StepTask(OnceTask):
     """Returns however its step ends, so that the chord completes and the validator runs."""
 
     pipelines: "Callable[[], Pipelines]"
+    always_returns = True
 
     def __call__(self, pipeline: str, run_id: str, round_: int, step: str) -> Any:
         pipelines = self.pipelines()
         call = pipelines.call(pipeline, run_id, round_, step)
-        if pipeline not in pipelines.registry.all():
-            logger.warning(
-                "This worker has no pipeline %r. Its run waits for one that has.", pipeline
-            )
-            with suppress(OnceproofError):  # the run waits all the same
-                pipelines.turn_away(call, self.request.hostname)
-            raise Ignore
+        known = pipelines.registry.all().get(pipeline)
+        if known is None:
+            self._turn_away_unless_over(pipelines, call)
         try:
             receipt, succeeded = super().__call__(*call), True
         except TaskPredicate:
@@ -47,10 +46,21 @@ class StepTask(OnceTask):
             # The error is on the operation and in the evidence, without its secrets.
             receipt, succeeded = {"step": step, "ok": False}, False
         try:
-            pipelines.progress.after(pipelines.registry.all()[pipeline], call, succeeded=succeeded)
+            if known:
+                pipelines.progress.after(known, call, succeeded=succeeded)
         except Unavailable as error:
             logger.warning("Run %s goes on when it is mended: %s", run_id, error)
         return receipt
+
+    def _turn_away_unless_over(self, pipelines: "Pipelines", call: "StepCall") -> None:
+        with suppress(OnceproofError):  # the run waits all the same
+            if pipelines.has_ended(call):
+                return
+            pipelines.turn_away(call, self.request.id, self.request.hostname)
+        logger.warning(
+            "This worker has no pipeline %r. Its run waits for one that has.", call.pipeline
+        )
+        raise Ignore
 
 
 def register(app: Any, pipelines: "Callable[[], Pipelines]") -> None:
@@ -88,10 +98,14 @@ def _define_tasks(pipelines: "Callable[[], Pipelines]", sender: Any, **_: Any) -
 def _attempt(task: StepTask, pipeline: str, run_id: str, round_: int, step: str) -> Any:
     pipelines = task.pipelines()
     call = pipelines.call(pipeline, run_id, round_, step)
+    if pipeline not in pipelines.registry.all():
+        return _SKIPPED
     return pipelines.attempt(call, current_operation().attempt).run()
 
 
 def _validate(task: StepTask, pipeline: str, run_id: str, round_: int, step: str) -> Any:
     pipelines = task.pipelines()
     call = pipelines.call(pipeline, run_id, round_, step)
+    if pipeline not in pipelines.registry.all():
+        return _SKIPPED
     return pipelines.validation.run(pipelines.registry.all()[pipeline], call)

@@ -7,21 +7,22 @@ from ...config.settings import Settings
 from ...jobs.admin.retention import Retention
 from ...jobs.admin.todos import Inspection
 from ...jobs.base.sweeper import Chore
-from ...jobs.outbox.broker import Broker
+from ...jobs.base.text import storable
 from ...jobs.pipelines.checkouts.clean_up import CleanUp
 from ...jobs.pipelines.flow import unserved
 from ...jobs.pipelines.flow.advance import Progress
 from ...jobs.pipelines.flow.conclusion import Conclusion
 from ...jobs.pipelines.flow.dispatch import Canvas, Dispatch, StepCall
 from ...jobs.pipelines.flow.plan_review import Plans
-from ...jobs.pipelines.flow.stalled import StalledRuns
 from ...jobs.pipelines.flow.step import StepAttempt
+from ...jobs.pipelines.flow.stranded import StrandedRuns
 from ...jobs.pipelines.flow.validate import Validation
 from ...jobs.pipelines.pipeline import Registry
 from ...jobs.pipelines.todos import Todos
-from ...models.outbox import Message
+from ...models.pipelines import runs
 from ...models.postgres.database import Database
-from ..sending.compose import Composer
+from ...models.postgres.statement import Executor
+from ..canvases.canvases import Canvases
 from .canvas import queue_of, signature_of
 from .from_file import workspace_of
 
@@ -34,13 +35,13 @@ class Pipelines:
         app: Any,
         settings: Settings,
         database: Database,
-        composer: Composer,
+        canvases: Canvases,
         registry: Registry,
         retention: Retention,
     ) -> None:
         self._app, self._settings = app, settings
-        self._database, self._composer = database, composer
-        self._dispatch = Dispatch(registry, self._message)
+        self._database, self._canvases = database, canvases
+        self._dispatch = Dispatch(registry, self._publish)
         conclusion = Conclusion(database, self._dispatch)
         self.registry = registry
         self.plans = Plans(database, self._dispatch)
@@ -53,21 +54,23 @@ class Pipelines:
         pipeline = self.registry.all()[call.pipeline]
         return StepAttempt(self._database, pipeline, call, number, self._settings.max_output_bytes)
 
-    def turn_away(self, call: StepCall, worker: str) -> None:
-        run_id, pipeline = str(call.run_id), str(call.pipeline)
-        unserved.turn_away(self._database, run_id, pipeline, worker, self.registry.all())
+    def turn_away(self, call: StepCall, task_id: str, worker: str) -> None:
+        known, ttl = self.registry.all(), self._settings.lease_ttl
+        unserved.turn_away(self._database, call, task_id, worker, known, ttl)
 
-    def chores(self, broker: Broker, period: float) -> list[Chore]:
-        queue = partial(queue_of, self._app)
-        ttl = self._settings.lease_ttl
-        stalled_runs = StalledRuns(
-            self._database, self.registry, self._dispatch, broker, queue, ttl
-        )
+    def has_ended(self, call: StepCall) -> bool:
+        """Whether its run has, so that no worker needs the pipeline to answer the step."""
+        found = runs.read(self._database, storable(str(call.run_id)))
+        return found is None or found[0].ended_at is not None
+
+    def chores(self, period: float) -> list[Chore]:
+        queue, ttl = partial(queue_of, self._app), self._settings.lease_ttl
+        stranded = StrandedRuns(self._database, self.registry, self._dispatch, queue, ttl)
         clean_up = CleanUp(self._database, workspace_of(self._settings))
         return [
-            Chore("stalled runs", period, stalled_runs.run_once),
+            Chore("stranded runs", period, stranded.run_once),
             Chore("worktree clean-up", period, clean_up.run_once),
         ]
 
-    def _message(self, canvas: Canvas) -> Message:
-        return self._composer.plain(signature_of(self._app, canvas)).message
+    def _publish(self, executor: Executor, canvas: Canvas) -> None:
+        self._canvases.publish(executor, signature_of(self._app, canvas))

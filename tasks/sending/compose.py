@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from celery import Signature, signals, uuid
+from celery import Signature, signals
 
 from ...jobs.definitions.keys import valid_key
 from ...jobs.definitions.task import Call, Identity
@@ -77,18 +77,6 @@ class Composer:
         new = NewOperation(*definition.identify(args, kwargs, _given_key(stored), task_id), *timed)
         submission = Submission(new, definition, args, kwargs)
         return Composed(timed, SentCall(submission, bool(stored.get("followed"))), notice)
-
-    def plain(self, signature: Any) -> Timed:
-        """A task or a canvas that is no operation. Its ids are fixed, so a resend is a copy."""
-        if isinstance(signature, Signature) and signature.get("subtask_type"):
-            return self._canvas(signature)
-        signature = signatures.single(signature)
-        task = self._app.tasks.get(signature["task"])
-        timed, args, kwargs = self._compose(signature, task, self._addresser.reusable())
-        if isinstance(task, OnceTask):
-            key = _given_key(signature["options"])
-            definition_of(task).key_of(args, kwargs, key, timed.message.task_id)
-        return timed
 
     def of_request(
         self, task: Any, request: Any, serializer: str
@@ -203,15 +191,6 @@ class Composer:
         queue, sealed, notice = reusable[name]
         timing = signatures.timing(options, self._app) if options else (0.0, None)
         return Timed(Message(name, task_id, queue, sealed, body), *timing), args, kwargs, notice
-
-    def _canvas(self, signature: Signature) -> Timed:
-        self._codec.check_canvas(signature)
-        canvas = signatures.with_fixed_ids(signature)
-        timing = signatures.timing(
-            {name: canvas["options"].pop(name, None) for name in ("countdown", "eta")}, self._app
-        )
-        body = self._codec.dump_canvas(canvas, self._app.conf.task_serializer)
-        return Timed(Message(canvas["task"], uuid(), None, envelope.CANVAS, body), *timing)
 
 
 def _given_key(options: Mapping[str, Any]) -> object:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from celery import Signature, uuid
+from celery import Signature
 from celery.app.task import Task
 from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_make_aware
@@ -46,21 +46,6 @@ def followers(options: Mapping[str, Any]) -> dict[str, Any]:
         "chain": options.get("chain"),
         "chord": options.get("chord"),
     }
-
-
-def with_fixed_ids(part: Any) -> Any:
-    """A copy as plain data. Celery's own `freeze` would subscribe to the result backend."""
-    if part is None:
-        return None
-    if not isinstance(part, Mapping):
-        return [with_fixed_ids(member) for member in part]
-    copy = {**part, "options": dict(part["options"]), "kwargs": dict(part["kwargs"])}
-    if part.get("subtask_type") in ("chain", "group", "chord"):
-        for name in {"tasks", "header", "body"} & copy["kwargs"].keys():
-            copy["kwargs"][name] = with_fixed_ids(copy["kwargs"][name])
-    else:
-        copy["options"].setdefault("task_id", uuid())
-    return copy
 
 
 def timing(options: Mapping[str, Any], app: Any) -> tuple[float, str | None]:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 
 from ...jobs.base.text import describe
 from ...jobs.definitions.keys import valid_key
@@ -15,6 +15,7 @@ from ...jobs.liveness.leases import new_token
 from ...jobs.operations.endings import NotStarted, Requeued, RetryRequested
 from ...models.outbox import Message
 from ...models.states import State
+from ..canvases import failures
 from ..messages.envelope import KEY_HEADER, is_from_outbox, slot_of
 from ..messages.notes import notes_of
 from ..messages.serialisation import serializer_for
@@ -105,14 +106,27 @@ class Call:
             run_before_start(task, request, args, kwargs)
         except Exception as error:
             raise NotStarted(self._as_meant(error) or error) from None
+        request.replacement = None
         try:
-            return run_body(task, request, args, kwargs)
+            value = run_body(task, request, self._as_given(args), kwargs)
+            return request.replacement or value
         except Exception as error:
+            if request.replacement and isinstance(error, Ignore):
+                return request.replacement
             if meant := self._as_meant(error):
                 raise meant from None
             if is_refusal_by_pydantic(task, error):
                 raise NotApplied(describe(error), retry=False) from error
             raise
+
+    def _as_given(self, args: Sequence[Any]) -> Sequence[Any]:
+        """An errback's request, error and traceback have travelled as plain data."""
+        request = self.request
+        if not (request.headers.get(failures.ERRBACK_HEADER) and failures.is_as_data(args)):
+            return args
+        at_hand = getattr(request, "failure", None)
+        failure = at_hand or failures.from_data(self.task.app, args[:3], self._recorded_arguments)
+        return [*failure, *args[3:]]
 
     def _as_meant(self, error: Exception) -> Exception | None:
         """In the guard's terms, if it is a request to run again."""

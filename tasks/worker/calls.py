@@ -6,14 +6,15 @@ import sys
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
+from uuid import NAMESPACE_OID, uuid5
 
-from celery import Signature, signals, uuid
+from celery import signals, uuid
 from celery.app.task import Context
-from celery.exceptions import Ignore, Reject, Retry, TaskPredicate
-from kombu.exceptions import OperationalError
+from celery.exceptions import Ignore, Reject, Retry, TaskPredicate, TaskRevokedError
 
 from ...jobs.base.persistence import persistently
 from ...jobs.base.redacted_errors import redacted_error
@@ -21,13 +22,17 @@ from ...jobs.base.redaction import secrets_of_call
 from ...jobs.base.text import describe
 from ...jobs.errors import InvalidCall, KeyConflict, OnceproofError, OperationFailed
 from ...jobs.execution.context import current_slot
-from ...jobs.execution.delivery import Answer, Debt, Delivery, Mode, Verb
+from ...jobs.execution.delivery import Answer, Delivery, Mode, Verb
 from ...jobs.execution.guard import Guard
 from ...jobs.execution.inline import run_inline
 from ...models import operations
 from ...models.states import State
 from .. import hooks
+from ..canvases import failures
+from ..canvases.canvases import Canvases
+from ..canvases.followers import Followers
 from ..messages.secret_parameters import secrets_of
+from ..patches.backend_hooks import around
 from ..sending.compose import Composer
 from ..task import OnceTask, is_in_body
 from . import announcements, copies, false_failures
@@ -43,6 +48,7 @@ class _Answered(NamedTuple):
     """An answer that Celery is acting on, until its `task_postrun`."""
 
     guard: Guard
+    followers: Followers | None
     call: Call
     delivery: Delivery
     answer: Answer
@@ -53,9 +59,10 @@ _answered: ContextVar[_Answered | None] = ContextVar("onceproof_answered", defau
 
 
 class Calls:
-    def __init__(self, guard: Guard, composer: Composer) -> None:
+    def __init__(self, guard: Guard, composer: Composer, canvases: Canvases) -> None:
         self.guard = guard
         self._composer = composer
+        self._canvases = canvases
 
     def new(self, task: OnceTask, request: Any) -> Call:
         return Call(task, request, self._composer, self._recorded_arguments)
@@ -63,7 +70,7 @@ class Calls:
     def handle(self, task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         request = task.request
         if is_direct := request.called_directly or _has_had_its_call(task):
-            request = Context(id=uuid(), args=args, kwargs=kwargs, headers={})
+            request = _direct_request(task, args, kwargs)
         reset = secrets_of_call.set(partial(secrets_of, task, (request,)))
         try:
             if is_direct:
@@ -96,15 +103,18 @@ class Calls:
             hooks.silence(request)
         error_for_celery = None if answer.verb is Verb.RETURN else as_celery_error(answer)
         answered = answer._replace(error=error_for_celery)
-        _answered.set(_Answered(self.guard, call, delivery, answered, sys.exception()))
-        false_failures.prevent(task.backend, request, answer)
+        followers = None
+        if delivery.is_followed and answer.verb not in (Verb.PARK, Verb.RETRY):
+            followers = Followers(self._canvases, request, delivery, answer, self.guard.claims.ttl)
+        _answered.set(_Answered(self.guard, followers, call, delivery, answered, sys.exception()))
+        around(task.backend, "mark_as_done", _mark_as_done)
+        around(task.backend, "mark_as_failure", _mark_as_failure)
+        false_failures.prevent(task.backend, request, answer)  # outermost, so it comes last
         announcements.announce(call, answer)
-        if answer.debt is Debt.PAID:
-            request.callbacks = request.chain = request.errbacks = None
         if error_for_celery is None:
             return answer.value
         if answer.verb is Verb.REVOKE:
-            _store_revoked(call)
+            _store_revoked(call, followers)
         raise error_for_celery
 
     def _inline(self, call: Call, mode: Mode) -> Any:
@@ -128,6 +138,49 @@ class Calls:
         return record and attempts.receipts.arguments(record.arguments_type, record.arguments)
 
 
+def _direct_request(task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Context:
+    if not failures.is_a_failure(args):
+        return Context(id=uuid(), args=args, kwargs=kwargs, headers={})
+    # Celery calls this errback in place, for a plain task, and again if that is delivered again.
+    failure, rest = args[:3], args[3:]
+    return Context(
+        id=str(uuid5(NAMESPACE_OID, ascii((task.name, args[0].id, rest, kwargs)))),
+        args=[*failures.as_data(task.app, failure, None), *rest],
+        kwargs=kwargs,
+        headers={failures.ERRBACK_HEADER: True},
+        failure=failure,
+    )
+
+
+def _followers_of(request: Any) -> Followers | None:
+    answered = _answered.get()
+    return answered.followers if answered and answered.call.request is request else None
+
+
+def _mark_as_done(
+    backend: Any, mark: Any, task_id: str, result: Any, request: Any = None, *more: Any, **how: Any
+) -> None:
+    """Only here is the result final: a class of the user's may have wrapped the guard."""
+    if followers := _followers_of(request):
+        followers.of_success(backend, result)
+    mark(task_id, result, request, *more, **how)
+
+
+def _mark_as_failure(
+    backend: Any,
+    mark: Any,
+    task_id: str,
+    exc: BaseException,
+    traceback: Any = None,
+    request: Any = None,
+    *more: Any,
+    **how: Any,
+) -> None:
+    followers = _followers_of(request)
+    with followers.failing(backend, exc, traceback) if followers else nullcontext():
+        mark(task_id, exc, traceback, request, *more, **how)
+
+
 def _has_had_its_call(task: OnceTask) -> bool:
     """Whether the task is being called from its own body or hook, under that call's request."""
     answered = _answered.get()
@@ -142,30 +195,21 @@ def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> No
     if answered is None or answered.call.request is not task.request:
         return
     _answered.set(None)
-    guard, _call, delivery, answer, handled = answered
+    guard, followers, _call, delivery, answer, handled = answered
     raised = sys.exception()  # Celery sends this signal from a `finally`
     backend_failed = raised is not handled and not _is_users_fault(task, raised)
-    broker_failed = isinstance(retval, OperationalError) and retval is not answer.error
-    try:
-        if not backend_failed and not broker_failed:
-            # Answering twice would send the followers twice, so their window is kept short.
-            guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
-    finally:
-        guard.release(answer)
+    if not backend_failed and (followers is None or followers.finish()):
+        guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
     if isinstance(retval, Ignore | Retry):
         # Its frames hold Celery's large copy of them, in a cycle that is collected late.
         retval.__traceback__ = None
 
 
 def _is_users_fault(task: Any, error: BaseException | None) -> bool:
-    """A hook or an errback that raises, or a follower that refuses the result, would do so again.
-
-    Answering again would only repeat the followers that were sent before it, without end.
-    """
+    """A hook that raises would do so again, so answering again would never end."""
     if error is None or isinstance(error, TypeError | InvalidCall | KeyConflict):
         return error is not None
-    # Celery calls a signature in place only for an errback.
-    theirs = (Signature.__call__, *(inspect.unwrap(getattr(task, hook)) for hook in _HOOKS))
+    theirs = (inspect.unwrap(getattr(task, hook)) for hook in _HOOKS)
     code = {getattr(function, "__code__", None) for function in theirs}
     return any(frame.f_code in code for frame, _ in traceback.walk_tb(error.__traceback__))
 
@@ -196,12 +240,14 @@ def as_celery_error(answer: Answer) -> Any:
     return answer.error
 
 
-def _store_revoked(call: Call) -> None:
+def _store_revoked(call: Call, followers: Followers | None) -> None:
     """What Celery does for a message that it drops itself."""
     task, request = call.task, call.request
     expired = call.withdrawn is State.EXPIRED
     reason = "expired" if expired else "revoked"
-    task.backend.mark_as_revoked(
-        request.id, reason, request=request, store_result=call.stores_errors
-    )
+    error = TaskRevokedError(reason)
+    with followers.failing(task.backend, error, None) if followers else nullcontext():
+        task.backend.mark_as_revoked(
+            request.id, reason, request=request, store_result=call.stores_errors
+        )
     signals.task_revoked.send(task, request=request, terminated=False, signum=None, expired=expired)

@@ -1,6 +1,6 @@
 """Keeps Celery from calling an operation failed because its answer could not be sent.
 
-When the result backend or the broker fails after the body, Celery stores that error as the task's
+When the result backend fails after the body, Celery stores that error as the task's
 outcome, calls its errbacks and fails its chord. The outbox sends the true answer a moment later.
 """
 
@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from kombu.exceptions import EncodeError
 
 from ...jobs.execution.delivery import Answer, Verb
-from ..patches.result_backend import filter_failures
+from ..patches.backend_hooks import around
 
 # Celery reports after its last signal, so an entry lasts as long as its request does.
 _may_fail: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
@@ -20,7 +20,21 @@ def prevent(backend: Any, request: Any, answer: Answer) -> None:
     if not (answer.in_outbox or answer.verb in (Verb.RETRY, Verb.PARK)):
         return  # nothing would answer again, and an error is better than silence
     _may_fail[request] = answer.verb is Verb.RAISE
-    filter_failures(backend, _is_the_answer)
+    around(backend, "mark_as_failure", _mark_if_true)
+
+
+def _mark_if_true(
+    _backend: Any,
+    mark: Any,
+    task_id: str,
+    exc: BaseException,
+    traceback: Any = None,
+    request: Any = None,
+    *more: Any,
+    **options: Any,
+) -> None:
+    if _is_the_answer(request, exc):
+        mark(task_id, exc, traceback, request, *more, **options)
 
 
 def _is_the_answer(request: Any, error: BaseException) -> bool:

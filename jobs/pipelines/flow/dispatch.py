@@ -4,8 +4,6 @@ import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....models import outbox_writes
-from ....models.outbox import Message
 from ....models.pipelines import runs
 from ....models.pipelines.runs import NewRun, RunRecord, Stage
 from ....models.pipelines.todos import TodoRecord
@@ -42,8 +40,8 @@ def new_id() -> str:
 
 
 class Dispatch:
-    def __init__(self, registry: Registry, compose: Callable[[Canvas], Message]) -> None:
-        self._registry, self._compose = registry, compose
+    def __init__(self, registry: Registry, publish: Callable[[Executor, Canvas], None]) -> None:
+        self._registry, self._publish = registry, publish
 
     def begin(self, executor: Executor, todo: TodoRecord, feedback: str = "") -> RunRecord:
         """A todo's first run."""
@@ -77,4 +75,4 @@ class Dispatch:
             pipeline.queue if pipeline else run.queue,
             pipeline,
         )
-        outbox_writes.add(executor, self._compose(canvas))
+        self._publish(executor, canvas)

@@ -76,6 +76,7 @@ class StepAttempt:
 
     def _read(self) -> WholeRun | None:
         """Only the verifier needs to know what the other steps did."""
+        runs.note_served(self._database, self._call.run_id)
         if self._role is Role.VERIFIER:
             return evidence.whole_run(self._database, self._call.run_id)
         found = runs.read(self._database, self._call.run_id)

@@ -4,10 +4,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ....config.pipeline_file import nearest
+from ....models import outbox_writes
 from ....models.pipelines import runs
 from ....models.pipelines.runs import Idle
 from ....models.postgres.statement import Executor
 from ...base.text import storable
+from .dispatch import StepCall
 
 
 class Holdup(NamedTuple):
@@ -20,13 +22,20 @@ class Holdup(NamedTuple):
 
 
 def turn_away(
-    executor: Executor, run_id: str, pipeline: str, worker: str, known: Collection[str]
+    executor: Executor,
+    call: StepCall,
+    task_id: str,
+    worker: str,
+    known: Collection[str],
+    ttl: float,
 ) -> None:
     """The run goes on waiting, since a deploy may bring its pipeline."""
+    pipeline = str(call.pipeline)
     hint = nearest(pipeline, sorted(known)) if known else "it defines none"
     said = f"The worker {worker} has no pipeline {pipeline!r}; {hint}"
     said += "" if said.endswith("?") else "."
-    runs.note_turned_away(executor, storable(run_id), storable(pipeline), storable(said))
+    runs.note_turned_away(executor, storable(str(call.run_id)), storable(pipeline), storable(said))
+    outbox_writes.turn_away(executor, storable(call.key), task_id, storable(said), ttl)
 
 
 def holdup_of(executor: Executor, todo_key: str) -> Holdup | None:

@@ -1,0 +1,1 @@
+"""What follows a guarded task: links, chains, errbacks, chords and replacements."""

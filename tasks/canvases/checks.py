@@ -1,0 +1,52 @@
+"""Finds the steps of a canvas that could never be sent, before any of it is."""
+
+from typing import Any
+
+from ...jobs.errors import InvalidCall, WrongArguments
+from ..patches.tasks import check_arguments, registered
+from . import trees
+
+
+def check_later_steps(app: Any, canvas: Any) -> None:
+    """The first ones are checked by being sent."""
+    for part in trees.walk(canvas):
+        kind, steps = trees.kind_of(part), trees.parts_of(part)
+        if kind == "chain":
+            steps = [step for step in steps if trees.last_tasks(step)]
+            for step in steps[1:]:
+                _takes_a_result(app, step)
+            for step in steps[:-1]:
+                if trees.kind_of(step) == "group" and len(trees.parts_of(step)) > 1:
+                    _can_be_counted(app, step)
+        elif kind == "chord":
+            _can_be_counted(app, part["kwargs"].get("header"))
+            for body in trees.listed(part["kwargs"].get("body")):
+                _takes_a_result(app, body)
+
+
+def _takes_a_result(app: Any, step: Any) -> None:
+    if kind := trees.kind_of(step):
+        if not step.get("args") and not step.get("immutable") and kind != "chord":
+            parts = [part for part in trees.parts_of(step) if trees.last_tasks(part)]
+            for part in parts[:1] if kind == "chain" else parts:
+                _takes_a_result(app, part)
+    elif not step.get("subtask_type") and (task := registered(app, step["task"])):
+        result = () if step.get("immutable") else (None,)
+        try:
+            check_arguments(task, (*result, *(step.get("args") or ())), step.get("kwargs") or {})
+        except TypeError as error:
+            hint = " It gets the result of the step before it first." if result else ""
+            raise WrongArguments(f"{task.name} cannot follow in a canvas: {error}.{hint}") from None
+
+
+def _can_be_counted(app: Any, header: Any) -> None:
+    plain = next((t for t in trees.tasks_in(header) if not trees.is_durable(app, t)), None)
+    if plain is None:
+        return
+    try:
+        app.backend.ensure_chords_allowed()
+    except NotImplementedError:
+        raise InvalidCall(
+            f"This result backend cannot count a chord, and its member {plain['task']} is no "
+            "guarded task of this app. Guard every member, or use another result backend."
+        ) from None

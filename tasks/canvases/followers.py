@@ -1,0 +1,186 @@
+"""What follows one answer. It is taken off the request, so that Celery sends none of it itself."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from celery import group, states
+from celery.backends.redis import RedisBackend
+
+from ...jobs.base.persistence import persistently
+from ...jobs.execution.delivery import Answer, Delivery, Verb
+from ...jobs.joins import members
+from ...models import outbox_writes
+from ...models.postgres.statement import Executor
+from ...models.states import State
+from ..patches.missing_results import stored_state
+from . import trees
+from .canvases import Canvases
+from .places import place_of, places_in
+from .plan import Plan
+
+# No later answer can follow a success.
+_LAST_REVISION = 2**31 - 1
+
+
+class Followers:
+    def __init__(
+        self, canvases: Canvases, request: Any, delivery: Delivery, answer: Answer, ttl: float
+    ) -> None:
+        self._ttl = ttl
+        self._canvases = canvases
+        self._request = request
+        self._answer = answer
+        record = answer.record
+        self._key = record.key if record else delivery.key
+        self._row: dict[str, Any] = {"key": self._key, "task_id": delivery.task_id}
+        self._is_unknown = record is not None and record.state is State.OUTCOME_UNKNOWN
+        has_succeeded = answer.verb is Verb.RETURN
+        self._revision = _LAST_REVISION if has_succeeded else record.revision if record else 1
+        self._callbacks, self._errbacks = request.callbacks, request.errbacks
+        self._chain, self._chord = request.chain, request.chord
+        self._place = place_of(request.chord)
+        request.callbacks = request.errbacks = request.chain = request.chord = None
+        # Another copy is counting it in Celery's chord, and will clear the message.
+        self._gives_way = False
+        self._is_unfinished = False
+        self._is_counting = False
+
+    def of_success(self, backend: Any, value: Any) -> None:
+        """Before the result is stored, which lists them as its children."""
+        self._is_unfinished = True
+        request, plan = self._request, self._canvases.new_plan()
+        inherits = self._canvases.app.conf.task_inherit_parent_priority
+        origin = {
+            "parent_id": request.id,
+            "root_id": request.root_id or request.id,
+            "priority": (request.delivery_info or {}).get("priority") if inherits else None,
+        }
+        for callback in self._grouped(value):
+            self._canvases.add(plan, callback, value, **origin)
+        if self._chain:
+            self._canvases.add(plan, self._chain[-1], value, chain=self._chain[:-1], **origin)
+        self._commit(plan, partial(self._take_place, value))
+        if self._chord and not self._place and self._may_count(backend):
+            request.chord = self._chord
+        self._is_unfinished = False
+
+    @contextmanager
+    def failing(self, backend: Any, error: BaseException, traceback: str | None) -> Iterator[None]:
+        """Around the storing of the failure, which an errback may look for."""
+        self._is_unfinished = True
+        self._before_failure(backend)
+        yield
+        self._after_failure(error, traceback)
+        self._is_unfinished = False
+
+    def finish(self) -> bool:
+        """False if the message is still owed something, and must stay in the outbox."""
+        if self._is_unfinished or self._gives_way:
+            return False
+        if self._is_counting and self._answer.verb is not Verb.RETURN:
+            # The message is kept, since a person may run its operation again.
+            self._write(partial(outbox_writes.end_counting, **self._row))
+        return True
+
+    def _before_failure(self, backend: Any) -> None:
+        """Celery stores the failure for the rest of the chain too, and counts it in its chords."""
+        rest = trees.copied(self._chain)
+        parts = [part["options"] for part in trees.walk(rest)]
+        chords = [self._chord, *(options.get("chord") for options in parts)]
+        is_celerys = any(chord and not place_of(chord) for chord in chords)
+        # An unknown outcome may yet be settled, and a member's first word is final there.
+        counts = is_celerys and not self._is_unknown and self._may_count(backend)
+        for options in parts:
+            if not counts or place_of(options.get("chord")):
+                options.pop("chord", None)
+        self._request.chain = rest
+        self._request.chord = self._chord if counts and not self._place else None
+
+    def _after_failure(self, error: BaseException, traceback: str | None) -> None:
+        plan = self._canvases.new_plan()
+        if self._answer.verb is not Verb.REVOKE:  # as in Celery
+            key = self._key if self._answer.record else None
+            failure = self._request, error, traceback
+            self._canvases.add_errbacks(plan, self._errbacks, failure, key)
+        self._commit(plan, partial(self._fail_chords, error))
+
+    def _grouped(self, value: Any) -> list[Any]:
+        """Celery sends several links as a group. One that cannot be sent must not stop the rest."""
+        callbacks = list(trees.listed(self._callbacks))
+        groups = [each for each in callbacks if trees.kind_of(each) == "group"]
+        others = [each for each in callbacks if trees.kind_of(each) != "group"]
+        if len(callbacks) < 2 or not others:
+            return callbacks
+        together = group([self._canvases.bound(each) for each in others], app=self._canvases.app)
+        try:
+            with self._canvases.new_plan().expanding(self._canvases.app.backend):
+                self._canvases.bound(together).apply_async((value,), add_to_parent=False)
+        except Exception:
+            return callbacks
+        return [*groups, together]
+
+    def _take_place(self, value: Any, transaction: Executor) -> None:
+        """Its sender may have been unable to: a plain task's worker, or the first release's."""
+        if self._place is None:
+            return
+        if self._answer.verb is Verb.RETURN:
+            members.add(transaction, self._place.join_id, [(self._key, self._place.number)])
+        else:  # its class has turned the error into a result
+            self._canvases.stand_in(transaction, self._place, self._request.id, value)
+
+    def _fail_chords(self, error: BaseException, transaction: Executor) -> None:
+        place = self._place
+        if place and self._answer.record:
+            members.add(transaction, place.join_id, [(self._key, place.number)])
+        if not self._is_unknown:
+            places = [*filter(None, [place]), *places_in(self._chain)]
+            for join_id in sorted({each.join_id for each in places}):
+                self._canvases.fail_chord(transaction, join_id, self._request.id, error)
+
+    def _commit(self, plan: Plan, also: Any) -> None:
+        """Of all the copies of this message, only the one that marks its row goes on."""
+        if not (plan.sends or plan.joins or self._place or places_in(self._chain)):
+            return
+        is_marked = self._answer.in_outbox
+        mark = partial(outbox_writes.mark_followed, revision=self._revision, **self._row)
+        if plan.backend_calls:
+            if is_marked and not self._write(partial(mark, only_look=True)):
+                return
+            plan.prepare_backend()
+
+        def commit(database: Executor) -> bool:
+            with database.atomic() as transaction:
+                if is_marked and not mark(transaction):
+                    return False
+                plan.commit(transaction)
+                also(transaction)
+            return True
+
+        if self._write(commit):
+            plan.announce()
+
+    def _may_count(self, backend: Any) -> bool:
+        """In a chord of Celery's, most of whose backends would count a copy as another member."""
+        if not self._answer.in_outbox:
+            return True
+        turn = self._write(partial(outbox_writes.begin_counting, patience=self._ttl, **self._row))
+        self._gives_way = turn is outbox_writes.Turn.ANOTHERS
+        if turn is outbox_writes.Turn.AGAIN:
+            # The first may have died before it could. Redis counts an id once, and the others
+            # count right after they have stored the result.
+            said = states.SUCCESS if self._answer.verb is Verb.RETURN else states.FAILURE
+            self._is_counting = (
+                isinstance(backend, RedisBackend) or stored_state(backend, self._request.id) != said
+            )
+        else:
+            self._is_counting = turn is outbox_writes.Turn.FIRST
+        return self._is_counting
+
+    def _write(self, write: Any) -> Any:
+        def once() -> Any:
+            with self._canvases.own_commit() as database:
+                return write(database)
+
+        return persistently(once, self._key)

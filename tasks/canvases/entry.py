@@ -106,11 +106,14 @@ def _on_chord_part_return(
 
 
 def _add_to_chord(backend: Any, theirs: Any, group_id: str, result: Any) -> Any:
-    app = backend.app
-    request = app.current_task and app.current_task.request
-    if not request or (place := place_of(request.chord)) is None:
+    task = backend.app.current_task
+    shared = task.request.chord if task else None
+    if (place := place_of(shared)) is None:
         return theirs(group_id, result)
-    # The new member has just been given this very object.
-    request.chord["args"] = list(canvases_of(app).new_place(place.join_id))
-    request.chord = place.as_option()
+    # The new member has just been given this very object, so the request gets another.
+    added = canvases_of(backend.app).new_place(place.join_id)
+    for request in task.request_stack.stack:
+        if request.chord is shared:
+            request.chord = place.as_option()
+    shared["args"] = list(added)  # type: ignore[index]
     return None

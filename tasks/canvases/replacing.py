@@ -20,7 +20,7 @@ from .places import place_of
 
 
 def replace(canvases: Canvases, request: Any, signature: Any, theirs: Callable[[Any], Any]) -> Any:
-    """Raises Celery's `Ignore`, and leaves what is to be recorded in `request.replacement`."""
+    """Raises Celery's `Ignore`, and leaves what is to be recorded in `request.replacements`."""
     app, key = canvases.app, current_operation().key
     copy = trees.copied(signature)
     for task in trees.last_tasks(copy):
@@ -49,7 +49,7 @@ def replace(canvases: Canvases, request: Any, signature: Any, theirs: Callable[[
         with canvases.own_commit() as database:
             commit(database)
         return value
-    request.replacement = Continued(commit, replaced(task_id))
+    request.replacements.append(Continued(commit, replaced(task_id)))
     plan.tell_tracers()
     raise ignore
 

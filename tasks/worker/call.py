@@ -11,6 +11,7 @@ from ...jobs.definitions.keys import valid_key
 from ...jobs.errors import KeyConflict, NotApplied
 from ...jobs.execution.context import current_operation
 from ...jobs.execution.delivery import Answer, Delivery, Mode
+from ...jobs.execution.receipt import Continued
 from ...jobs.liveness.leases import new_token
 from ...jobs.operations.endings import NotStarted, Requeued, RetryRequested
 from ...models.outbox import Message
@@ -106,13 +107,15 @@ class Call:
             run_before_start(task, request, args, kwargs)
         except Exception as error:
             raise NotStarted(self._as_meant(error) or error) from None
-        request.replacement = None
+        # A list, because the body sees a copy of the request.
+        replacements: list[Continued] = []
+        request.replacements = replacements
         try:
             value = run_body(task, request, self._as_given(args), kwargs)
-            return request.replacement or value
+            return replacements[-1] if replacements else value
         except Exception as error:
-            if request.replacement and isinstance(error, Ignore):
-                return request.replacement
+            if replacements and isinstance(error, Ignore):
+                return replacements[-1]
             if meant := self._as_meant(error):
                 raise meant from None
             if is_refusal_by_pydantic(task, error):

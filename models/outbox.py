@@ -112,13 +112,7 @@ outbox = Table(
     # With a plain id, a plan made while the table is empty may read this whole index to find one.
     Index("outbox_by_state", "state", "since", text("(id + 0)")),
     Index("outbox_by_task_id", "task_id"),
-    Index(
-        "outbox_due_by_line",
-        text('line_of(queue, envelope) COLLATE "C"'),
-        "since",
-        text("(id + 0)"),
-        postgresql_where=text(IS_DUE),
-    ),
+    # And outbox_due_by_line, on LINE, since and id where IS_DUE. It names the schema.
 )
 
 

@@ -97,7 +97,8 @@ def _turn_away(consumer: Any, message: Any, obstacle: Obstacle, cause: str) -> N
 @signals.task_received.connect(weak=False)
 def _receive(request: Any, **_: Any) -> None:
     if pool_watch := PoolWatch.of(request.app):
-        pool_watch.holdings.take(request)
+        if isinstance(request, GuardedRequest):
+            pool_watch.holdings.take(request)
         channel.adapt(request.message.channel, _is_in_outbox)
 
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from celery.worker import state
 
@@ -25,7 +24,7 @@ class Holdings:
         self.holder = Holder(database, worker.hostname, ttl, self._held)
         self._worker = worker
         # Each with the connection that brought it. Celery forgets those of one that has broken.
-        self._requests: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self._requests: dict[Any, Any] = {}
 
     @property
     def consumer(self) -> Any:
@@ -41,9 +40,12 @@ class Holdings:
             self._requests[request] = self.consumer.connection
             self.note_arrival(headers)
 
+    def drop(self, request: Any) -> None:
+        self._requests.pop(request, None)
+
     def hand_back_unbegun(self) -> None:
         """Once the consumer has stopped. Celery would keep them until the last job had ended."""
-        waiting = [each for each, _ in self._unacknowledged() if each not in state.active_requests]
+        waiting = [each for each in self._requests.copy() if each not in state.active_requests]
         ours = [message for each in waiting if acknowledge_now(each) for message in held_in(each)]
         try:
             self.holder.hand_back(ours)
@@ -55,14 +57,11 @@ class Holdings:
 
     def _held(self) -> Iterator[Held]:
         current = self.consumer.connection
-        for request, connection in self._unacknowledged():
+        for request, connection in self._requests.copy().items():
             if connection is current or request in state.active_requests:
                 yield from held_in(request)
-
-    def _unacknowledged(self) -> list[tuple[Any, Any]]:
-        while True:
-            with suppress(RuntimeError):  # the consumer changed it while it was read
-                return [each for each in self._requests.items() if not each[0].acknowledged]
+            elif current is not None:  # else it is stopping, or has yet to connect again
+                self.drop(request)
 
 
 def held_in(request: Any) -> list[Held]:

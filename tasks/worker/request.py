@@ -106,7 +106,11 @@ class GuardedRequest(MaskedRequest):
         if self._told_to_end and self._runs_in_this_process:
             self._hand_back(self._told_to_end)  # Celery takes a killed greenlet for a success
         else:
-            super().acknowledge()
+            self._acknowledge_now()
+
+    def reject(self, requeue: bool = False) -> None:
+        self._let_go()
+        super().reject(requeue)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
@@ -165,9 +169,17 @@ class GuardedRequest(MaskedRequest):
         else:
             self._settle(False)
 
+    def _acknowledge_now(self) -> None:
+        self._let_go()
+        super().acknowledge()
+
+    def _let_go(self) -> None:
+        if pool_watch := self._pool_watch:
+            pool_watch.holdings.drop(self)
+
     def _settle(self, is_left_to_outbox: bool) -> None:
         """Only one of the two sends it again, or what follows it would be sent twice."""
         if is_left_to_outbox:
-            super().acknowledge()
+            self._acknowledge_now()
         else:
             self.reject(requeue=True)

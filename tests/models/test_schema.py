@@ -60,7 +60,9 @@ def test_migrations_equal_the_tables(database):
         table.to_metadata(expected, schema=database.schema)
     options = {
         "include_schemas": True,
-        "include_name": lambda name, kind, _: kind != "schema" or name == database.schema,
+        "include_name": lambda name, kind, _: (
+            name == database.schema if kind == "schema" else name != "outbox_due_by_line"
+        ),
         "version_table": "onceproof_version",
         "version_table_schema": database.schema,
     }
@@ -94,6 +96,7 @@ def test_no_plan_made_on_empty_tables_reads_a_whole_index_to_find_a_row(sandbox)
             FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid"""
         )
     )
+    first_columns["outbox_due_by_line"] = r"\(*CASE"  # as `line_of` is written out
     found = set()
     with psycopg.connect(sandbox.database_url, autocommit=True) as connection:
         connection.execute(pool._SESSION_SETTINGS + b"; SET plan_cache_mode = force_generic_plan")
@@ -109,8 +112,7 @@ def test_no_plan_made_on_empty_tables_reads_a_whole_index_to_find_a_row(sandbox)
             }
     # Tables that only grow are soon analysed again, which is enough for what no job waits for.
     urgent = {name for name, index in found if "outbox" in index or name.startswith("transitions")}
-    # A task id alone has no index, which would cost every job to speed up a revoke.
-    assert urgent <= {"outbox._WITH_TASK_IDS"}
+    assert urgent == set()
 
 
 @pytest.mark.parametrize("before", State)

@@ -94,7 +94,16 @@ class Sandbox:
         return loaded
 
     def worker(
-        self, module, *, pool="solo", concurrency=1, args=(), env=None, prefix=(), wait=True
+        self,
+        module,
+        *,
+        pool="solo",
+        concurrency=1,
+        args=(),
+        env=None,
+        prefix=(),
+        wait=True,
+        is_stock=False,
     ):
         worker = Worker(
             f"worker{len(self.children) + 1}",
@@ -105,6 +114,7 @@ class Sandbox:
             concurrency=concurrency,
             args=args,
             prefix=prefix,
+            is_stock=is_stock,
         )
         self.children.append(worker)
         return worker.wait_ready() if wait else worker

@@ -10,14 +10,14 @@ from support.waiting import PATIENCE, eventually
 class Worker(Child):
     """Signals reach the whole process group, as when a host dies or stalls."""
 
-    def __init__(self, name, app, *, folder, env, pool, concurrency, args, prefix):
+    def __init__(self, name, app, *, folder, env, pool, concurrency, args, prefix, is_stock):
         self.hostname = f"{name}@test"
         self._ready_file = folder / f"{name}.ready"
         command = [
             *(*prefix, sys.executable, "-P", "-m", "celery", "-A", app, "worker"),
             *(f"--hostname={self.hostname}", f"--pool={pool}", f"--concurrency={concurrency}"),
-            *("--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel=INFO"),
-            *("--include=support.announce_ready", *args),
+            *(() if is_stock else ("--without-gossip", "--without-mingle", "--without-heartbeat")),
+            *("--loglevel=INFO", "--include=support.announce_ready", *args),
         ]
         env = {**env, "WORKER_READY_FILE": str(self._ready_file)}
         super().__init__(name, command, log=folder / f"{name}.log", cwd=folder, env=env)

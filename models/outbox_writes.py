@@ -93,9 +93,11 @@ _POSTPONE_ANSWER = Statement(
     f"{_POSTPONE_SQL} AND state IS DISTINCT FROM {KEPT} RETURNING {WAKE_RELAYS}::text"
 )
 
+# Redis hands a message to the worker that has waited longest, and they all poll once a second.
+# Whole seconds would bring it back to the same worker every time.
 _TURN_AWAY = Statement(f"""
     UPDATE {{schema}}.outbox SET state = {DUE}, failures = failures + 1, error = %(error)s::text,
-        since = {after("least(2 ^ least(failures, 10), %(longest)s::float8)")}
+        since = {after("least(2 ^ least(failures, 10), %(longest)s::float8) * (1 - random() / 2)")}
     WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state IS DISTINCT FROM {KEPT}
     RETURNING {WAKE_RELAYS}::text
 """)

@@ -102,7 +102,7 @@ class Recorder:
 
         def end() -> Ended:
             nonlocal has_tried
-            while (record := operations.read(self._database, claim.key)) and _holds(claim, record):
+            while (record := self._read(claim)) and _holds(claim, record):
                 has_tried = True
                 if ended := self._end(record, failure):
                     return Ended(ended, failure)
@@ -128,6 +128,13 @@ class Recorder:
                         self._database, [concurrency_key], claim.policy.concurrency_limit
                     )
 
+    def _read(self, claim: Claim) -> Record | None:
+        """A standby that lags would not show the claim, but it refuses to lock."""
+        record = operations.read(self._database, claim.key)
+        if record and record.claim == claim.token:
+            return record
+        return operations.read(self._database, claim.key, lock=True)
+
     def _end(self, record: Record, failure: Failure) -> Record | None:
         if record.parent is None:
             return apply.end_attempt(self._database, record, failure, in_hand=True)
@@ -148,7 +155,7 @@ class Recorder:
     def _succeed_slowly(self, claim: Claim, returned: Returned) -> Returned | Ended:
         """For a parent of steps, a receipt whose acknowledgement was lost, and a late success."""
         while True:
-            record = operations.read(self._database, claim.key)
+            record = self._read(claim)
             if record is None or record.claim != claim.token:
                 self._report_late_result(claim, returned)
                 return Ended(record, is_ours=False)

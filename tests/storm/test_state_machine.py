@@ -1,12 +1,14 @@
 """The promises hold in every history that Hypothesis makes up, and fail when a guard is removed."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
+from onceproof.jobs.execution import claim, guard
 from onceproof.jobs.operations import endings
-from onceproof.models import outbox_writes, transitions
+from onceproof.models import operations, outbox_writes, transitions
 from onceproof.models.postgres.statement import Statement
+from storm.deploy import NEW, OLD
 from storm.machine.explore import explore
 from storm.machine.rules import Machine, prepare
 from storm.machine.timing import KEY_WINDOW, RETRY_DELAY, SETTLE_TIME
@@ -22,10 +24,10 @@ def test_promises_hold_in_any_history(new_world):
     explore(new_world, histories=60, start=0)
 
 
-def without(statement, guard, instead):
+def without(statement, check, instead):
     sql = getattr(transitions, statement)._sql
-    assert guard in sql, f"{statement} has changed, so this no longer takes its guard out"
-    return transitions, statement, Statement(sql.replace(guard, instead))
+    assert check in sql, f"{statement} has changed, so this no longer takes its guard out"
+    return transitions, statement, Statement(sql.replace(check, instead))
 
 
 def no_fence():
@@ -46,6 +48,42 @@ def no_settle_time():
 
 def no_key_window():
     return endings, "unsafe_to_repeat", lambda *_: None
+
+
+def no_token_of_its_own():
+    return guard, "own_token", lambda request: request
+
+
+def no_locking_read():
+    return operations, "_LOCKED", operations._BY_KEY
+
+
+def no_wait_for_a_worker_that_fits():
+    return claim, "_misfit", lambda _: None
+
+
+def handed_on_after_its_effect(machine):
+    machine.hand_to_a_second_process(pick=0, stop="called", next_stop=1, next_fate="finish")
+
+
+def second_of_a_pair_to_die(machine):
+    machine.send((0, True, []))
+    machine.crash_in_a_pair(pick=0, stop="calling", other_stop="called", is_handed_on=True)
+
+
+def looked_for_on_a_lagging_standby(machine):
+    machine.meet_the_standby("worker", pick=0, stop="leased", detours=[True, True], lags=True)
+
+
+def taken_by_a_new_worker(machine):
+    machine.deploy(senders=NEW, workers=[NEW])
+    machine.deliver_all()
+
+
+def sent_ahead_of_the_workers(machine):
+    machine.deploy(senders=NEW, workers=[OLD])
+    machine.send((0, True, []))
+    machine.deliver_all()
 
 
 def overtaken(machine):
@@ -84,6 +122,11 @@ def replay(new_world, task, history):
         (no_second_publish, "mail", flushed_once_published, "stuck"),
         (no_settle_time, "wire", overtaken, "applied twice"),
         (no_key_window, "charge", retried_long_after_a_death, "applied twice"),
+        (no_token_of_its_own, "mail", handed_on_after_its_effect, "applied twice"),
+        (no_token_of_its_own, "mail", second_of_a_pair_to_die, "applied twice"),
+        (no_locking_read, "mail_in_turn", looked_for_on_a_lagging_standby, "stuck"),
+        (no_wait_for_a_worker_that_fits, "renamed_parameter", taken_by_a_new_worker, "no reason"),
+        (no_wait_for_a_worker_that_fits, "new_parameter", sent_ahead_of_the_workers, "no reason"),
     ],
 )
 def test_a_promise_breaks_when_its_guard_is_taken_out(
@@ -106,9 +149,28 @@ def given_up_between_two_steps(machine):
     machine.deliver_and_give_up(pick=0, stop="recorded", fate="freeze")
 
 
+def refused_and_then_shown_the_past(machine):
+    machine.world.provider.misbehave("mail:0", ["closed"])
+    machine.meet_the_standby("worker", pick=0, stop="calling", detours=[True], lags=True)
+
+
 @pytest.mark.parametrize(
     ("task", "history"),
-    [("mail", asked_again_while_being_answered), ("careless", given_up_between_two_steps)],
+    [
+        ("mail", refused_and_then_shown_the_past),
+        ("mail", asked_again_while_being_answered),
+        ("careless", given_up_between_two_steps),
+    ],
 )
 def test_promises_hold_in_a_narrow_race(new_world, task, history):
     replay(new_world, task, history)
+
+
+def test_calls_that_are_turned_away_do_not_come_back_in_step_with_the_workers_polls(new_world):
+    with closing(new_world()) as world:
+        machine = Machine(lambda: world, ["renamed_parameter"])
+        for _ in range(3):
+            machine.send((0, True, []))
+        taken_by_a_new_worker(machine)
+        due = world.connection.execute(f"SELECT since FROM {world.schema}.outbox").fetchall()
+    assert len({since.microsecond for (since,) in due}) > 1

@@ -7,6 +7,7 @@ from sqlalchemy import text
 
 from onceproof import Onceproof, current_operation
 from onceproof.jobs.execution.steps import GivenUp
+from storm import deploy
 from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
 
 app = Celery("machine")
@@ -44,6 +45,7 @@ def look_up():
 
 
 ASKS = {"reconcile": look_up, "settle_time": SETTLE_TIME}
+RETRIES = {"max_retries": 2, "default_retry_delay": RETRY_DELAY}
 WAYS = {
     "at_most_once": (send, {"effect": "at_most_once"}),
     "idempotent": (charge, {"effect": "idempotent", "key_window": KEY_WINDOW}),
@@ -53,8 +55,7 @@ WAYS = {
 
 
 def _register(name, body, options):
-    retries = {"max_retries": 2, "default_retry_delay": RETRY_DELAY}
-    once.task(name=name, key=f"{name}:{{number}}", **retries, **options)(body)
+    once.task(name=name, key=f"{name}:{{number}}", **RETRIES, **options)(body)
 
 
 def plain(name, effect, **options):
@@ -85,6 +86,13 @@ def with_steps(name, *effects, asks=False, swallows=(), **options):
     _register(name, body, {"effect": "steps", **options})
 
 
+def changed_by_a_deploy(once, release):
+    for name, body in deploy.bodies(release, send).items():
+        EFFECTS[name] = {"": "at_most_once"}
+        RECONCILED.add(name)
+        once.task(name=name, key=f"{name}:{{key}}", **RETRIES, **ASKS)(body)
+
+
 def seats(name, limit):
     return {"concurrency_key": lambda number: name, "concurrency_limit": limit}
 
@@ -105,3 +113,4 @@ with_steps("ship", "idempotent", "at_most_once")
 with_steps("order", "at_most_once", "transactional", "idempotent", asks=True)
 with_steps("ship_in_turn", "at_most_once", "repeatable", asks=True, **seats("one", 1))
 with_steps("careless", "at_most_once", "idempotent", swallows=[GivenUp])
+changed_by_a_deploy(once, deploy.OLD)

@@ -15,10 +15,12 @@ class Process(greenlet):
         self.name, self.started_at = name, started_at
         self.at = "start"
         self.letter = []  # the calls that it was delivered
+        self.token = name  # of its request
         self.in_body_of = None
         self.loops = []  # what its background threads do
         self.frozen = self.was_frozen = self.killed = False
         self.mishap = None  # befalls its next statement or command
+        self.detours = []  # for each of its next statements, whether the standby gets it
         self._work = work
         self._moves = 0
 
@@ -65,6 +67,11 @@ def reach(point):
             process.parent.switch()
         if process.killed:
             raise Killed
+
+
+def take_detour():
+    process = current()
+    return bool(process and process.detours and process.detours.pop(0))
 
 
 def take_mishap():

@@ -4,7 +4,7 @@ from collections import Counter
 
 from psycopg.rows import namedtuple_row
 
-from onceproof import OperationFailed, OutcomeUnknown
+from onceproof import KeyConflict, OperationFailed, OutcomeUnknown
 from onceproof.jobs.execution.delivery import Debt, Verb
 from storm.truth import NOTHING_APPLIED, untruth
 
@@ -88,6 +88,9 @@ class Promises:
         if row.state == "succeeded":
             receipt = world.runtime.receipts.unpack(row.result_type, row.result)
             assert receipt == {"receipt": row.key}, f"{row.key} has a wrong receipt"
+        if row.state == "failed":
+            causes = world.cut_off | {key.partition("#")[0] for key in world.provider.failed}
+            assert whole in causes or effect == "transactional", f"{row.key} failed for no reason"
         if row.state == "outcome_unknown":
             doubts = world.cut_off | {k.partition("#")[0] for k in world.provider.left_in_doubt}
             is_half_done = self._has_steps(row) and whole in self.withdrawn
@@ -96,6 +99,7 @@ class Promises:
 
     def _check_answer(self, key, answer):
         row, told = self.rows.get(key), _told(answer)
+        assert not isinstance(answer.error, KeyConflict), f"an equal call of {key} was refused"
         if told == "succeeded":
             assert answer.value == {"receipt": key}, f"a caller of {key} got a wrong result"
             assert row.state == "succeeded", f"{key} is {row.state}, but a caller got a result"

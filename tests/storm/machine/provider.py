@@ -15,6 +15,7 @@ class Provider:
     def __init__(self, clock):
         self.applied = Counter()
         self.left_in_doubt = set()
+        self.failed = set()  # keys whose call raised an error, clear or not
         self._clock = clock
         self._scripts = defaultdict(deque)
         self._remembered_until = {}
@@ -26,6 +27,8 @@ class Provider:
         key = operation.key
         reach("calling")
         line = self._scripts[key].popleft() if self._scripts[key] else None
+        if line in (*CLEAR_FAILURES, *AMBIGUOUS_FAILURES):
+            self.failed.add(key)
         if line in CLEAR_FAILURES:
             raise NotApplied(line, retry=line == "closed")
         if line in AMBIGUOUS_FAILURES:

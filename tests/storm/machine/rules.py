@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from onceproof.jobs.admin.ask_reconcile import ask_reconcile
 from onceproof.models.states import State
+from storm.deploy import NEW, OLD, RELEASES
 from storm.machine.promises import Promises
 from storm.machine.provider import SCRIPT_LINES
 from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
@@ -24,17 +25,22 @@ inside = st.sampled_from(["calling", "called", "applied"])
 absences = st.sampled_from([RETRY_DELAY, 0, SETTLE_TIME, 2 * KEY_WINDOW])
 fates = st.sampled_from(["freeze", "kill", "crash", "pause", "finish", UNACKNOWLEDGED, REFUSED])
 scripts = st.lists(st.lists(st.sampled_from(SCRIPT_LINES), max_size=3), min_size=3, max_size=3)
+detours = st.lists(st.booleans(), min_size=1, max_size=4)
 calls = st.tuples(picks, st.booleans(), scripts)
 
 
 def prepare(sandbox, cleanup):
     """Returns what makes a fresh world on the sandbox's servers."""
-    module = sandbox.load("storm.machine.app")
-    cleanup.callback(module.once._runtime.close)
+    releases = {
+        OLD: sandbox.load("storm.machine.app"),
+        NEW: sandbox.load("storm.machine.new_release"),
+    }
+    for module in releases.values():
+        cleanup.callback(module.once._runtime.close)
     sandbox.sql("CREATE TABLE writes (key text)")
     Clock.install(sandbox)
-    connection = cleanup.enter_context(psycopg.connect(sandbox.database_url, autocommit=True))
-    return partial(World, sandbox, module, connection)
+    connect = partial(psycopg.connect, sandbox.database_url, autocommit=True)
+    return partial(World, sandbox, releases, *(cleanup.enter_context(connect()) for _ in range(2)))
 
 
 def _pick(among, pick):
@@ -106,6 +112,64 @@ class Machine(RuleBasedStateMachine):
             if evicts:
                 self.world.lose_leases()
             self._drive(self.world.worker(letter), next_stop, next_fate)
+
+    @rule(pick=picks, stop=inside | stops, next_stop=stops, next_fate=fates)
+    def hand_to_a_second_process(self, pick, stop, next_stop, next_fate):
+        if letter := self._take_letter(pick, leaves_copy=False):
+            first = self.world.worker(letter)
+            first.run_to(stop)
+            if not first.dead:
+                self.world.kill(first)
+                self._drive(self.world.successor(first), next_stop, next_fate)
+
+    @rule(pick=picks, stop=stops, other_stop=inside | stops, is_handed_on=st.booleans())
+    def crash_in_a_pair(self, pick, stop, other_stop, is_handed_on):
+        """Both are dead before the main process acts, and it may take the second for idle."""
+        pair = []
+        for its_stop in (stop, other_stop):
+            if letter := self._take_letter(pick, leaves_copy=False):
+                self._drive(process := self.world.worker(letter), its_stop, "pause")
+                pair.append(process)
+        pair = [process for process in pair if not process.dead]
+        for process in pair:
+            self.world.kill(process)
+        for process in pair:
+            if is_handed_on and process is pair[-1]:
+                self.world.successor(process).run_to()
+            else:
+                self.world.report_death(process)
+
+    @rule(
+        role=st.sampled_from(["worker", "worker", "worker", "sweeper", "relay", "search"]),
+        pick=picks,
+        stop=stops,
+        detours=detours,
+        lags=st.booleans(),
+    )
+    def meet_the_standby(self, role, pick, stop, detours, lags):
+        """One that does not lag is as a primary in a read-only spell."""
+        if role != "worker":
+            process = getattr(self.world, role)()
+        elif letter := self._take_letter(pick, leaves_copy=False):
+            process = self.world.worker(letter)
+        else:
+            return
+        process.run_to(stop)
+        if not lags:
+            self.world.standby.catch_up()
+        process.detours = list(detours)
+        process.run_to()
+
+    @rule()
+    def let_the_standby_catch_up(self):
+        self.world.standby.catch_up()
+
+    @rule(
+        senders=st.sampled_from(RELEASES),
+        workers=st.lists(st.sampled_from(RELEASES), min_size=1, max_size=2),
+    )
+    def deploy(self, senders, workers):
+        self.world.deploy(senders, workers)
 
     @rule(
         pick=picks, wish=st.sampled_from([State.CANCELLED, State.EXPIRED]), stop=stops, fate=fates
@@ -204,6 +268,7 @@ class Machine(RuleBasedStateMachine):
         for process in world.living():
             process.run_to()
         for round_ in range(_ROUNDS_TO_COME_TO_REST):
+            world.deploy(OLD, [RELEASES[round_ % 2]])  # some worker fits each call
             self.deliver_all()
             self.promises_hold()
             for row in self.promises.rows.values():

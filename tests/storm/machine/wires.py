@@ -11,7 +11,8 @@ from onceproof import Unavailable
 from onceproof.jobs.execution.transaction import SessionTransaction
 from onceproof.jobs.liveness.leases import Leases
 from onceproof.models.postgres.connections import Interrupted
-from storm.machine.process import reach, take_mishap
+from onceproof.models.postgres.sessions import PsycopgExecutor
+from storm.machine.process import reach, take_detour, take_mishap
 from storm.machine.timing import LEASE_TTL
 
 REFUSED, UNACKNOWLEDGED = "refused", "unacknowledged"
@@ -33,7 +34,8 @@ class Clock:
         sandbox.sql("CREATE TABLE clock AS SELECT now() AS reads")
         sandbox.sql(
             "CREATE OR REPLACE FUNCTION {schema}.clock() RETURNS timestamptz"
-            " LANGUAGE sql STABLE AS 'SELECT reads FROM public.clock'"
+            " LANGUAGE sql STABLE AS $$ SELECT coalesce("
+            "current_setting('standby.clock', true)::timestamptz, reads) FROM public.clock $$"
         )
 
     def monotonic(self):
@@ -44,8 +46,10 @@ class Clock:
 
     def tick(self, seconds=0.001):
         self._seconds += seconds
-        reads = _DAWN + timedelta(seconds=self._seconds)
-        self._connection.execute("UPDATE clock SET reads = %s", [reads])
+        self._connection.execute("UPDATE clock SET reads = %s", [self.now()])
+
+    def now(self):
+        return _DAWN + timedelta(seconds=self._seconds)
 
     def advance(self, seconds):
         self.tick(seconds)
@@ -64,11 +68,40 @@ def _exchange(point, refusal, interruption):
         raise interruption("the reply was lost")
 
 
+class Standby:
+    """A read-only transaction that stays open: it shows the past, and refuses writes and locks.
+
+    A pooler can put such a server behind a connection that was the primary's when it was opened.
+    """
+
+    def __init__(self, connection, database, clock):
+        self._connection, self._database, self._clock = connection, database, clock
+        self.catch_up()
+
+    def catch_up(self):
+        self.close()
+        self._connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT 1")
+
+    def close(self):
+        self._connection.rollback()
+
+    def run(self, statement, /, **parameters):
+        with self.atomic() as transaction:
+            return transaction.run(statement, **parameters)
+
+    @contextmanager
+    def atomic(self):
+        now = self._clock.now().isoformat()  # only its rows lag
+        with self._database.explained(), self._connection.transaction():
+            self._connection.execute("SELECT set_config('standby.clock', %s, true)", [now])
+            yield PsycopgExecutor(self._connection, self._database.schema)
+
+
 class PostgresWire:
     """Nobody stops inside a transaction: on one thread, whoever met its locks would hang."""
 
-    def __init__(self, database):
-        self._database = database
+    def __init__(self, database, standby):
+        self._database, self._standby = database, standby
         self.errors = []  # kept, because the loops survive their own
 
     def __getattr__(self, name):
@@ -79,12 +112,15 @@ class PostgresWire:
 
     def run(self, statement, /, **parameters):
         with self._exchange():
-            return self._database.run(statement, **parameters)
+            return self._server().run(statement, **parameters)
 
     @contextmanager
     def atomic(self):
-        with self._exchange(), self._database.atomic() as transaction:
+        with self._exchange(), self._server().atomic() as transaction:
             yield transaction
+
+    def _server(self):
+        return self._standby if take_detour() else self._database
 
     @contextmanager
     def _exchange(self):

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -20,6 +21,7 @@ from onceproof.jobs.operations.endings import RetryRequested
 from onceproof.jobs.outbox.relay import Relay
 from onceproof.models.outbox import Message
 from onceproof.tasks.sending.packing import Packer
+from storm import deploy
 from storm.machine import wires
 from storm.machine.process import Process, current, reach
 from storm.machine.provider import Provider
@@ -48,8 +50,12 @@ class _HeldLoop:
 
 
 class World:
-    def __init__(self, sandbox, module, connection):
-        self.module, self.connection, self.schema = module, connection, sandbox.schema
+    def __init__(self, sandbox, releases, connection, standby_connection):
+        """`releases` has the app's module from before a deploy, and from after it."""
+        self.module = module = releases[deploy.OLD]
+        self.connection, self.schema = connection, sandbox.schema
+        self._releases = releases
+        self.deploy(senders=deploy.OLD, workers=[deploy.OLD])
         self.runtime = runtime = module.once._runtime
         self._redis_client = sandbox.redis
         sandbox.redis.flushdb()
@@ -58,7 +64,8 @@ class World:
 
         self.clock = wires.Clock(connection, sandbox.redis)
         self.provider = module.provider = Provider(self.clock)
-        self.database = wires.PostgresWire(runtime.database)
+        self.standby = wires.Standby(standby_connection, runtime.database, self.clock)
+        self.database = wires.PostgresWire(runtime.database, self.standby)
         self.leases = wires.WiredLeases(sandbox.redis)
         self.queue = wires.Queue(self.leases, self._into_letters)
         self.operations = Operations(self.database, runtime.receipts, 100, runtime.retention)
@@ -79,16 +86,23 @@ class World:
             for process in self.living():
                 process.kill()
         self.leases.close()
+        self.standby.close()
 
     def living(self):
         self.processes = [process for process in self.processes if not process.dead]
         return list(self.processes)
 
+    def deploy(self, senders, workers):
+        """Each names a release. The workers' take turns."""
+        self._senders, self._workers = senders, itertools.cycle(workers)
+
     def send(self, task, number, *, through_outbox):
-        signature = self.module.app.tasks[task].s(number).set(task_id=f"id{next(self._numbers)}")
-        new = self.runtime.composer.submission(signature).new
+        module = self._module_of(task, self._senders)
+        signature = deploy.signature(module.app, self._senders, task, number)
+        signature.set(task_id=f"id{next(self._numbers)}")
+        new = module.once._runtime.composer.submission(signature).new
         if through_outbox:
-            self.module.once.enqueue(signature)
+            module.once.enqueue(signature)
         else:
             self.queue.letters.append([Call(new.key, new.message, is_recorded=False)])
 
@@ -114,11 +128,14 @@ class World:
     def crash(self, process):
         """Only a pool process dies, so its worker's main process can act for it."""
         self.kill(process)
+        self.report_death(process)
+
+    def report_death(self, process):
         if letter := process.letter:
             [call, *others] = letter
             task_id = None if others else call.message.task_id
             key = call.key if call.is_recorded and not others else None
-            cut_off = CutOff(process.name, "it died", task_id, key, is_redelivered=False)
+            cut_off = CutOff(process.token, "it died", task_id, key, is_redelivered=False)
             if not Recovery(self.database, self.leases).after_cut_off(cut_off):
                 self.queue.letters.append(letter)
             else:
@@ -144,9 +161,19 @@ class World:
         return self._spawn("person", work)
 
     def worker(self, letter, withdrawn=None):
-        process = self._spawn("worker", lambda: self._work_on(letter, withdrawn))
+        release = next(self._workers)
+        process = self._spawn("worker", lambda: self._work_on(letter, withdrawn, release))
         process.letter = letter
         return process
+
+    def successor(self, dead):
+        """The pool never heard that `dead` had accepted its request, and hands it on as it is."""
+        process = self.worker(dead.letter)
+        process.token = dead.token
+        return process
+
+    def _module_of(self, task, release):
+        return self._releases[release] if task in deploy.KEYWORDS else self.module
 
     def _spawn(self, role, work):
         process = Process(f"{role}{next(self._numbers)}", work, self.clock.monotonic())
@@ -171,14 +198,17 @@ class World:
         packs = Packer(self.module.app, self.runtime.codec).packs(batch)
         return [[Call(row.key, row.message, is_recorded=True) for row in pack] for pack in packs]
 
-    def _work_on(self, letter, withdrawn):
+    def _work_on(self, letter, withdrawn, release):
         begin = lambda: wires.BreakableTransaction(self.runtime.database)  # noqa: E731
         attempts = Attempts(self.database, self.runtime.receipts, begin)
         attempts.at_checkpoint = lambda point, _key: reach(point)
         own_guard = guard.Guard(
             attempts, self.leases, self.runtime.replies, self.runtime.generation
         )
-        deliveries = [self._delivery(call, current().name, withdrawn) for call in letter]
+        try:
+            deliveries = [self._delivery(call, withdrawn, release) for call in letter]
+        except InvalidCall:
+            return  # `.delay()` does not wait for a worker that fits: Celery fails the task
         try:
             if len(deliveries) == 1:
                 deliveries[0].is_followed = True
@@ -197,27 +227,28 @@ class World:
             self.acknowledged.add((delivery.key, delivery.task_id))
         own_guard.heartbeats.get().flush()
 
-    def _delivery(self, call, token, withdrawn):
+    def _delivery(self, call, withdrawn, release):
         message = call.message
-        task = self.module.app.tasks[message.task]
+        task = self._module_of(message.task, release).app.tasks[message.task]
         definition = task._definition
         args, kwargs = self.runtime.codec.load_arguments(message.body)
-        identity = definition.identify(args, kwargs, None, message.task_id)
+        identify = partial(definition.identify, args, kwargs, None, message.task_id)
         return Delivery(
             definition=definition,
             key=call.key,
-            identity=None if call.is_recorded else identity,
+            identity=None if call.is_recorded else identify(),
             task_id=message.task_id,
             args=args,
             kwargs=kwargs,
-            body=lambda args, kwargs, retries: self._body(task, identity, args, retries),
+            body=partial(self._body, task),
             message=lambda: message,
-            token=token,
+            token=current().token,
             withdrawn=withdrawn,
         )
 
-    def _body(self, task, identity, args, retries):
+    def _body(self, task, args, kwargs, retries):
         policy, process = task._definition.policy, current()
+        identity = task._definition.identify(args, kwargs, None, process.name)
         process.in_body_of = identity.concurrency_key
         together = [
             p
@@ -227,7 +258,7 @@ class World:
         if identity.concurrency_key and len(together) > policy.concurrency_limit:
             self.crowded.append(identity)
         try:
-            return task.run(*args)
+            return task.run(*args, **kwargs)
         except TimeoutError as error:
             if policy.effect is Effect.AT_MOST_ONCE or retries >= policy.max_retries:
                 raise

@@ -41,18 +41,30 @@ def parse():
             name, type=positive, default=default, metavar="N", help=f"{meaning} (%(default)s)"
         )
     parser.add_argument("--sabotage", choices=SABOTAGES, help="break Onceproof, to test the judge")
+    parser.add_argument(
+        "--defaults",
+        action="store_true",
+        help="Onceproof's own lease_ttl and settle_time, and in a storm only stock prefork workers",
+    )
     parser.add_argument("--keep", action="store_true", help="keep the logs of a storm that passes")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.defaults and options.mode == "machine":
+        parser.error("--defaults is for a storm: the state machine has a clock of its own")
+    return options
 
 
 def storm(options, folder):
     from storm.chaos.hosts import Hosts
     from storm.chaos.loopback import Loopback
     from storm.chaos.run import run_storm
+    from storm.chaos.timing import DEFAULTS, QUICK
 
-    place = Hosts() if options.mode == "hosts" else Loopback()
+    place = Hosts() if options.mode == "hosts" else Loopback(all_stock=options.defaults)
+    timing = DEFAULTS if options.defaults else QUICK
     names = ("seed", "operations", "faults", "seconds", "patience", "sabotage")
-    outcome = run_storm(place, folder, **{name: getattr(options, name) for name in names})
+    outcome = run_storm(
+        place, folder, timing=timing, **{name: getattr(options, name) for name in names}
+    )
     print(outcome)
     return outcome.promises_held
 

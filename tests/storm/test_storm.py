@@ -79,6 +79,7 @@ FORGERIES = [
     ("untrue", lambda f: f.effects.pop(quiet_job(f, "ship") + "#at_most_once")),
     ("untrue", lambda f: rewrite_todo(f, is_honest=False, state="done")),
     ("untrue", report_an_outage_as_the_outcome),
+    ("untrue", lambda f: f.answers.update(duplicate=[("FAILURE", "KeyConflict")])),
     ("unanswered", lambda f: f.answers.pop(f.records[quiet_job(f, "bulk_charge")].task_id)),
     ("over a concurrency limit", crowd_a_concurrency_key),
     ("unknown despite reconcile", lambda f: rewrite(f, "wire", **UNKNOWN)),

@@ -8,17 +8,19 @@ from celery import Celery
 from sqlalchemy import text
 
 from onceproof import Applied, Check, NotApplied, Onceproof, Work, current_operation
-from storm.chaos import sabotage, witnesses
+from storm import deploy
+from storm.chaos import pair, sabotage, witnesses
 from storm.chaos.kinds import KINDS, PIPELINES
 from storm.chaos.outside import Outside
-from storm.chaos.timing import LEASE_TTL, SETTLE_TIME
 
 POST = os.environ.get("STORM_POST")
+SETTLE_TIME = os.environ.get("STORM_SETTLE_TIME")
 
 app = Celery("storm")
-once = Onceproof(app, lease_ttl=LEASE_TTL)
+once = Onceproof(app)
 outside = Outside(os.environ["LEDGER_FOLDER"])
 witnesses.watch(app, outside.diary)
+pair.log_errors_slowly(outside.diary)
 sabotage.commit(os.environ.get("STORM_SABOTAGE"))
 
 
@@ -50,7 +52,8 @@ def look_up():
 
 
 def reconciling(kind):
-    return {"reconcile": look_up, "settle_time": SETTLE_TIME} if kind.reconciles else {}
+    settling = {"settle_time": float(SETTLE_TIME)} if SETTLE_TIME else {}
+    return {"reconcile": look_up, **settling} if kind.reconciles else {}
 
 
 def do_step(effect, seconds, mishap, step):
@@ -77,7 +80,7 @@ def do_job(kind, key, seconds, mishap, concurrency_key):
         outside.diary.record("left seat", key=key, concurrency_key=concurrency_key)
 
 
-def define_task(name, kind):
+def define_task(once, release, name, kind):
     options = {"effect": kind.effect, "batch": kind.batch}
     if not kind.steps:
         options |= reconciling(kind)
@@ -89,10 +92,17 @@ def define_task(name, kind):
             "concurrency_limit": kind.concurrency_limit,
         }
 
-    # With no limit on retries, a job that ends `failed` for no fault of its own has been lost.
-    @once.task(name=name, key="{key}", max_retries=None, default_retry_delay=0.2, **options)
     def job(key, seconds, mishap, concurrency_key):
         return do_job(kind, key, seconds, mishap, concurrency_key)
+
+    body = deploy.bodies(release, job).get(name, job)
+    # With no limit on retries, a job that ends `failed` for no fault of its own has been lost.
+    once.task(name=name, key="{key}", max_retries=None, default_retry_delay=0.2, **options)(body)
+
+
+def define_tasks(once, release):
+    for name, kind in KINDS.items():
+        define_task(once, release, name, kind)
 
 
 def do_work(worker, assignment):
@@ -120,8 +130,7 @@ def verify(assignment, work):
     return [Check(f"the provider has {name}", outside.was_applied(name)) for name in names]
 
 
-for name, kind in KINDS.items():
-    define_task(name, kind)
+define_tasks(once, os.environ.get("STORM_RELEASE", deploy.OLD))
 for name, effect in PIPELINES.items():
     planner = plan if name == "planned" else None
     once.pipeline(name, workers=[left, right], verifier=verify, planner=planner, effect=effect)

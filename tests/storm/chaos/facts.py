@@ -5,8 +5,6 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from storm.chaos.timing import LEASE_TTL
-
 
 class Record(NamedTuple):
     key: str
@@ -40,7 +38,7 @@ class Facts:
     seat_traffic: list  # entries and exits, in order
 
 
-def gather(sandbox, sender, outside, diary):
+def gather(sandbox, sender, outside, diary, timing):
     operations = sandbox.sql(
         "SELECT key, task_id, state, maybe_applied, due_at IS NOT NULL, result"
         " FROM {schema}.operations"
@@ -64,15 +62,21 @@ def gather(sandbox, sender, outside, diary):
         todo_records={key: TodoRecord(*rest) for key, *rest in todos},
         unsent=[key for (key,) in unsent],
         effects=Counter(name for name, *_ in [*calls, *writes]),
-        cut_off=cut_off(diary),
+        cut_off=cut_off(diary, timing.lease_ttl),
         answers=dict(answers),
         seat_traffic=[entry for entry in diary if entry["name"].endswith(" seat")],
     )
 
 
-def cut_off(diary):
+def handed_on(diary):
+    """How often a request that had begun in one process began again in another."""
+    requests = [e["request"] for e in diary if e["name"] == "began" and e["request"]]
+    return len(requests) - len(set(requests))
+
+
+def cut_off(diary, lease_ttl):
     """Measured in the workers, so it stays right when a starved machine silences one."""
-    prompt = {e["delivery"] for e in diary if e["name"] == "ended" and e["seconds"] < LEASE_TTL}
+    prompt = {e["delivery"] for e in diary if e["name"] == "ended" and e["seconds"] < lease_ttl}
     deliveries = (e for e in diary if e["name"] == "began" and e["delivery"] not in prompt)
     hung_up = Counter(entry["key"] for entry in diary if entry["name"] == "hung up")
     return hung_up + Counter(key for delivery in deliveries for key in delivery["keys"])

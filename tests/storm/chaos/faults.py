@@ -9,19 +9,24 @@ from functools import partial
 
 import redis
 
+from storm.chaos.pair import kill_pair
 from storm.chaos.sender import insist
+from storm.deploy import NEW, OLD
 from support.waiting import eventually
 
 _MOST_AT_ONCE = 6
 _AIM_FOR = 0.7
+_LAG = 1.0
 _REST_AFTER_A_PAUSE = 0.5
 
 
 class Faults:
-    def __init__(self, sandbox, posts, diary):
+    def __init__(self, sandbox, standby, posts, diary):
         self.inflicted = Counter()
         self.longest_pause = 0.0
         self._sandbox, self._posts, self._diary = sandbox, posts, diary
+        self._standby = standby
+        self._deploying = threading.Lock()
         self._redis_busy, self._postgres_busy = threading.Lock(), threading.Lock()
         self._counting = threading.Lock()
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE + len(posts))
@@ -30,6 +35,10 @@ class Faults:
             "kill worker": self._kill_worker,
             "stop worker": self._stop_worker,
             "kill pool process": self._kill_pool_process,
+            "kill pool processes in a pair": self._kill_pair,
+            "deploy": self._deploy,
+            "lagging standby": self._leave_only_a_lagging_standby,
+            "read-only spell": self._refuse_writes,
             "freeze worker": self._freeze_worker,
             "flush Redis": partial(self._tell_redis, "FLUSHALL"),
             "drop Redis connections": partial(self._tell_redis, "CLIENT KILL TYPE normal"),
@@ -86,10 +95,9 @@ class Faults:
     @contextmanager
     def _aiming(self, post, fault):
         """Holds a job at the fault's moment, if one comes by soon, and gives its process id."""
-        with self._diary.hold(f"{post.pool} {fault.moment}", first=1) as gate:
-            give_up_at = time.monotonic() + (_AIM_FOR if fault.moment else 0)
-            while not gate.arrivals() and time.monotonic() < give_up_at:
-                time.sleep(0.01)
+        with self._diary.hold(f"{post.name} {fault.moment}", first=1) as gate:
+            if fault.moment:
+                _wait_briefly_for(gate)
             yield next(iter(gate.arrivals()), None)
 
     def _pause(self, fault, end):
@@ -120,6 +128,47 @@ class Faults:
                 lambda: not post.worker.running or post.kill_a_child(fault.pick, pid),
                 "a pool process to kill",
             )
+
+    def _kill_pair(self, fault):
+        with (
+            self._victim(fault, lambda post: post.pool == "prefork") as post,
+            self._aiming(post, fault._replace(moment="before the effect")) as busy,
+        ):
+            if first := busy or next(iter(post.children()), None):
+                hand_out = partial(time.sleep, _AIM_FOR)
+                kill_pair(post, self._diary, first, hand_out=hand_out, wait_for=_wait_briefly_for)
+
+    def _deploy(self, fault):
+        """One worker goes forward or back. Each release keeps a worker, so that every call fits."""
+
+        def can_be_spared(post):
+            return sum(other.release == post.release for other in self._posts) > 1
+
+        with self._deploying, self._victim(fault, can_be_spared) as post:
+            post.worker.stop(timeout=10)
+            post.release = NEW if post.release == OLD else OLD
+            post.start()
+
+    def _leave_only_a_lagging_standby(self, fault):
+        primary = self._sandbox.postgres_server
+        with self._postgres_busy:
+            self._standby.pause()
+            time.sleep(_LAG)
+            primary.stop(crash=fault.pick % 2 > 0)
+            time.sleep(fault.seconds / 2)
+            primary.start()
+            self._standby.resume()
+
+    def _refuse_writes(self, fault):
+        """Connections that are open turn read-only too."""
+        with self._postgres_busy:
+            self._reconfigure("SET default_transaction_read_only = on")
+            time.sleep(fault.seconds / 2)
+            self._reconfigure("RESET default_transaction_read_only")
+
+    def _reconfigure(self, change):
+        for statement in (f"ALTER SYSTEM {change}", "SELECT pg_reload_conf()"):
+            insist(partial(self._sandbox.sql, statement))
 
     def _freeze_worker(self, fault):
         with self._victim(fault) as post:
@@ -152,6 +201,12 @@ class Faults:
         """
         with self._postgres_busy:
             insist(lambda: self._sandbox.sql(drop))
+
+
+def _wait_briefly_for(gate):
+    give_up_at = time.monotonic() + _AIM_FOR
+    while not gate.arrivals() and time.monotonic() < give_up_at:
+        time.sleep(0.01)
 
 
 def _can_be_cut_off(post):

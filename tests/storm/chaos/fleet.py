@@ -1,5 +1,6 @@
 """The storm's workers. Each has a post, where a new one is started when it dies."""
 
+import itertools
 import os
 import signal
 import threading
@@ -7,17 +8,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from onceproof import Unavailable
+from storm.deploy import OLD
 
 APP = "storm.chaos.app"
 POOLS = {"prefork": 4, "threads": 8, "gevent": 12, "solo": 1}
 _STARTS_BEFORE_GIVING_UP = 5
+_numbers = itertools.count(1)
 _naming = threading.Lock()
 
 
 class Post:
-    def __init__(self, sandbox, pool, site):
-        """`site` is where it stands: its `env()`, its `prefix`, and how to `cut_off` it."""
-        self.pool, self.site = pool, site
+    def __init__(self, sandbox, pool, site, release=OLD, *, is_stock=False):
+        """`site` is where it stands: its `env()`, its `prefix`, and how to `cut_off` it.
+
+        A stock worker has gossip, mingle and Celery's heartbeat on, as it has by default.
+        """
+        self.name = f"{pool}{next(_numbers)}"
+        self.pool, self.site, self.release, self._is_stock = pool, site, release, is_stock
         self.busy = threading.Lock()  # one fault at a time, so that pauses do not add up
         self.exits = 0  # that nobody asked for
         self.worker = None
@@ -31,9 +38,10 @@ class Post:
                     pool=self.pool,
                     concurrency=POOLS[self.pool],
                     args=["--loglevel=WARNING"],
-                    env={**self.site.env(), "STORM_POST": self.pool},
+                    env={**self.site.env(), "STORM_POST": self.name, "STORM_RELEASE": self.release},
                     prefix=self.site.prefix,
                     wait=False,
+                    is_stock=self._is_stock,
                 )
             try:
                 self.worker.wait_ready()
@@ -54,12 +62,17 @@ class Post:
             self.worker.kill()
             self.start()
 
-    def kill_a_child(self, pick, preferred):
-        """False if it has none at this moment."""
+    def children(self):
         pid = self.worker.pid
         with suppress(OSError):
-            listed = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-            if children := [int(child) for child in listed]:
+            listed = Path(f"/proc/{pid}/task/{pid}/children").read_text()
+            return [int(child) for child in listed.split()]
+        return []
+
+    def kill_a_child(self, pick, preferred):
+        """False if it has none at this moment."""
+        with suppress(OSError):
+            if children := self.children():
                 victim = preferred if preferred in children else children[pick % len(children)]
                 os.kill(victim, signal.SIGKILL)
                 return True

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from storm.chaos.fleet import Post
 from storm.chaos.loopback import server_urls
+from storm.deploy import RELEASES
 from support.programs import missing, program
 from support.sandbox import TESTS
 
@@ -57,11 +58,11 @@ class Hosts:
     def redis_settings(self):
         return {"bind": f"127.0.0.1 {_HUB}"}
 
-    def posts(self, sandbox):
+    def posts(self, sandbox, _standby):
         posts = []
         for number, (pool, clock_errors) in enumerate(_CLOCK_ERRORS.items(), 1):
             self._hosts.append(_Host(sandbox, number, clock_errors))
-            posts.append(Post(sandbox, pool, self._hosts[-1]))
+            posts.append(Post(sandbox, pool, self._hosts[-1], RELEASES[number % 2]))
         return posts
 
     def remarks(self, diary):

@@ -22,7 +22,7 @@ _ERRORS_OF_A_JOB = {"OutcomeUnknown", "OperationFailed", "NotApplied"}
 def judge(facts):
     """For each promise, every breach of it."""
     breaches = {promise: [] for promise in PROMISES}
-    found = [*_twice(facts), *_stuck(facts), *_crowding(facts)]
+    found = [*_twice(facts), *_stuck(facts), *_crowding(facts), *_conflicts(facts)]
     for job in facts.jobs:
         found += _of_job(facts, job)
     steps = defaultdict(list)
@@ -40,6 +40,13 @@ def _twice(facts):
     for name, times in facts.effects.items():
         if times > 1:
             yield "applied twice", f"{name} was applied {times} times"
+
+
+def _conflicts(facts):
+    """Every duplicate is an equal call, whichever release sent it."""
+    for task_id, answers in facts.answers.items():
+        if ("FAILURE", "KeyConflict") in answers:
+            yield "untrue", f"the caller {task_id} was told that its arguments differ"
 
 
 def _stuck(facts):

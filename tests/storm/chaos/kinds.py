@@ -26,6 +26,10 @@ KINDS = {
     "order": Kind(
         "steps", 3, reconciles=True, steps=("at_most_once", "transactional", "idempotent")
     ),
+    # A deploy changes the signatures of these.
+    "new_parameter": Kind("at_most_once", 1, reconciles=True),
+    "changed_default": Kind("idempotent", 1),
+    "renamed_parameter": Kind("at_most_once", 1),
 }
 
 # For each pipeline, the effect of its two workers.

@@ -3,17 +3,22 @@
 from contextlib import contextmanager
 
 from storm.chaos.fleet import Post
+from storm.deploy import NEW, OLD
 
 
 class Loopback:
     fault_shares = {  # noqa: RUF012
         "kill worker": 13,
         "kill pool process": 14,
+        "kill pool processes in a pair": 8,
         "stop worker": 2,
+        "deploy": 3,
         "freeze worker": 16,
         "flush Redis": 10,
         "restart Redis": 4,
         "restart Postgres": 4,
+        "lagging standby": 2,
+        "read-only spell": 3,
         "drop Redis connections": 8,
         "drop Postgres connections": 14,
         "break connections in flight": 9,
@@ -22,19 +27,28 @@ class Loopback:
         "partition from both": 2,
     }
 
+    def __init__(self, *, all_stock=False):
+        """With `all_stock`, every worker is on Celery's default pool, with its default options."""
+        self._all_stock = all_stock
+
     def postgres_settings(self, _folder):
-        return {}
+        # So that the standby finds its way back after each restart.
+        return {"wal_keep_size": "256MB", "wal_retrieve_retry_interval": "200ms"}
 
     def redis_settings(self):
         return {}
 
-    def posts(self, sandbox):
-        return [
-            Post(sandbox, "prefork", _Direct()),
-            Post(sandbox, "gevent", _Direct()),
-            Post(sandbox, "threads", _Proxied(sandbox)),
-            Post(sandbox, "solo", _Proxied(sandbox)),
+    def posts(self, sandbox, standby):
+        url = sandbox.database_url
+        posts = [
+            ("prefork", _Direct(standby.after_primary(url)), OLD),
+            ("gevent", _Direct(standby.before_primary(url)), NEW),
+            ("threads", _Proxied(sandbox), OLD),
+            ("solo", _Proxied(sandbox), NEW),
         ]
+        if self._all_stock:
+            posts = [("prefork", *rest) for _, *rest in posts]
+        return [Post(sandbox, pool, *rest, is_stock=pool == "prefork") for pool, *rest in posts]
 
     def remarks(self, _diary):
         return []
@@ -44,8 +58,11 @@ class _Direct:
     prefix = ()
     can_be_cut_off = False
 
+    def __init__(self, database_url):
+        self._database_url = database_url
+
     def env(self):
-        return {}
+        return {"ONCEPROOF_DATABASE_URL": self._database_url}
 
 
 class _Proxied:

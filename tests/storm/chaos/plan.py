@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from storm.chaos.kinds import KINDS, PIPELINES
-from storm.chaos.timing import LEASE_TTL, LONGEST_PAUSE
+from storm.chaos.timing import QUICK
+from storm.deploy import KEYWORDS, NEW, OLD, RELEASES
 
 _BEATS_PER_FAULT = 6
 _JOBS_PER_TODO = 100
 _MISHAPS = {None: 96, "closed": 1, "declined": 1, "request_lost": 1, "reply_lost": 1}
-_SECONDS_OF_WORK = {0.0: 500, 0.02: 400, 0.2: 50, LEASE_TTL * 1.5: 2}
+_SECONDS_OF_WORK = {0.0: 500, 0.02: 400, 0.2: 50}
 _CONCURRENCY_KEYS = 8
 _MOMENTS = ("before the effect", "after the effect", None)
 
@@ -23,6 +24,7 @@ class Job(NamedTuple):
     mishap: str | None
     concurrency_key: str | None
     through_outbox: bool
+    release: str  # of its sender
 
 
 class Todo(NamedTuple):
@@ -47,15 +49,15 @@ class Beat:
     fault: Fault | None = None
 
 
-def plan(seed, operations, faults, fault_shares):
+def plan(seed, operations, faults, fault_shares, timing=QUICK):
     dice = random.Random(seed)
     beats = [Beat() for _ in range(max(faults, 1) * _BEATS_PER_FAULT)]
-    for number, job in enumerate(itertools.islice(_jobs(dice), operations)):
+    for number, job in enumerate(itertools.islice(_jobs(dice, timing), operations)):
         place = number * len(beats) // operations
         beats[place].jobs.append(job)
         soon = beats[min(place + dice.choice([0, 0, 1, 5, 30]), len(beats) - 1)]
         if dice.random() < 0.1:
-            soon.duplicates.append(job)
+            soon.duplicates.append(job._replace(release=NEW if job.release == OLD else OLD))
         elif dice.random() < 0.01 and not KINDS[job.task].steps:
             soon.cancels.append(job.key)
         if number % _JOBS_PER_TODO == 0:
@@ -66,32 +68,36 @@ def plan(seed, operations, faults, fault_shares):
     names = [*fault_shares, *(_weighted(dice, fault_shares) for _ in range(faults))][:faults]
     dice.shuffle(names)
     for number, name in enumerate(names):
-        long = dice.uniform(2.5 * LEASE_TTL, LONGEST_PAUSE)  # its victim is given up
-        seconds = long if number == names.index(name) else dice.choice([0.3, LEASE_TTL, long])
+        long = dice.uniform(2.5 * timing.lease_ttl, timing.longest_pause)  # its victim is given up
+        is_first = number == names.index(name)
+        seconds = long if is_first else dice.choice([0.3, timing.lease_ttl, long])
         beat = beats[number * _BEATS_PER_FAULT + dice.randrange(1, _BEATS_PER_FAULT)]
         beat.fault = Fault(name, dice.randrange(1200), seconds, dice.choice(_MOMENTS))
     return beats
 
 
-def _jobs(dice):
+def _jobs(dice, timing):
     """Jobs that may share a message come in a row."""
     numbers = itertools.count()
+    seconds_of_work = {**_SECONDS_OF_WORK, 1.5 * timing.lease_ttl: 2}
     rows = {task: kind.share / (kind.batch or 1) for task, kind in KINDS.items()}
     while True:
         task = _weighted(dice, rows)
-        kind = KINDS[task]
+        kind, release = KINDS[task], dice.choice(RELEASES)
         for _ in range(kind.batch or 1):
             yield Job(
                 task=task,
                 key=f"{task}:{next(numbers)}",
-                seconds=_weighted(dice, _SECONDS_OF_WORK),
+                seconds=_weighted(dice, seconds_of_work),
                 mishap=_weighted(dice, _MISHAPS),
                 concurrency_key=(
                     f"{task}-{dice.randrange(_CONCURRENCY_KEYS)}"
                     if kind.concurrency_limit
                     else None
                 ),
-                through_outbox=bool(kind.batch) or dice.random() < 0.75,
+                # Only a recorded call waits for a worker that fits it.
+                through_outbox=bool(kind.batch) or task in KEYWORDS or dice.random() < 0.75,
+                release=release,
             )
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from storm.chaos.facts import Facts
 from storm.chaos.judge import judge
-from storm.chaos.timing import SETTLE_TIME
 
 _EXAMPLES = 5
 
@@ -15,7 +14,6 @@ class Outcome:
     facts: Facts
     faults: Counter
     remarks: list[str]
-    longest_pause: float
 
     def __post_init__(self):
         self.breaches = judge(self.facts)
@@ -33,7 +31,6 @@ class Outcome:
             f"{len(facts.jobs):,} operations: {_tally(Counter(r.state for r in records))}",
             f"{len(facts.todos):,} todos: {_tally(Counter(todo.state for todo in todos))}",
             f"{self.faults.total():,} faults: {_tally(self.faults)}",
-            f"longest pause {self.longest_pause:.1f} s; settle_time {SETTLE_TIME} s",
             *self.remarks,
             "",
             f"{'attempts cut off':28}{facts.cut_off.total():7,}",

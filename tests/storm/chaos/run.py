@@ -6,13 +6,16 @@ from contextlib import ExitStack
 
 from onceproof.config.local.postgres import LocalPostgres
 from onceproof.config.local.redis import LocalRedis
-from storm.chaos.facts import gather
+from storm.chaos.facts import gather, handed_on
 from storm.chaos.faults import Faults
 from storm.chaos.fleet import APP
 from storm.chaos.plan import plan
 from storm.chaos.report import Outcome
 from storm.chaos.sender import Sender, insist
+from storm.chaos.timing import QUICK
+from storm.deploy import NEW, OLD
 from support.sandbox import REDIS_DATABASES, Sandbox
+from support.standby import Standby
 
 _LARGEST_BACKLOG = 1_200
 _LOOK_EVERY = 1.0
@@ -25,7 +28,9 @@ _OWED = """
 """
 
 
-def run_storm(place, folder, *, seed, operations, faults, seconds, patience, sabotage=None):
+def run_storm(
+    place, folder, *, seed, operations, faults, seconds, patience, sabotage=None, timing=QUICK
+):
     """`place` is a `Loopback` or `Hosts`. Logs and ledgers go into `folder`."""
     with ExitStack() as cleanup:
         postgres = LocalPostgres()
@@ -34,24 +39,27 @@ def run_storm(place, folder, *, seed, operations, faults, seconds, patience, sab
         postgres.start()
         redis = LocalRedis(settings={"databases": REDIS_DATABASES, **place.redis_settings()})
         cleanup.enter_context(redis)
-        env = {"STORM_SABOTAGE": None}
+        env = {"STORM_SABOTAGE": None, **timing.env()}
         sandbox = cleanup.enter_context(Sandbox(postgres, redis, folder, env))
-        module = sandbox.load(APP)
-        cleanup.callback(module.once._runtime.close)
+        releases = {OLD: sandbox.load(APP), NEW: sandbox.load("storm.chaos.new_sender")}
+        for module in releases.values():
+            cleanup.callback(module.once._runtime.close)
         sandbox.env["STORM_SABOTAGE"] = sabotage  # for the workers only
         sandbox.sql("CREATE TABLE writes (name text)")
-        storm = _Storm(sandbox, module, place, patience)
+        needs_standby = "lagging standby" in place.fault_shares
+        standby = cleanup.enter_context(Standby(postgres)) if needs_standby else None
+        storm = _Storm(sandbox, standby, releases, place, patience, timing)
         cleanup.callback(storm.faults.close)
-        return storm.run(plan(seed, operations, faults, place.fault_shares), seconds)
+        return storm.run(plan(seed, operations, faults, place.fault_shares, timing), seconds)
 
 
 class _Storm:
-    def __init__(self, sandbox, module, place, patience):
-        self._sandbox, self._outside, self._place = sandbox, module.outside, place
-        self._patience = patience
-        self._posts = place.posts(sandbox)
-        self._sender = Sender(sandbox, module)
-        self.faults = Faults(sandbox, self._posts, module.outside.diary)
+    def __init__(self, sandbox, standby, releases, place, patience, timing):
+        self._sandbox, self._outside, self._place = sandbox, releases[OLD].outside, place
+        self._patience, self._timing = patience, timing
+        self._posts = place.posts(sandbox, standby)
+        self._sender = Sender(sandbox, releases)
+        self.faults = Faults(sandbox, standby, self._posts, self._outside.diary)
         self._started_at = self._told_at = time.monotonic()
 
     def run(self, beats, seconds):
@@ -68,15 +76,18 @@ class _Storm:
         for post in self._posts:
             post.worker.kill()
         diary = self._outside.diary.entries()
-        facts = gather(self._sandbox, self._sender, self._outside, diary)
+        facts = gather(self._sandbox, self._sender, self._outside, diary, self._timing)
         remarks = [
             f"{self._sender.duplicates:,} duplicates and {len(facts.cancelled):,} cancels",
             f"{repeated:,} calls of delay() were unclaimed when the faults ended, and sent again",
+            f"{handed_on(diary)} requests were handed to a second process",
+            f"longest pause {self.faults.longest_pause:.1f} s",
+            f"lease_ttl {self._timing.lease_ttl:g} s; settle_time {self._timing.settle_time:g} s",
             f"{sum(post.exits for post in self._posts)} workers exited by themselves",
             f"{calm_at - self._started_at:.0f} s of faults, then {rest_at - calm_at:.0f} s of calm",
             *self._place.remarks(diary),
         ]
-        outcome = Outcome(facts, self.faults.inflicted, remarks, self.faults.longest_pause)
+        outcome = Outcome(facts, self.faults.inflicted, remarks)
         if not outcome.promises_held:
             self._save_tables()
         return outcome

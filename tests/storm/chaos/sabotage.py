@@ -24,7 +24,24 @@ def _publish_once():
     outbox_writes.resend_abandoned = lambda *_: 0
 
 
-SABOTAGES = {"retry-blindly": _retry_blindly, "publish-once": _publish_once}
+def _share_tokens():
+    from onceproof.jobs.execution import guard, pack
+
+    guard.own_token = pack.own_token = lambda request: request
+
+
+def _run_misfits():
+    from onceproof.jobs.execution import claim
+
+    claim._misfit = lambda _: None
+
+
+SABOTAGES = {
+    "retry-blindly": _retry_blindly,
+    "publish-once": _publish_once,
+    "share-tokens": _share_tokens,
+    "run-misfits": _run_misfits,
+}
 
 
 def commit(name):

@@ -1,27 +1,31 @@
 """The application's side of a storm: it sends, repeats itself, cancels and approves."""
 
 from contextlib import suppress
+from functools import partial
 
 import psycopg
 import redis
 from kombu.exceptions import OperationalError
 
 from onceproof import NotFound, StaleDecision, Unavailable
+from storm import deploy
 from support.waiting import eventually
 
 _OUTAGES = (Unavailable, psycopg.OperationalError)
 
 
 class Sender:
-    def __init__(self, sandbox, module):
-        self._sandbox, self._app, self._once = sandbox, module.app, module.once
+    def __init__(self, sandbox, releases):
+        """`releases` has the app's module from before a deploy, and from after it."""
+        self._sandbox, self._releases, self._once = sandbox, releases, releases[deploy.OLD].once
         self.jobs, self.todos = [], []  # only what was sent
         self.cancelled = set()
         self.duplicates = 0
 
     def send(self, beat):
-        durable = [self._signature(job) for job in beat.jobs if job.through_outbox]
-        insist(lambda: self._once.enqueue_many(durable))
+        for release, module in self._releases.items():
+            jobs = [job for job in beat.jobs if job.through_outbox and job.release == release]
+            insist(partial(module.once.enqueue_many, [self._signature(job) for job in jobs]))
         self.jobs += beat.jobs
         for job in beat.jobs:
             if not job.through_outbox:
@@ -48,7 +52,7 @@ class Sender:
         missing = set(keys) - {key for (key,) in insist(lambda: self._sandbox.sql(query, [keys]))}
         for job in self.jobs:
             if job.key in missing:
-                insist(lambda job=job: self._once.enqueue(self._signature(job)))
+                insist(partial(self._releases[job.release].once.enqueue, self._signature(job)))
         return len(missing)
 
     def _add(self, todo):
@@ -56,7 +60,8 @@ class Sender:
         self._once.todos.add("Deliver", pipeline=todo.pipeline, key=todo.key, params=params)
 
     def _signature(self, job):
-        return self._app.tasks[job.task].s(job.key, job.seconds, job.mishap, job.concurrency_key)
+        arguments = job.key, job.seconds, job.mishap, job.concurrency_key
+        return deploy.signature(self._releases[job.release].app, job.release, job.task, *arguments)
 
     def _delay(self, job):
         try:

@@ -6,6 +6,7 @@ import time
 from celery import signals
 from celery.backends.redis import RedisBackend
 
+from onceproof.tasks.messages.notes import notes_of
 from onceproof.tasks.names import PACK_TASK
 
 
@@ -28,7 +29,12 @@ def watch(app, diary):
     def began(task, args, **_):
         if task.app is app:
             task.request.witnessed = secrets.token_hex(6), time.monotonic()
-            diary.record("began", delivery=task.request.witnessed[0], keys=_keys(task.name, args))
+            diary.record(
+                "began",
+                delivery=task.request.witnessed[0],
+                keys=_keys(task.name, args),
+                request=notes_of(task.request).get("token"),
+            )
 
     @signals.task_postrun.connect(weak=False)
     def ended(task, **_):

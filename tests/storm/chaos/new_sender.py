@@ -1,0 +1,13 @@
+"""The application after a deploy, as far as a sender needs it. No worker runs this."""
+
+from celery import Celery
+
+from onceproof import Onceproof
+from storm.chaos import witnesses
+from storm.chaos.app import define_tasks, outside
+from storm.deploy import NEW
+
+app = Celery("storm")
+once = Onceproof(app)
+witnesses.watch(app, outside.diary)
+define_tasks(once, NEW)

@@ -23,7 +23,7 @@ def test_every_promise_holds_in_a_storm(outcome):
     assert outcome.promises_held, str(outcome)
     assert set(outcome.faults) == set(Loopback.fault_shares)
     assert {job.task for job in outcome.facts.jobs} == set(KINDS)
-    assert len(outcome.facts.jobs) == 800
+    assert len(outcome.facts.jobs) > 800  # a pair of deaths brings its own
 
 
 def test_seed_decides_the_plan():

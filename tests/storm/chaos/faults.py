@@ -21,11 +21,11 @@ _REST_AFTER_A_PAUSE = 0.5
 
 
 class Faults:
-    def __init__(self, sandbox, standby, posts, diary):
+    def __init__(self, sandbox, standby, posts, sender, diary):
         self.inflicted = Counter()
         self.longest_pause = 0.0
         self._sandbox, self._posts, self._diary = sandbox, posts, diary
-        self._standby = standby
+        self._standby, self._sender = standby, sender
         self._deploying = threading.Lock()
         self._redis_busy, self._postgres_busy = threading.Lock(), threading.Lock()
         self._counting = threading.Lock()
@@ -130,12 +130,20 @@ class Faults:
             )
 
     def _kill_pair(self, fault):
+        """It brings jobs of its own, or too few would be in the right place."""
+
+        def hand_out():
+            self._sender.send_to(post, len(post.children()))
+            time.sleep(_AIM_FOR / 2)
+
         with (
             self._victim(fault, lambda post: post.pool == "prefork") as post,
-            self._aiming(post, fault._replace(moment="before the effect")) as busy,
+            self._postgres_busy,  # an outage would stretch the pause of those that are stopped
+            self._diary.hold(f"{post.name} before the effect", first=1) as busy,
         ):
-            if first := busy or next(iter(post.children()), None):
-                hand_out = partial(time.sleep, _AIM_FOR)
+            self._sender.send_to(post, 1)
+            _wait_briefly_for(busy)
+            for first in (busy.arrivals() or post.children())[:1]:
                 kill_pair(post, self._diary, first, hand_out=hand_out, wait_for=_wait_briefly_for)
 
     def _deploy(self, fault):

@@ -37,7 +37,7 @@ class Post:
                     APP,
                     pool=self.pool,
                     concurrency=POOLS[self.pool],
-                    args=["--loglevel=WARNING"],
+                    args=["--loglevel=WARNING", f"--queues=celery,{self.name}"],
                     env={**self.site.env(), "STORM_POST": self.name, "STORM_RELEASE": self.release},
                     prefix=self.site.prefix,
                     wait=False,

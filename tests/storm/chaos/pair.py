@@ -7,12 +7,15 @@ process is still logging the first death. The pool then takes the request for on
 import logging
 import os
 import signal
-from contextlib import contextmanager, suppress
+import time
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from celery import signals
 
 from support.waiting import eventually
+
+_TO_FALL_IDLE = 0.3
 
 
 def log_errors_slowly(diary):
@@ -34,9 +37,13 @@ def kill_pair(post, diary, first, *, hand_out, wait_for):
     others = [pid for pid in post.children() if pid != first]
     with (
         diary.hold(_logging(post.worker.pid), first=1) as logging_the_death,
-        diary.hold(f"{post.name} after the effect") as applied,
+        ExitStack() as gates,
     ):
-        with _stopped(others):
+        with ExitStack() as slowness:
+            with _stopped([post.worker.pid]):
+                time.sleep(_TO_FALL_IDLE)  # the others end their jobs, and get no more
+                slowness.enter_context(_stopped(others))
+            applied = gates.enter_context(diary.hold(f"{post.name} after the effect"))
             hand_out()
             _send(signal.SIGKILL, [first])
             wait_for(logging_the_death)

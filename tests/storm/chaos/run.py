@@ -59,7 +59,7 @@ class _Storm:
         self._patience, self._timing = patience, timing
         self._posts = place.posts(sandbox, standby)
         self._sender = Sender(sandbox, releases)
-        self.faults = Faults(sandbox, standby, self._posts, self._outside.diary)
+        self.faults = Faults(sandbox, standby, self._posts, self._sender, self._outside.diary)
         self._started_at = self._told_at = time.monotonic()
 
     def run(self, beats, seconds):

@@ -1,5 +1,6 @@
 """The application's side of a storm: it sends, repeats itself, cancels and approves."""
 
+import itertools
 from contextlib import suppress
 from functools import partial
 
@@ -9,6 +10,7 @@ from kombu.exceptions import OperationalError
 
 from onceproof import NotFound, StaleDecision, Unavailable
 from storm import deploy
+from storm.chaos.plan import Job
 from support.waiting import eventually
 
 _OUTAGES = (Unavailable, psycopg.OperationalError)
@@ -21,6 +23,7 @@ class Sender:
         self.jobs, self.todos = [], []  # only what was sent
         self.cancelled = set()
         self.duplicates = 0
+        self._numbers = itertools.count()
 
     def send(self, beat):
         for release, module in self._releases.items():
@@ -38,6 +41,14 @@ class Sender:
             self.cancelled.add(key)
             with suppress(NotFound, Unavailable):
                 self._once.operations.cancel(key, by="storm")
+
+    def send_to(self, post, count):
+        """Jobs beyond the plan, at_most_once, which only this post's worker gets."""
+        keys = [f"mail:{post.name}-{next(self._numbers)}" for _ in range(count)]
+        jobs = [Job("mail", key, 0.0, None, None, True, deploy.OLD) for key in keys]
+        calls = [self._signature(job).set(queue=post.name) for job in jobs]
+        insist(partial(self._once.enqueue_many, calls))
+        self.jobs.extend(jobs)
 
     def approve_plans(self):
         with suppress(*_OUTAGES, StaleDecision):

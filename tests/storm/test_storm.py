@@ -23,7 +23,7 @@ def test_every_promise_holds_in_a_storm(outcome):
     assert outcome.promises_held, str(outcome)
     assert set(outcome.faults) == set(Loopback.fault_shares)
     assert {job.task for job in outcome.facts.jobs} == set(KINDS)
-    assert len(outcome.facts.jobs) == 800
+    assert len(outcome.facts.jobs) > 800  # a pair of deaths brings its own
 
 
 def test_seed_decides_the_plan():
@@ -79,6 +79,7 @@ FORGERIES = [
     ("untrue", lambda f: f.effects.pop(quiet_job(f, "ship") + "#at_most_once")),
     ("untrue", lambda f: rewrite_todo(f, is_honest=False, state="done")),
     ("untrue", report_an_outage_as_the_outcome),
+    ("untrue", lambda f: f.answers.update(duplicate=[("FAILURE", "KeyConflict")])),
     ("unanswered", lambda f: f.answers.pop(f.records[quiet_job(f, "bulk_charge")].task_id)),
     ("over a concurrency limit", crowd_a_concurrency_key),
     ("unknown despite reconcile", lambda f: rewrite(f, "wire", **UNKNOWN)),

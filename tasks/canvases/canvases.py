@@ -213,7 +213,7 @@ class Canvases:
         except ValueError as error:
             self._add_failure(plan, chord.body, error, None, chord.route)
         else:
-            self.add(plan, chord.body, results, failing_in=chord.route)
+            self.add(plan, chord.body, results, failing_in=chord.route, **chord.origin)
         plan.prepare_backend()
         plan.commit(transaction)
         plan.tell_tracers()

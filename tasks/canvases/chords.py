@@ -25,6 +25,7 @@ class Chord(NamedTuple):
     body: Any
     shape: list[Any]  # its members' places, nested as the body gets their results
     queue: str | None  # of a member, so workers with Onceproof serve it
+    origin: dict[str, str]  # the body's parent and root
     outlasts_failures: bool  # its members answer with a result however they end
 
     @property
@@ -41,7 +42,7 @@ class Chords:
     def adopt(self, header: Any, ids: list[Any], body: Any) -> NewJoin | None:
         """Gives each member its place instead of the body, if all of them are guarded."""
         app, tasks = self._app, list(trees.tasks_in(header))
-        if not tasks or not all(trees.is_durable(app, task) for task in tasks):
+        if not any(_flat(ids)) or not all(trees.is_durable(app, task) for task in tasks):
             return None
         numbers = {id_: number for number, id_ in enumerate(dict.fromkeys(_flat(ids)))}
         # The same for a resend, whose group may have another id.
@@ -58,6 +59,7 @@ class Chords:
             trees.copied(body),
             _mapped(ids, numbers.__getitem__),
             self._queue_of(first, tasks[0], options),
+            self._origin(body, tasks[0], list(numbers)[-1]),
             all(getattr(app.tasks[task["task"]], "always_returns", False) for task in tasks),
         )
         serializer = options.get("serializer") or app.conf.task_serializer
@@ -80,6 +82,12 @@ class Chords:
         first = _mapped(chord.shape, found.__getitem__)
         placed = set(_flat(chord.shape))
         return first + [value for place, value in found.items() if place not in placed]
+
+    def _origin(self, body: Any, member: Any, last_id: str) -> dict[str, str]:
+        sender = self._app.current_worker_task
+        root_id = body["options"].get("root_id") or member["options"].get("root_id")
+        root_id = root_id or (sender and (sender.request.root_id or sender.request.id))
+        return {"parent_id": last_id, "root_id": root_id or last_id}
 
     def _value_of(self, member: Member) -> Any:
         return self._receipts.unpack(member.result_type, member.result)

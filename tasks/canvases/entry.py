@@ -11,13 +11,17 @@ from celery import signals
 from ..messages.options import signatures_in
 from ..names import APP_ATTRIBUTE
 from ..patches.backend_hooks import around
-from ..patches.canvas import around_sending
+from ..patches.canvas import around_sending, pause_between_members
 from ..sending.entry import collected_by
 from . import trees
 from .places import place_of
 
 if TYPE_CHECKING:
     from .canvases import Canvases
+
+# A generator that waits this long for a member may never end, or may wait for those before it.
+# Its members are recorded one by one as they come, and its chord is Celery's.
+_STREAMS_PAUSE = 0.75
 
 
 def take_over_canvases(app: Any) -> None:
@@ -39,6 +43,7 @@ def canvases_of(app: Any) -> "Canvases":
 
 
 def _apply_async(theirs: Callable[..., Any], canvas: Any, /, *args: Any, **options: Any) -> Any:
+    is_a_stream = pause_between_members(canvas) > _STREAMS_PAUSE
     app = canvas.app
     if not hasattr(app, APP_ATTRIBUTE) or app.conf.task_always_eager:
         return theirs(canvas, *args, **options)
@@ -47,7 +52,7 @@ def _apply_async(theirs: Callable[..., Any], canvas: Any, /, *args: Any, **optio
             del options["chord"]
         return theirs(canvas, *args, **options)
     body = args[1].get("body") if len(args) > 1 and isinstance(args[1], Mapping) else None
-    if not any(_is_ours(app, part) for part in trees.peek([canvas, body])):
+    if is_a_stream or not any(_is_ours(app, part) for part in trees.peek([canvas, body])):
         return theirs(canvas, *args, **options)
     return canvases_of(app).send(theirs, canvas, args, options)
 

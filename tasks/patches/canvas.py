@@ -1,5 +1,6 @@
 """Hooks into the sending of Celery's chains, groups and chords, which offer none."""
 
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial, wraps
@@ -41,8 +42,27 @@ def _hooked(theirs: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..
 
 
 def is_lazy(members: Any) -> bool:
-    """Whether they come from a generator that has not ended."""
-    return isinstance(members, _regen) and not members.fully_consumed()
+    """Whether they come from a generator."""
+    return isinstance(members, _regen)
+
+
+def pause_between_members(signature: Any) -> float:
+    """How long a group's or a header's generator takes for its second member, if it is fresh."""
+    members = signature.tasks
+    if isinstance(members, canvas.group):
+        members = members.tasks
+    if not is_lazy(members) or vars(members).get("_regen__consumed") != []:
+        return 0.0
+    times: list[float] = []
+
+    def noted(member: Any) -> Any:
+        if len(times) < 2:
+            times.append(time.monotonic())
+        return member
+
+    members.map(noted)
+    bool(members)  # takes one, and looks ahead to the next
+    return times[1] - times[0] if len(times) == 2 else 0.0
 
 
 def is_called_in_place(backend: Any, errback: Any, task: Any) -> bool:

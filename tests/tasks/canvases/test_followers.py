@@ -93,6 +93,7 @@ def test_a_follower_that_cannot_be_sent_fails_alone(mill):
 
 BAD = {
     "member": lambda m: group(m.plain.s(1), m.add.s(1, 1), m.add.s(1)),
+    "generated": lambda m: group(m.add.s(*[1] * n) for n in (2, 2, 2, 2, 1)),
     "step": lambda m: m.plain.s(1) | m.add.s(1, 1),
     "body": lambda m: chord([m.add.s(1, 1)], m.add.s()),
     "value": lambda m: group(m.add.s(1, 1), m.add.s(1, object())),
@@ -119,3 +120,15 @@ def test_a_published_canvas_is_recorded_in_the_callers_transaction(mill):
     assert mill.once.operations.get("fetch:b").state == "pending"
     drain()
     assert mill.runs("total") == [([1, 2],)]
+
+
+def test_a_generator_that_waits_has_its_members_recorded_as_they_come(mill, monkeypatch):
+    monkeypatch.setattr("onceproof.tasks.canvases.entry._STREAMS_PAUSE", -1)
+
+    def members():
+        yield from map(mill.fetch.s, "abcd")
+        yield mill.fetch.s("e", mill.once.operations.get("fetch:a").revision)
+
+    chord(members())(mill.total.s())
+    drain()
+    assert mill.runs("total") == [([1] * 5,)]

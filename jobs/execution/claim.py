@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -225,11 +226,20 @@ class Claims:
                     record, definition, call, made, self._attempts.receipts
                 )
             except InvalidCall as error:
+                if delivery.is_recorded and self._is_for_another_version(delivery, record):
+                    return self._wait_for_a_worker_that_fits(delivery, record, error)
                 return Answer(Verb.RAISE, error=error, debt=Debt.OWED)
             if names == []:
                 return None
         conflict = self._replies.conflict(record, definition.name, definition, names)
         return Answer(Verb.RAISE, error=conflict, debt=delivery.debt)
+
+    def _is_for_another_version(self, delivery: Delivery, record: Record) -> bool:
+        """Whether the first call, which some version of the task took, does not fit here either."""
+        first = self._attempts.receipts.arguments(record.arguments_type, record.arguments)
+        if first is None or not record.is_bound:
+            return False
+        return _misfit(replace(delivery, args=first[0], kwargs=first[1])) is not None
 
     def _wait_for_a_worker_that_fits(
         self, delivery: Delivery, record: Record, misfit: InvalidCall

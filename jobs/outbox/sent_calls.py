@@ -35,11 +35,19 @@ class SentCalls:
         self._generation = generation
 
     def record(
-        self, executor: Executor, call: SentCall, lock_timeout: str | None = None
+        self,
+        executor: Executor,
+        call: SentCall,
+        lock_timeout: str | None = None,
+        *,
+        looks_first: bool = False,
     ) -> Recorded:
-        """Safe to repeat: the same call under the same id is one message."""
+        """Safe to repeat: the same call under the same id is one message.
+
+        An insert waits for whoever is writing that key's row, which a look does not.
+        """
         new, generation = call.submission.new, self._generation()
-        may_be_first = not new.other_spellings
+        may_be_first = not (new.other_spellings or looks_first)
         while True:
             if may_be_first and transitions.record(
                 executor, new, generation, lock_timeout=lock_timeout

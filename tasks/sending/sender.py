@@ -186,7 +186,7 @@ class Sender:
                     recorded = self._calls.record(database, call, _LOCK_TIMEOUT)
                 except Interrupted:
                     is_in_doubt = True
-                    recorded = self._calls.record(database, call, _LOCK_TIMEOUT)
+                    recorded = self._calls.record(database, call, _LOCK_TIMEOUT, looks_first=True)
         except Unavailable as error:
             fate = (
                 f"may not have been sent. To send it again safely, pass task_id={send.task_id!r}"

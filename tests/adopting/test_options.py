@@ -10,6 +10,7 @@ from kombu.common import Broadcast
 
 from onceproof import Onceproof
 from onceproof.tasks.messages.routes import queue_behind
+from support.sending import straight
 
 QUEUES = ("usual", "urgent", "reports", "elsewhere")
 # These name the sender or the operation.
@@ -79,7 +80,7 @@ CASES = {
 def test_the_outbox_changes_nothing_in_a_message(routed, relay, way, case):
     task, options = CASES[case]
     signature = getattr(routed, task).s(f"{way} {case}").set(task_id=f"{way} {case}", **options)
-    signature.apply_async()
+    straight(signature)
     [expected] = in_the_broker(routed.app)
     getattr(routed.once, way)(signature)
     assert relay.run_once() == 1

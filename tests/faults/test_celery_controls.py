@@ -50,7 +50,7 @@ def assert_never_ran(call, state):
     assert (call.operation.state, call.effects, call.followers) == (state, [], 0)
 
 
-@pytest.mark.parametrize("sender", ["enqueue", "delay"])
+@pytest.mark.parametrize("sender", ["enqueue", "direct"])
 def test_revoked_message_in_the_queue_is_cancelled(scene, sender):
     queue = f"unheard-{sender}"
     call = getattr(scene, sender)("at_most_once", f"queued:{sender}", queue=queue)
@@ -107,7 +107,7 @@ def test_revoked_duplicate_fails_its_chord_and_spares_the_first_caller(scene):
     first.ends("succeeded", [1])
 
 
-@pytest.mark.parametrize("sender", ["enqueue", "delay"])
+@pytest.mark.parametrize("sender", ["enqueue", "direct"])
 def test_revoke_of_a_running_task_never_tells_the_caller_that_it_was_revoked(scene, sender):
     key = f"running:{sender}"
     with scene.hold("after", key) as gate:
@@ -176,7 +176,7 @@ def test_task_terminated_by_its_stamp_is_not_retried(scene):
         call.ends("outcome_unknown", [1])
 
 
-@pytest.mark.parametrize("sender", ["enqueue", "delay"])
+@pytest.mark.parametrize("sender", ["enqueue", "direct"])
 def test_expired_message_is_never_run(scene, sender):
     call = getattr(scene, sender)("at_most_once", f"expired:{sender}", countdown=0.3, expires=0.1)
     assert_never_ran(call, "expired")

@@ -70,7 +70,7 @@ BATCHES = {
 
 def senders(cell):
     """A step's claim is the same however its parent was sent."""
-    return ("enqueue",) if cell.step or cell.task == "reconciled" else ("enqueue", "delay")
+    return ("enqueue",) if cell.step or cell.task == "reconciled" else ("enqueue", "direct")
 
 
 class Crash:
@@ -140,7 +140,7 @@ def crash(request, open_sandbox):
 @pytest.mark.parametrize("cell", SINGLES, ids=str)
 def test_killed_attempt_ends_as_its_effect_allows(crash, cell):
     for sender in senders(cell):
-        if (sender, cell.point) == ("delay", "leased") and crash.is_whole_worker:
+        if (sender, cell.point) == ("direct", "leased") and crash.is_whole_worker:
             continue  # not claimed yet, so it comes back only at the broker's visibility timeout
         call = crash.calls[sender, str(cell)]
         call.ends(cell.state, [] if cell.task == "steps" else cell.effects)

@@ -34,7 +34,7 @@ def provider_or_row(task, attempt_that_commits):
 
 
 @pytest.mark.parametrize("swallow", ["swallow_reply", "swallow_request"])
-@pytest.mark.parametrize("sender", ["enqueue", "delay"])
+@pytest.mark.parametrize("sender", ["enqueue", "direct"])
 def test_claim_whose_connection_breaks_runs_once(scene, swallow, sender):
     key = f"claim:{swallow}:{sender}"
     with scene.hold("leased", key) as gate:
@@ -125,7 +125,7 @@ def test_crash_of_postgres_loses_no_message_and_repeats_no_effect_on_any_pool(sc
     try:
         for gate in gates:
             gate.release()
-        sent = [scene.delay("at_most_once", f"meanwhile:{pool}", queue=pool) for pool in POOLS]
+        sent = [scene.direct("at_most_once", f"meanwhile:{pool}", queue=pool) for pool in POOLS]
         for worker in scene.workers.values():
             worker.wait_for_log("A message goes back to its queue")
         assert not scene.ledger.counts("meanwhile:")

@@ -38,7 +38,7 @@ def test_duplicate_that_is_parked_while_the_receipt_is_being_committed_is_woken(
     with scene.hold("uncommitted", "committing") as gate:
         first = scene.enqueue("transactional", "committing")
         gate.wait_for_arrival()
-        duplicate = scene.delay("transactional", "committing")
+        duplicate = scene.direct("transactional", "committing")
         blocked = """SELECT 1 FROM pg_stat_activity
             WHERE datname = current_database() AND wait_event_type = 'Lock'"""
         eventually(lambda: scene.sandbox.sql(blocked), "the duplicate to wait for the row")
@@ -46,7 +46,7 @@ def test_duplicate_that_is_parked_while_the_receipt_is_being_committed_is_woken(
         call.ends("succeeded", [1])
 
 
-@pytest.mark.parametrize("sender", ["enqueue", "delay"])
+@pytest.mark.parametrize("sender", ["enqueue", "direct"])
 @pytest.mark.parametrize("point", ["leased", "applied"])
 def test_duplicate_is_woken_though_the_first_attempt_dies(scene, sender, point):
     key = f"dying:{sender}:{point}"
@@ -189,9 +189,8 @@ def test_reconcile_that_is_killed_after_its_hour_leaves_no_caller_waiting(scene)
         call.get()
 
 
-def test_hook_that_kills_every_process_is_left_to_the_relay_and_its_back_off(scene):
+def test_hook_that_kills_its_process_is_not_called_again(scene):
     call = scene.delay("poison_hook", "hook")
     assert call.get() == "receipt for hook"
-    resent = "SELECT 1 FROM {schema}.outbox WHERE key = 'hook' AND resends > 0"
-    eventually(lambda: scene.sandbox.sql(resent), "the relay to take over")
-    assert call.effects == [1]
+    call.wait_for_message(None)
+    assert (call.effects, scene.ledger.count("hook hook")) == ([1], 1)

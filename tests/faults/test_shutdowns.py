@@ -24,7 +24,7 @@ def keep_busy(scene, gates):
     for pool in POOLS:
         for task in ("idempotent",) if pool == "solo" else TASKS:
             gates.append(scene.hold("after", f"{pool}:{task}"))
-            calls[pool, task] = scene.delay(task, f"{pool}:{task}", queue=pool)
+            calls[pool, task] = scene.direct(task, f"{pool}:{task}", queue=pool)
     for gate in gates:
         gate.wait_for_arrival()
     return calls

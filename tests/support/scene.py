@@ -7,6 +7,7 @@ import celery
 import pytest
 
 from onceproof import OperationFailed, OutcomeUnknown
+from support.sending import straight
 from support.waiting import PATIENCE, eventually
 
 APP = "apps.fragile"
@@ -46,6 +47,12 @@ class Scene:
     def delay(self, task, key, **options):
         task_id = options.pop("task_id", None) or celery.uuid()
         self.signature(task, key, task_id=task_id, **options).apply_async()
+        return Call(self, key, task_id)
+
+    def direct(self, task, key, **options):
+        """Straight to the broker, so that a worker records it."""
+        task_id = options.pop("task_id", None) or celery.uuid()
+        straight(self.signature(task, key, task_id=task_id, **options))
         return Call(self, key, task_id)
 
     def hold(self, point, key):

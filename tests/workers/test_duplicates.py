@@ -4,6 +4,7 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
 from onceproof import InvalidKey, KeyConflict, Onceproof
+from support.sending import straight
 from support.waiting import PATIENCE, eventually
 
 
@@ -20,7 +21,7 @@ def stranger(module_sandbox):
 
 
 def test_a_key_sent_again_gets_the_receipt(shop):
-    first = shop.charge.delay(1, 5).get(PATIENCE)
+    first = straight(shop.charge.s(1, 5)).get(PATIENCE)
     assert shop.charge.delay(order=1, cents=5, trace="again").get(PATIENCE) == first
     assert shop.ledger.count("charge:1") == 1
     types = [event.type for event in shop.once.events.list(key="charge:1")]
@@ -89,7 +90,7 @@ def test_tasks_without_a_key_all_run_but_a_redelivery_does_not(shop):
         shop.keyless.delay("seven"),
     ]
     assert [result.get(PATIENCE) for result in results] == ["seven"] * 3
-    shop.keyless.apply_async(["seven"], task_id=results[0].id)
+    straight(shop.keyless.s("seven").set(task_id=results[0].id))
     eventually(
         lambda: shop.once.events.list(key=results[0].id)[-1].type == "operation.replayed",
         "a replay",
@@ -157,12 +158,12 @@ def test_a_copy_that_the_broker_restores_mid_run_changes_nothing(shop, module_sa
                 connection.default_channel.qos.restore_by_tag(tag)
 
     with shop.ledger.hold("after charge:6") as gate:
-        result = shop.charge.apply_async([6], countdown=1, link=shop.follow.s("restored"))
+        result = straight(shop.charge.s(6).set(countdown=1, link=shop.follow.s("restored")))
         eventually(lambda: module_sandbox.redis.hlen("unacked"), "the delayed message to be held")
         restore()
         gate.wait_for_arrival()
         restore()
-        shop.charge.apply_async([6], task_id=result.id)
+        straight(shop.charge.s(6).set(task_id=result.id))
         assert shop.plain.delay("behind the copies").get(PATIENCE)
     assert result.get(PATIENCE) == {"order": 6, "cents": 100}
     shop.ledger.wait_for("followed restored")

@@ -120,7 +120,7 @@ def test_cancel_ends_what_waits_and_only_asks_what_runs(shop, reaches):
     shop.ledger.wait_for("watching 1")
     assert operations.cancel("watch:1", by="on-call").state == "running"
     reaches("watch:1", "cancelled")
-    asked = shop.once.events.list(key="watch:1")[1]
+    asked = shop.once.events.list(key="watch:1")[2]
     assert (asked.type, asked.data["by"]) == ("operation.cancel_requested", "on-call")
 
     with shop.ledger.hold("after charge:finishes") as gate:

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from onceproof import NotApplied, OutcomeUnknown
+from support.sending import straight
 from support.waiting import PATIENCE, eventually
 
 
@@ -68,7 +69,7 @@ def test_a_delayed_operation_does_not_hold_up_its_key(shop):
     assert shop.once.operations.wait(now.key, PATIENCE).state == "succeeded"
 
 
-@pytest.mark.parametrize("send", ["enqueue", "delay"])
+@pytest.mark.parametrize("send", ["enqueue", "direct"])
 def test_a_limit_of_two_is_used_and_never_passed(shop, parked, send):
     signatures = [shop.export.s(send, f"{send}{n}") for n in range(8)]
     with shop.ledger.hold(f"busy {send}") as gate:
@@ -76,7 +77,7 @@ def test_a_limit_of_two_is_used_and_never_passed(shop, parked, send):
             shop.once.enqueue_many(signatures)
         else:
             for signature in signatures:
-                signature.delay()
+                straight(signature)
         gate.wait_for_arrival(2)
         parked(6, f"export:{send}%")
     eventually(lambda: shop.ledger.count(f"end {send}") == 8, "all to end")

@@ -5,6 +5,7 @@ import redis
 
 from support.commands import Commands
 from support.flower import Flower
+from support.sending import straight
 from support.waiting import PATIENCE, eventually
 
 
@@ -42,14 +43,14 @@ def test_no_text_is_shown_of_a_task_whose_parameters_nobody_has_named(logins, st
     assert stranger.json("ops show elsewhere")["args"] == [7, "[redacted]"]
 
 
-@pytest.mark.parametrize("way", ["delay", "enqueue", "by_name"])
+@pytest.mark.parametrize("way", ["direct", "enqueue", "by_name"])
 def test_named_secrets_are_masked_wherever_a_call_is_shown(logins, worker, flower, stranger, way):
     args, kwargs = (way, "LEAK-2"), {"options": {"db": [{"password": "LEAK-3"}], "port": 5432}}
     eventually(lambda: flower.row(logins.login.delay("first", "LEAK-1").id), "Flower to listen")
     if way == "enqueue":
         task_id = logins.once.enqueue(logins.login.s(*args, **kwargs)).task_id
-    elif way == "delay":
-        task_id = logins.login.delay(*args, **kwargs).id
+    elif way == "direct":
+        task_id = straight(logins.login.s(*args, **kwargs)).id
     else:
         task_id = logins.app.send_task(logins.login.name, args, kwargs).id
     eventually(lambda: flower.row(task_id).get("result"), "the row")

@@ -1,5 +1,6 @@
 import pytest
 
+from support.sending import straight
 from support.waiting import PATIENCE
 
 
@@ -21,7 +22,7 @@ def test_a_missing_migration_is_one_error_and_drops_no_message(sandbox):
     shop = sandbox.load("apps.shop", migrate=False)
     worker = sandbox.worker("apps.shop")
     worker.wait_for_log("onceproof migrate")
-    result = shop.charge.delay(1)
+    result = straight(shop.charge.s(1))
     worker.wait_for_log("goes back to its queue")
     assert worker.output().count("will keep trying") == 1
     assert shop.ledger.count("charge:1") == 0

@@ -6,6 +6,7 @@ from onceproof import InvalidCall, NotApplied
 from onceproof.tasks.flower.metrics import Readings
 from onceproof.tasks.services import services_of
 from support.commands import Commands
+from support.sending import straight
 from support.waiting import PATIENCE, eventually
 
 
@@ -64,7 +65,7 @@ def test_what_no_worker_can_take_is_reported_and_goes_on_once_one_can(shop, modu
 
 
 def test_caller_of_a_delay_that_no_worker_can_read_is_told(shop):
-    result = shop.charge.apply_async(("unread",), serializer="pickle")
+    result = straight(shop.charge.s("unread").set(serializer="pickle"))
     with pytest.raises(InvalidCall, match="cannot read this call"):
         result.get(PATIENCE)
 

@@ -6,6 +6,7 @@ import pytest
 
 from onceproof import InvalidCall, OutcomeUnknown
 from support.sandbox import LEASE_TTL
+from support.sending import straight
 from support.waiting import PATIENCE, eventually
 
 APP = "apps.unusual"
@@ -25,13 +26,13 @@ def ended(site, signature):
     return site.once.operations.wait(site.once.enqueue(signature).key, timeout=PATIENCE)
 
 
-@pytest.mark.parametrize("way", ["enqueue", "delay"])
+@pytest.mark.parametrize("way", ["enqueue", "direct"])
 @pytest.mark.parametrize(
     ("task", "effect"), [("mail_and_die", "mail:"), ("ship_and_die", "mail:step-")]
 )
 def test_a_request_that_is_handed_to_a_second_process_is_not_run_again(site, task, effect, way):
     signature = getattr(site, task).s(way)
-    site.once.enqueue(signature) if way == "enqueue" else signature.delay()
+    site.once.enqueue(signature) if way == "enqueue" else straight(signature)
     operation = site.once.operations.wait(f"{task[:4]}:{way}", timeout=PATIENCE)
     assert (operation.state, site.ledger.count(effect + way)) == ("outcome_unknown", 1)
 

@@ -14,8 +14,7 @@ def test_a_thousand_keys_delivered_five_times_give_a_thousand_effects(sandbox):
     orders.sort(key=lambda order: order + jitter.uniform(0, 3))
     backend = shop.app.backend
     sent = [
-        (order, backend.get_key_for_task(shop.charge.apply_async([order], add_to_parent=False).id))
-        for order in orders
+        (order, backend.get_key_for_task(straight(shop.charge.s(order)).id)) for order in orders
     ]
     keys = [key for _, key in sent]
     eventually(lambda: sandbox.redis.exists(*keys) == 5000, "every answer", timeout=280)
@@ -30,6 +29,7 @@ def test_a_relay_killed_between_publishing_and_marking_loses_and_repeats_nothing
     dies_before_marking = """
 import os, signal, apps.shop as shop
 from onceproof.models import outbox_writes
+from support.sending import straight
 outbox_writes.mark_sent = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 shop.once._runtime.new_relay("doomed")[1].run_once()
 """

@@ -249,14 +249,24 @@ def test_no_rollback_forgets_an_outside_effect(n):
 @commits
 @pytest.mark.parametrize("task", [tasks.send_receipt, tasks.careful_credit], ids=["shared", "once"])
 def test_delay_on_commit_waits_for_the_commit(n, task):
-    with app.connection() as broker:
-        depth = lambda: broker.default_channel.client.llen("celery")  # noqa: E731
-        before = depth()
-        with transaction.atomic():
-            task.delay_on_commit(n)
-            task.apply_async_on_commit((n,))
-            assert depth() == before
-        assert depth() == before + 2
+    def messages():
+        return committed("SELECT count(*) FROM {schema}.outbox")[0]
+
+    before = messages()
+    with transaction.atomic():
+        task.delay_on_commit(n)
+        task.apply_async_on_commit((n,))
+        assert messages() == before
+    assert messages() == before + 2
+
+
+@commits
+def test_delay_commits_by_itself_inside_a_block(n):
+    with transaction.atomic():
+        tasks.send_receipt.delay(n)
+        assert committed_state(f"receipt:{n}") == "pending"
+        transaction.set_rollback(True)
+    assert committed_state(f"receipt:{n}") == "pending"
 
 
 @never_commits

@@ -80,9 +80,9 @@ def test_operation_exists_when_the_call_returns(once, charge, send):
 
 
 def test_task_that_is_not_durable_is_recorded_by_its_worker(once):
-    direct = once.task(name="direct", key="direct", durable=False)(echo)
+    direct = once.task(name="direct", key="direct:{n}", durable=False)(echo)
     direct.delay()
-    assert once.operations.get("direct") is None
+    assert once.operations.get("direct:1") is None
     assert [operation.state for operation in drain()] == ["succeeded"]
     with pytest.raises(SetupError, match="durable must be True or False"):
         once.task(name="vague", durable="no")(echo)
@@ -91,7 +91,7 @@ def test_task_that_is_not_durable_is_recorded_by_its_worker(once):
 def test_sender_of_a_task_that_is_not_durable_needs_no_postgres(redis_server, monkeypatch):
     monkeypatch.delenv("ONCEPROOF_DATABASE_URL", raising=False)
     with Celery(broker="memory://", backend=redis_server.url, set_as_current=False) as app:
-        direct = Onceproof(app).task(name="direct", durable=False, queue="apart")(echo)
+        direct = Onceproof(app).task(name="direct", durable=False)(echo)
         assert direct.delay().state == app.AsyncResult("other").state == "PENDING"
 
 
@@ -147,6 +147,17 @@ def test_sender_does_not_wait_for_ever_for_its_own_transaction(
         once.enqueue(charge.s(7), session=session)
         with pytest.raises(OutboxUnavailable, match="lock timeout"):
             charge.delay(7)
+
+
+def test_duplicate_is_sent_while_the_row_is_being_written(
+    once, charge, postgres_server, monkeypatch
+):
+    monkeypatch.setattr(sender, "_LOCK_TIMEOUT", "50ms")
+    charge.delay(7)
+    with psycopg.connect(postgres_server.url) as session, session.transaction():
+        session.execute(f"UPDATE {once._runtime.database.schema}.operations SET error = NULL")
+        duplicate = charge.delay(7)
+    assert ("charge:7", duplicate.id) in messages(once)
 
 
 def test_result_is_as_celery_makes_it(once, charge):

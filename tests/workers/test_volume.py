@@ -1,5 +1,6 @@
 import random
 
+from support.sending import straight
 from support.waiting import eventually
 
 QUIET = ["--loglevel=WARNING"]
@@ -29,7 +30,6 @@ def test_a_relay_killed_between_publishing_and_marking_loses_and_repeats_nothing
     dies_before_marking = """
 import os, signal, apps.shop as shop
 from onceproof.models import outbox_writes
-from support.sending import straight
 outbox_writes.mark_sent = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 shop.once._runtime.new_relay("doomed")[1].run_once()
 """

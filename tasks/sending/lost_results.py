@@ -22,6 +22,7 @@ logger = logging.getLogger("onceproof")
 
 _BETWEEN_LOOKS = 1.0
 _AFTER_A_FAILURE = 10.0
+_LONGEST_PAUSE = 60.0
 _MOST_REMEMBERED = 10_000
 
 
@@ -30,6 +31,7 @@ class LostResults:
         self._look_up = look_up
         self._next_look: OrderedDict[str, float] = OrderedDict()
         self._paused_until = 0.0
+        self._pause = _AFTER_A_FAILURE
 
     def note_sent(self, task_id: str, *, is_operation: bool) -> None:
         """Postgres is not asked about a result that may yet come in time, or a plain task's."""
@@ -48,9 +50,11 @@ class LostResults:
         try:
             outcomes = self._look_up(due)
         except Exception as error:  # a process that only reads results needs no Postgres
-            self._paused_until = time.monotonic() + _AFTER_A_FAILURE
+            self._paused_until = time.monotonic() + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)  # each try may take seconds
             logger.debug("Postgres was not asked for lost results: %s", describe(error))
             return {}
+        self._pause = _AFTER_A_FAILURE
         for task_id in due[:_MOST_REMEMBERED]:
             if task_id not in outcomes:
                 self._wait(task_id, _BETWEEN_LOOKS)

@@ -181,7 +181,7 @@ class Notices:
 def _address(connection: Any) -> tuple[object, ...]:
     """A connection with several URLs is at any one of them, and has the same list."""
     if len(connection.alt) > 1:
-        place: tuple[object, ...] = tuple(connection.alt)
+        place: tuple[object, ...] = tuple(sorted(connection.alt))
     else:
         info = connection.info()
         place = tuple(info[part] for part in ("transport", "hostname", "port", "virtual_host"))

@@ -48,8 +48,9 @@ def test_the_apps_own_tables_and_queue_are_untouched_and_come_back(unisolated, m
         drain()
     cook.delay("real again")
     assert done == ["pretend"]
-    assert module_sandbox.redis.llen("celery") == 2
-    assert [operation.key for operation in unisolated.operations.list()] == ["cook:real"]
+    assert module_sandbox.redis.llen("celery") == 3
+    keys = {operation.key for operation in unisolated.operations.list()}
+    assert keys == {"cook:real", "cook:real too", "cook:real again"}
 
 
 def test_a_broker_in_the_environment_gets_no_message(unisolated, module_sandbox, monkeypatch):

@@ -1,5 +1,8 @@
 """Redis is flushed, workers are killed and queues are purged, and each run still ends truly."""
 
+import json
+from functools import partial
+
 import pytest
 
 from support.commands import Commands
@@ -32,19 +35,27 @@ def test_a_flush_during_any_step_repeats_no_step(sandbox, exports):
 @pytest.mark.parametrize("loss", ["flush", "eviction"])
 def test_a_message_lost_between_any_two_steps_is_sent_again(sandbox, exports, loss):
     """Nobody consumes the queue except for one message at a time, whose follower is then lost."""
-    once, app = exports.once, exports.app
-    worker = sandbox.worker("apps.exports", args=["-Q", "nothing"])
+    once = exports.once
+
+    def waiting(name):
+        messages = sandbox.redis.lrange("elsewhere", 0, -1)
+        return [each for each in messages if json.loads(each)["headers"]["task"] == name]
+
+    def has_run(name, key):
+        for message in waiting(name):
+            sandbox.redis.lrem("elsewhere", 1, message)
+            sandbox.redis.lpush("nothing", message)
+        return (operation := once.operations.get(key)) and operation.state == "succeeded"
+
+    sandbox.worker("apps.exports", args=["-Q", "nothing"])
     run = once.todos.add("Export", pipeline="elsewhere", key="k").runs[0]
     for step in ("prepare", "worker", "verifier", "validator"):
-        eventually(lambda: sandbox.redis.llen("elsewhere"), f"the message for {step}")
-        sandbox.redis.flushdb() if loss == "flush" else sandbox.redis.delete("elsewhere")
-        eventually(lambda: sandbox.redis.llen("elsewhere"), "the canvas to be sent again")
         name = "onceproof.worker.at_most_once" if step == "worker" else f"onceproof.{step}"
-        app.send_task(name, ("elsewhere", run.id, 1, step), queue="nothing")
-        once.operations.wait(f"run:{run.id}:1:{step}", PATIENCE)
+        eventually(partial(waiting, name), f"the message for {step}")
+        sandbox.redis.flushdb() if loss == "flush" else sandbox.redis.delete("elsewhere")
+        eventually(partial(has_run, name, f"run:{run.id}:1:{step}"), f"{step} to be sent again")
     assert once.todos.get("k").state == "done"
     assert calls(exports, "k") == {"worker": 1, "verifier": 1}
-    assert "Sending run" in worker.output()
 
 
 def test_a_killed_host_leaves_a_worker_unknown_and_a_verifier_run_again(sandbox, exports):

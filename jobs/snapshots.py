@@ -1,4 +1,4 @@
-"""Operations, events and reviews as callers see them."""
+"""Operations, groups, events and reviews as callers see them."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from .base.codec import OMITTED, Receipts
 from .definitions.keys import idempotency_key
 
 if TYPE_CHECKING:
+    from ..models.joins import Join
     from ..models.operations import Record
 
 
@@ -52,6 +53,29 @@ def snapshot(record: "Record", receipts: Receipts) -> Operation:
         maybe_applied=record.maybe_applied,
         created_at=record.created_at,
         updated_at=record.updated_at,
+    )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Group:
+    key: str
+    counts: dict[str, int]  # has every state
+    total: int
+    ended: int  # how many; one whose outcome is unknown has not
+    closed: bool  # a call has given `then`
+    then_key: str | None  # of that operation, once it is recorded
+    created_at: datetime
+
+
+def group_of(join: "Join") -> Group:
+    return Group(
+        key=join.id.partition(":")[2],
+        counts={state.value: join.counts.get(state, 0) for state in State},
+        total=join.total,
+        ended=join.ended,
+        closed=join.closed_at is not None,
+        then_key=join.follower,
+        created_at=join.created_at,
     )
 
 

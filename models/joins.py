@@ -27,7 +27,10 @@ from .states import ENDED_STATES, FINAL_STATES, State
 
 _Name = Text(collation="C")
 _Time = DateTime(timezone=True)
-IS_WAITING = "fired_at IS NULL AND erased_at IS NULL"
+
+GROUP = "group"
+# Follows an expression for counts.
+UNFINISHED = "?| ARRAY['pending', 'awaiting_review', 'running', 'outcome_unknown']"
 
 joins = Table(
     "joins",
@@ -44,7 +47,7 @@ joins = Table(
     Column("fired_at", _Time),
     Column("erased_at", _Time),
     Index("joins_in_order", "kind", "created_at", "id"),
-    Index("joins_waiting", "kind", "created_at", "id", postgresql_where=text(IS_WAITING)),
+    Index("joins_waiting", "id", postgresql_where=text("payload IS NOT NULL")),
 )
 join_members = Table(
     "join_members",
@@ -70,6 +73,7 @@ join_counts = Table(
     Column("changed_at", _Time, nullable=False),
     Column("due_at", _Time),  # set until a worker has held these counts against the join's rule
     Index("join_counts_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),
+    Index("join_counts_unfinished", "join_id", postgresql_where=text(f"counts {UNFINISHED}")),
 )
 
 
@@ -109,6 +113,10 @@ class Member(NamedTuple):
     result_type: str | None
     result: str | None
     error: str | None
+
+
+def id_of_group(key: str) -> str:
+    return f"{GROUP}:{key}"
 
 
 def _sum_of(rows: str) -> str:

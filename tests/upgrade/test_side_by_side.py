@@ -229,3 +229,17 @@ def test_killed_worker_is_recovered_by_the_other_release(site, fleet, request, v
         assert len(provider_keys(site, names[task])) == 1
     steps = [ran_on(site, f"{names['ship']}#{step}") for step in ("pack", "tell")]
     assert steps == [[victim], [heir]]
+
+
+def test_members_that_the_release_ends_count_in_their_group(site, fleet):
+    scripts = {"mail": [], "credit": [], "pay": ["refused"]}
+    calls = [call(task, f"member-{task}", scripts[task]).set(queue="release") for task in scripts]
+    then = call("mail", "after the group").set(immutable=True)
+    fleet.once.enqueue_many(calls, group="mixed", then=then)
+
+    succeeded(fleet, eventually(lambda: fleet.once.groups.get("mixed").then_key))
+
+    counts = fleet.once.groups.get("mixed").counts
+    assert {state: n for state, n in counts.items() if n} == {"succeeded": 2, "failed": 1}
+    assert ran_on(site, "member-mail") == ran_on(site, "member-credit") == ["release"]
+    assert site.ledger.count("after the group") == 1

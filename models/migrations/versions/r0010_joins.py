@@ -22,8 +22,7 @@ CREATE TABLE joins (
     erased_at timestamptz
 );
 CREATE INDEX joins_in_order ON joins (kind, created_at, id);
-CREATE INDEX joins_waiting ON joins (kind, created_at, id)
-    WHERE fired_at IS NULL AND erased_at IS NULL;
+CREATE INDEX joins_waiting ON joins (id) WHERE payload IS NOT NULL;
 
 CREATE TABLE join_members (
     join_id text COLLATE "C",
@@ -50,6 +49,8 @@ CREATE TABLE join_counts (
     due_at timestamptz
 );
 CREATE INDEX join_counts_due ON join_counts (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX join_counts_unfinished ON join_counts (join_id)
+    WHERE counts ?| ARRAY['pending', 'awaiting_review', 'running', 'outcome_unknown'];
 
 -- Milliseconds since 1970. A sequence, because reading one conflicts with no transaction.
 CREATE SEQUENCE joins_watched_until;

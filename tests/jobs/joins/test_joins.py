@@ -4,6 +4,7 @@ import itertools
 import random
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psycopg
 import pytest
@@ -217,9 +218,8 @@ def test_counts_equal_the_truth_under_concurrent_endings_adds_and_folds(database
     is_over = threading.Event()
 
     def end(some):
-        for key in some:
-            for state in plan[key]:
-                move(database, key, state)
+        for key, state in ((key, state) for key in some for state in plan[key]):
+            move(database, key, state)
 
     def add(scene, order):
         for start in range(0, len(order), 4):
@@ -230,21 +230,17 @@ def test_counts_equal_the_truth_under_concurrent_endings_adds_and_folds(database
             for scene in scenes:
                 scene.fire()
 
-    work = [threading.Thread(target=end, args=(keys[n::3],)) for n in range(3)]
-    work += [threading.Thread(target=add, args=(scene, keys)) for scene in scenes]
-    work += [threading.Thread(target=add, args=(scenes[0], chance.sample(keys, len(keys))))]
-    folders = [threading.Thread(target=fold) for _ in range(2)]
-    for thread in work + folders:
-        thread.start()
-    for thread in work[3:]:
-        thread.join()
-    for scene in scenes:
-        joins.close(database, scene.id, None)
-    for thread in work:
-        thread.join()
-    is_over.set()
-    for thread in folders:
-        thread.join()
+    with ThreadPoolExecutor(8) as threads:
+        folders = [threads.submit(fold) for _ in range(2)]
+        try:
+            enders = [threads.submit(end, keys[n::3]) for n in range(3)]
+            list(threads.map(add, [*scenes, scenes[0]], [keys, keys, chance.sample(keys, 240)]))
+            for scene in scenes:
+                joins.close(database, scene.id, None)
+            wait(enders)
+        finally:
+            is_over.set()
+    assert [each.exception() for each in enders + folders] == [None] * 5
     truth = Counter(path[-1] for path in plan.values())
     for scene in scenes:
         scene.fire()

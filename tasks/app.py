@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, overload
 
@@ -23,6 +23,7 @@ from .worker.log_records import add_key_to_records
 
 if TYPE_CHECKING:
     from ..jobs.admin.operations import Operations
+    from ..jobs.groups import Groups
     from ..jobs.pipelines.pipeline import Rule
     from ..jobs.pipelines.python_runner import Planner, Verifier, Worker
     from ..jobs.pipelines.todos import Todos
@@ -131,8 +132,18 @@ class Onceproof:
         sender = await self._services.async_sender()
         return await sender.enqueue(signature, key, session)
 
-    def enqueue_many(self, signatures: Iterable[Any], session: object = None) -> list[Operation]:
-        """Like `enqueue` for a batch: all of it, or nothing."""
+    def enqueue_many(
+        self,
+        signatures: Iterable[Any],
+        session: object = None,
+        *,
+        group: str | None = None,
+        then: Any = None,
+    ) -> list[Operation]:
+        """Like `enqueue` for a batch: all of it, or nothing.
+
+        The operations join `group`. `then` closes it, and runs with the counts when all have ended.
+        """
         runtime = self._runtime
         most = runtime.settings.max_batch
         if isinstance(signatures, dict) or not isinstance(signatures, Iterable):
@@ -143,7 +154,10 @@ class Onceproof:
                 f"A batch may hold {most} operations. Split it, or raise the max_batch setting."
             )
         batch = runtime.composer.submissions(given)
-        return runtime.enqueuer.enqueue_many(runtime.database.on(session), batch)
+        enqueue = partial(runtime.enqueuer.enqueue_many, batch=batch)
+        if group is None and then is None:
+            return enqueue(runtime.database.on(session))
+        return runtime.grouper.enqueue_many(runtime.database.on(session), enqueue, group, then)
 
     def publish(self, signature: Any, session: object = None) -> None:
         """Hands a plain task or a canvas to the broker after the commit, at least once."""
@@ -153,6 +167,10 @@ class Onceproof:
     @property
     def operations(self) -> "Operations":
         return self._runtime.operations
+
+    @property
+    def groups(self) -> "Groups":
+        return self._runtime.groups
 
     @property
     def reviews(self) -> "Reviews":

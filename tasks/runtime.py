@@ -20,6 +20,7 @@ from ..jobs.errors import SetupError
 from ..jobs.events import EventLog, Subscribers, Upkeep
 from ..jobs.execution.attempt import Attempts
 from ..jobs.execution.guard import Guard
+from ..jobs.groups import Grouper, Groups
 from ..jobs.joins.firing import Firing, Handler
 from ..jobs.liveness.leases import Leases
 from ..jobs.liveness.recovery import Recovery
@@ -33,6 +34,7 @@ from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
 from ..jobs.snapshots import Operation
 from ..models import outbox_writes, sequences
+from ..models.joins import GROUP
 from ..models.postgres.database import Database
 from ..models.postgres.statement import Executor
 from . import django_project
@@ -43,6 +45,7 @@ from .patches import required
 from .pipelines.wiring import Pipelines
 from .sending.compose import Composer
 from .sending.publisher import KombuBroker
+from .sending.thens import SignatureThens
 from .task import OnceTask, definition_named, definition_of
 from .worker.calls import Calls
 
@@ -88,7 +91,9 @@ class Runtime:
         )
         self._stand_in = PerProcess(lambda: StandIn(database, lambda: self.new_relay("sender")[1]))
         self.todos = self.pipelines.todos
-        self.join_kinds: dict[str, Handler] = {}
+        self.groups = Groups(database)
+        self.grouper = Grouper(self.enqueuer, SignatureThens(app, codec, self.composer))
+        self.join_kinds: dict[str, Handler] = {GROUP: self.grouper.handler}
 
     def generation(self) -> int:
         """Of this installation's new operations. It also keeps its leases apart."""

@@ -9,14 +9,15 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple, Protocol
 
-from ...models import chores, events, operations, outbox_writes
-from ...models.admin import erasure, search, todo_erasure
+from ...models import chores, events, joins, operations, outbox_writes
+from ...models.admin import erasure, join_erasure, search, todo_erasure
 from ...models.operations import Record
 from ...models.outbox import Message, MessageState
 from ...models.pipelines import todos
 from ...models.pipelines.todos import TodoRecord
 from ...models.postgres.database import Database
 from ...models.postgres.statement import Executor
+from ...models.states import State
 from ..base.codec import omitted
 from ..base.sweeper import Chore
 from ..base.text import person
@@ -47,6 +48,7 @@ class Forecast(NamedTuple):
     operations: dict[str, int]  # by state
     events: int  # at most
     todos: int  # at most
+    joins: int
 
 
 class Retention:
@@ -72,6 +74,11 @@ class Retention:
                 raise StaleDecision(
                     f"{record.key!r} has not ended, and still needs its arguments. "
                     "Cancel or settle it, then forget it."
+                )
+            if not _release(transaction, record.key):
+                raise StaleDecision(
+                    f"{record.key!r} is a member of a chord whose body still needs its result. "
+                    "Let the chord end, or cancel one of its other members, then forget it."
                 )
             erased = self._erase(transaction, record.key)
             if record.arguments is not None:
@@ -99,10 +106,14 @@ class Retention:
         cutoff = erasure.cutoff(self._database, age)
         found = erasure.count_prunable(self._database, cutoff, also_erased=drop_keys)
         old_events = erasure.count_old_events(self._database, cutoff)
-        return Forecast(cutoff, found, old_events, todo_erasure.count_old(self._database, cutoff))
+        old_todos = todo_erasure.count_old(self._database, cutoff)
+        old_joins = join_erasure.count_old(self._database, cutoff, to_drop=drop_keys)
+        return Forecast(cutoff, found, old_events, old_todos, old_joins)
 
     def prune(self, cutoff: datetime) -> Iterator[Counter[str]]:
         """One short transaction at each step, which yields what it did."""
+        while erased := join_erasure.erase_old(self._database, cutoff, _BATCH):
+            yield Counter(joins=erased)
         yield from self._prune_operations(cutoff)
         yield from self._prune_todos(cutoff)
 
@@ -155,13 +166,26 @@ class Retention:
 
     def drop_keys(self, cutoff: datetime) -> Iterator[Counter[str]]:
         """After this, a duplicate of a dropped key runs as a new operation."""
+        yield from self._drop_joins(cutoff)
         position, last = 0, search.ids_around(self._database, cutoff)[1]
         while batch := erasure.keys_after(self._database, position, last, _BATCH):
             position = batch[-1][0]
             with self._database.atomic() as transaction:
-                ended = erasure.lock_prunable(transaction, [key for _, key in batch], cutoff)
+                keys = [key for _, key in batch]
+                ended = erasure.lock_prunable(transaction, keys, cutoff, to_drop=True)
                 erasure.drop(transaction, list(ended))
             yield Counter(keys=len(ended))
+
+    def _drop_joins(self, cutoff: datetime) -> Iterator[Counter[str]]:
+        """A join keeps its members' keys for as long as it exists."""
+        last = ""
+        while batch := join_erasure.droppable(self._database, cutoff, last, _BATCH):
+            last = batch[-1]
+            for id_ in batch:
+                with self._database.atomic() as transaction:
+                    is_ours = joins.try_lock(transaction, id_)
+                    is_dropped = is_ours and join_erasure.drop(transaction, id_, cutoff)
+                yield Counter(dropped_joins=int(is_dropped))
 
     def chores(self, worker: str, age: float | None) -> list[Chore]:
         """Pruning by itself, one batch between the sweeper's other chores. It drops no key."""
@@ -193,7 +217,7 @@ class Retention:
     def _erase_told(self, executor: Executor, cursors: list[int]) -> list[Record]:
         erased = []
         for told in erasure.subscribers_told(executor, cursors):
-            if erasure.lock(executor, told).has_ended:
+            if erasure.lock(executor, told).has_ended and _release(executor, told):
                 erased += self._erase(executor, told)
         return erased
 
@@ -237,6 +261,16 @@ class Retention:
         if left > 0:
             with suppress(TimeoutError):
                 wait_for(is_answered, min(left, _TIME_TO_ANSWER), "")
+
+
+def _release(transaction: Executor, key: str) -> bool:
+    """False if a live join needs its receipt. Those that have failed are erased, and never fire."""
+    waiting = join_erasure.lock_waiting_for(transaction, key)
+    if not all(it.failed_at and it.ended > it.counts.get(State.SUCCEEDED, 0) for it in waiting):
+        return False
+    for join in waiting:
+        join_erasure.erase(transaction, join.id)
+    return True
 
 
 def _with_follow_ups(executor: Executor, key: str, *, lock: bool = False) -> list[TodoRecord]:

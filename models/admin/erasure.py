@@ -8,6 +8,12 @@ from ..outbox import KEPT, Message
 from ..outbox_writes import DELETE_KEPT
 from ..payload import Payload
 from ..postgres.statement import NOW, Executor, Statement
+from .join_erasure import (
+    KEY_IS_NEEDED,
+    KEY_WILL_BE_NEEDED,
+    RECEIPT_IS_NEEDED,
+    RECEIPT_WILL_BE_NEEDED,
+)
 
 ERASED_SUBJECT = "(erased)"
 
@@ -41,11 +47,14 @@ _LOCK_ENDED = Statement(f"""
 _LOCK_PRUNABLE = Statement(f"""
     SELECT key, arguments IS NOT NULL FROM {{schema}}.operations o
     WHERE key = ANY(%(keys)s::text[]) AND (parent IS NULL) IS TRUE AND {_IS_PRUNABLE}
+        AND NOT CASE WHEN %(to_drop)s::bool THEN {KEY_IS_NEEDED} ELSE {RECEIPT_IS_NEEDED} END
     FOR UPDATE OF o SKIP LOCKED
 """)
 _COUNT_PRUNABLE = Statement(f"""
     SELECT state, count(*) FROM {{schema}}.operations o
     WHERE parent IS NULL AND (%(also_erased)s::bool OR arguments IS NOT NULL) AND {_IS_PRUNABLE}
+        AND NOT CASE WHEN %(also_erased)s::bool THEN {KEY_WILL_BE_NEEDED}
+            ELSE {RECEIPT_WILL_BE_NEEDED} END
     GROUP BY state
 """)
 _COUNT_OLD_EVENTS = Statement(
@@ -146,9 +155,11 @@ def lock(executor: Executor, key: str) -> Standing:
     return Standing(*rows[0]) if rows else Standing(False, False)
 
 
-def lock_prunable(executor: Executor, keys: list[str], cutoff: datetime) -> dict[str, bool]:
+def lock_prunable(
+    executor: Executor, keys: list[str], cutoff: datetime, *, to_drop: bool = False
+) -> dict[str, bool]:
     """Those that ended before the cutoff and owe no answer, and whether each has its payload."""
-    return dict(executor.run(_LOCK_PRUNABLE, keys=keys, cutoff=cutoff))
+    return dict(executor.run(_LOCK_PRUNABLE, keys=keys, cutoff=cutoff, to_drop=to_drop))
 
 
 def count_prunable(executor: Executor, cutoff: datetime, *, also_erased: bool) -> dict[str, int]:

@@ -47,7 +47,7 @@ def prune(
     age = (runtime.settings.prune_after or _USUAL_AGE) if older_than is None else older_than
     forecast = runtime.retention.forecast(age, drop_keys=drop_keys)
     done: Counter[str] = Counter()
-    if not (forecast.operations or forecast.events or forecast.todos):
+    if not (forecast.operations or forecast.events or forecast.todos or forecast.joins):
         screen.say(f"Nothing to prune from before {screen.moment(forecast.cutoff)}.", err=as_json)
     else:
         _preview(forecast, drop_keys, err=as_json)
@@ -65,6 +65,8 @@ def prune(
                 "events_deleted": done["events"],
                 "logs_deleted": done["logs"],
                 "keys_dropped": done["keys"],
+                "chords_erased": done["joins"],
+                "groups_and_chords_dropped": done["dropped_joins"],
             }
         )
 
@@ -79,6 +81,10 @@ def _preview(forecast: Forecast, drop_keys: bool, *, err: bool) -> None:
         f"  erase the text, output and diffs of up to {counted(forecast.todos, 'todo')}",
         f"  delete up to {counted(forecast.events, 'event')}",
     ]
+    if forecast.joins and drop_keys:
+        lines.append(f"  delete the groups and chords that have ended: {forecast.joins:,}")
+    elif forecast.joins:
+        lines.append(f"  erase the bodies of {counted(forecast.joins, 'failed chord')}")
     if forecast.operations.get(State.FAILED):
         lines.append("The failed ones can no longer be retried.")
     if drop_keys:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from ...models import operations, outbox, reviews, served_queues
-from ...models.admin import counts, search, stuck
+from ...models import joins, operations, outbox, reviews, served_queues
+from ...models.admin import counts, groups, search, stuck
 from ...models.admin.counts import Cause, Count
 from ...models.admin.search import Criteria
 from ...models.admin.stuck import Stuck
@@ -19,13 +19,15 @@ from ..base.text import storable
 from ..base.waiting import page_size
 from ..definitions.keys import stored_key
 from ..errors import InvalidCall, NotFound
-from ..snapshots import Operation, snapshot
+from ..groups import group_key
+from ..snapshots import Group, Operation, group_of, snapshot
 from .history import History, tell
 from .secret_arguments import SecretArguments
 
 __all__ = ["REVIEW_STATES", "Cause", "Count", "Criteria", "Obstacle", "Overview", "Status", "Stuck"]
 
 REVIEW_STATES = ("open", "approved", "denied", "superseded", "expired")
+NEED_A_PERSON = (State.OUTCOME_UNKNOWN, State.AWAITING_REVIEW, State.FAILED)
 _LARGEST_LISTED = 16 * 2**20
 
 
@@ -98,6 +100,8 @@ class Overview:
         limit = page_size(limit, self._max_page)
         if after is not None and operations.read(self._database, stored_key(after)) is None:
             raise NotFound(f"No operation has the key {after!r}, so no page follows it.")
+        if criteria.group is not None:
+            self.group(criteria.group)
         records = search.matching(self._database, _checked(criteria), limit, after)
         return self._secrets.hide([_showable(snapshot(each, self._receipts)) for each in records])
 
@@ -107,6 +111,30 @@ class Overview:
             yield from page
             is_full = len(page) == self._max_page
             page = self.find(criteria, self._max_page, page[-1].key) if is_full else []
+
+    def group(self, key: str) -> Group:
+        if join := joins.read(self._database, joins.id_of_group(group_key(key))):
+            return group_of(join)
+        raise NotFound(f"No group has the key {key!r}.")
+
+    def groups(
+        self, limit: int = 100, after: str | None = None, *, unfinished: bool = False
+    ) -> list[Group]:
+        """Newest first. `after` is the last key of the page before."""
+        limit, after = page_size(limit, self._max_page), after and self.group(after).key
+        found = groups.newest(self._database, limit, after or None, unfinished=unfinished)
+        return [group_of(join) for join in found]
+
+    def needing_a_person(self, group: Group, each: int) -> list[Operation]:
+        """The newest few members in each state that waits for a decision."""
+        return [
+            member
+            for state in NEED_A_PERSON
+            if group.counts[state]
+            for member in self.find(
+                Criteria(group=group.key, state=state, with_steps=False), min(each, self._max_page)
+            )
+        ]
 
     def task_names(self) -> list[str]:
         return search.task_names(self._database)

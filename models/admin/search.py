@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Select, exists, func, literal_column, select, tuple_
 
 from ..events import EVENT
+from ..joins import id_of_group, join_members
 from ..operations import COLUMNS, RECORD, Record, operations
 from ..postgres.database import Database
 from ..postgres.statement import NOW, Executor, Row, Statement, readable_time
@@ -28,6 +29,7 @@ class Criteria:
     task: str | None = None
     prefix: str | None = None
     error: str | None = None
+    group: str | None = None
     since: datetime | None = None
     until: datetime | None = None
     with_steps: bool = True
@@ -127,7 +129,18 @@ def _conditions(criteria: Criteria) -> list[ColumnElement[bool]]:
         conditions.append(column.parent.is_(None))
     if criteria.error:
         conditions.append(column.error.icontains(criteria.error, autoescape=True))
+    if criteria.group is not None:
+        conditions.append(_is_member(criteria.group, criteria.state))
     return conditions
+
+
+def _is_member(group: str, state: State | None) -> ColumnElement[bool]:
+    """A member's unknown step counts too, since that is what a person settles."""
+    column, member = operations.c, join_members.c
+    of_group = member.join_id == id_of_group(group)
+    if state is State.OUTCOME_UNKNOWN:
+        return exists().where(of_group, member.key == func.coalesce(column.parent, column.key))
+    return column.id.in_(select(member.place).where(of_group))
 
 
 def _equalities(state: State | None, task: str | None) -> list[ColumnElement[bool]]:

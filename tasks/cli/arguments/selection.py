@@ -27,6 +27,7 @@ filters = options.together(
     click.option("--task", metavar="NAME", help="The task's name, or the end of it."),
     click.option("--prefix", metavar="TEXT", help="The key begins with this."),
     click.option("--error", metavar="TEXT", help="The error holds this, in any case."),
+    click.option("--group", metavar="KEY", help="A member of this group."),
     options.since,
     click.option("--until", type=options.moment, metavar="WHEN", help="Created before then."),
 )
@@ -47,12 +48,13 @@ class Filters:
     task: str | None
     prefix: str | None
     error: str | None
+    group: str | None
     since: datetime | None
     until: datetime | None
 
     def __post_init__(self) -> None:
         # An unset variable in a script must not widen a change to everything.
-        for name in ("task", "prefix", "error"):
+        for name in ("task", "prefix", "error", "group"):
             if getattr(self, name) == "":
                 raise BadUsage(f"--{name} is empty. Give it a value, or leave it out.")
 
@@ -66,6 +68,7 @@ class Filters:
             task=self.task and task_named(target, self.task),
             prefix=self.prefix,
             error=self.error,
+            group=self.group,
             since=self.since,
             until=self.until,
         )

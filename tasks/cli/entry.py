@@ -14,6 +14,7 @@ from .. import inspect_command  # noqa: F401 - the `celery inspect` command must
 _COMMANDS = (
     "status",
     "ops",
+    "groups",
     "reviews",
     "todos",
     "events",

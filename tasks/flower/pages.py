@@ -9,6 +9,7 @@ from ...jobs.admin.todos import StepView
 from ...jobs.errors import NotFound
 from ...jobs.pipelines.evidence import Role
 from ...jobs.pipelines.values import TodoState
+from ...jobs.snapshots import Group
 from ...models.states import State
 from . import seen
 from .handler import TabHandler
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 _PAGE = 50
 _GLIMPSE = 8
 _RELOAD_AFTER = 5
-FILTERS = ("prefix", "state", "task", "error")
+_MOVING = (State.PENDING, State.RUNNING)
+FILTERS = ("prefix", "state", "task", "error", "group")
 
 
 def criteria_of(handler: TabHandler) -> Criteria:
@@ -55,6 +57,8 @@ class Attention(Page):
             "causes": overview.causes(State.OUTCOME_UNKNOWN, few),
             "reviews": overview.reviews(limit=few),
             "todos": [todos.summary(todo.follows or todo.key) for todo in follow_ups],
+            "groups": overview.groups(few, unfinished=True),
+            "glimpse": few,
             "open_todos": _todo_counts(runtime)[TodoState.OPEN],
         }
 
@@ -90,8 +94,31 @@ class OperationPage(Page):
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         history = runtime.overview.history(self.query("key"))
-        is_moving = history.operation.state in (State.PENDING, State.RUNNING)
+        is_moving = history.operation.state in _MOVING
         return {"history": history, "operation": history.operation, "is_moving": is_moving}
+
+
+class GroupList(Page):
+    template = section = "groups"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        size, after = self.most(_PAGE), self.query("after") or None
+        groups = runtime.overview.groups(size, after, unfinished=bool(self.query("unfinished")))
+        return {"groups": groups, "page_size": size, "is_moving": any(map(_is_moving, groups))}
+
+
+class GroupPage(Page):
+    template, section = "group", "groups"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        group = runtime.overview.group(self.query("key"))
+        then = runtime.operations.get(group.then_key) if group.then_key else None
+        return {
+            "group": group,
+            "then": then,
+            "waiting": runtime.overview.needing_a_person(group, _GLIMPSE),
+            "is_moving": _is_moving(group) or (then and then.state in _MOVING),
+        }
 
 
 class ReviewList(Page):
@@ -139,6 +166,11 @@ class TodoPage(Page):
         }
 
 
+def _is_moving(group: Group) -> bool:
+    is_about_to_fire = group.closed and group.ended == group.total and not group.then_key
+    return is_about_to_fire or any(group.counts[state] for state in _MOVING)
+
+
 def _todo_counts(runtime: "Runtime") -> Counter[str]:
     counts: Counter[str] = Counter()
     for (_, state), number in runtime.pipelines.inspection.counts().items():
@@ -161,6 +193,8 @@ ROUTES = {
     "/search": Search,
     "/operations": OperationList,
     "/operation": OperationPage,
+    "/groups": GroupList,
+    "/group": GroupPage,
     "/reviews": ReviewList,
     "/todos": TodoList,
     "/todo": TodoPage,

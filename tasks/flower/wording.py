@@ -6,7 +6,7 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from ...jobs.admin.overview import Count
+from ...jobs.admin.overview import NEED_A_PERSON, Count
 from ...jobs.admin.todos import StepView
 from ...jobs.base.masking import masked
 from ...jobs.base.redaction import redact_prose
@@ -14,8 +14,9 @@ from ...jobs.base.text import shortened
 from ...jobs.pipelines.evidence import FAILURES, SEVERITY, Outcome, Result, Role, Tree, Trial
 from ...jobs.pipelines.verdict import Verdict
 from ...jobs.reviews import subject_of
-from ...jobs.snapshots import Event
+from ...jobs.snapshots import Event, Group
 from ...models.reviews import ReviewRecord
+from ...models.states import ENDED_STATES, State
 
 _LONGEST_TEXT = 50_000
 _MOST_DIFF_LINES = 3_000
@@ -73,6 +74,23 @@ def tone(state: str) -> str:
 
 def amount(count: Count) -> str:
     return f"{count.number:,}" if count.is_exact else f"about {int(float(f'{count.number:.2g}')):,}"
+
+
+def has_ended(state: str) -> bool:
+    return state in ENDED_STATES
+
+
+def shares(group: Group) -> list[tuple[str, int]]:
+    """From left to right in its bar: what has ended, and last what has not begun."""
+    order = sorted(
+        group.counts,
+        key=lambda state: (not has_ended(state), state != State.SUCCEEDED, state == State.PENDING),
+    )
+    return [(state, group.counts[state]) for state in order if group.counts[state]]
+
+
+def needing_a_person(group: Group) -> list[tuple[str, int]]:
+    return [(state, group.counts[state]) for state in NEED_A_PERSON if group.counts[state]]
 
 
 def plural(number: int, noun: str) -> str:

@@ -1,6 +1,7 @@
 """`onceproof status`."""
 
 from collections import Counter
+from functools import partial
 
 import click
 
@@ -10,12 +11,14 @@ from ....jobs.base.escaping import quoted
 from ....jobs.base.phrases import counted, span
 from ....jobs.base.redaction import redact
 from ....jobs.pipelines.values import TodoState
+from ....jobs.snapshots import Group
 from ....models.outbox import MessageState
 from ....models.states import State
 from ..arguments import options
-from ..output import screen, shapes
+from ..output import group_report, paging, screen, shapes
 from ..target import Target, current_target
 
+_GROUPS = 8
 _OUTBOX: dict[str, str] = {
     MessageState.DUE: "to publish",
     MessageState.SENT: "in the broker",
@@ -41,8 +44,12 @@ def status(exact: bool, as_json: bool) -> None:
     todos: Counter[str] = Counter(dict.fromkeys(map(str, TodoState), 0))
     for (_, state), number in runtime.pipelines.inspection.counts().items():
         todos[state] += number
+    groups, more_groups = paging.read_pages(
+        partial(runtime.overview.groups, unfinished=True), lambda each: each.key, _GROUPS, None
+    )
     if as_json:
-        screen.as_json(_shape(now, causes, todos))
+        listed = {"unfinished": list(map(shapes.group, groups)), "more": more_groups is not None}
+        screen.as_json({**_shape(now, causes, todos), "groups": listed})
         return
     screen.table(
         [
@@ -60,10 +67,15 @@ def status(exact: bool, as_json: bool) -> None:
     if now.stuck:
         screen.heading("Stuck")
         screen.table([(redact(explained(each)),) for each in now.stuck], indent="  ", whole=True)
+    if groups:
+        screen.heading("Unfinished groups")
+        group_report.table(groups, indent="  ")
+        if more_groups:
+            screen.say("  and more")
     if causes:
         screen.heading("Unknown outcomes, which may or may not have been applied")
         screen.table(map(_cause_row, causes), ("count", "task", "from", "to", "error"), indent="  ")
-    screen.commands(_next(target, now, causes, todos))
+    screen.commands(_next(target, now, causes, todos) + _next_for_groups(target, groups))
 
 
 def _counts(counts: dict[str, Count]) -> screen.Styled:
@@ -125,6 +137,14 @@ def _next(
     if now.stuck or not now.relay_is_live:
         choices.append(("Check the set-up", target.command("doctor")))
     return choices
+
+
+def _next_for_groups(target: Target, groups: list[Group]) -> list[tuple[str, str]]:
+    if len(groups) > 1:
+        return [
+            ("List unfinished groups", target.command("groups", "list", options="--unfinished"))
+        ]
+    return [("See the group", target.command("groups", "show", each.key)) for each in groups]
 
 
 def _shape(now: Status, causes: list[Cause], todos: Counter[str]) -> shapes.Shape:

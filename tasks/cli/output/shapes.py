@@ -12,7 +12,7 @@ from ....jobs.reviews import subject_of
 
 if TYPE_CHECKING:
     from ....jobs.pipelines.values import Evidence, Run, Todo
-    from ....jobs.snapshots import Event, Operation
+    from ....jobs.snapshots import Event, Group, Operation
     from ....models.reviews import ReviewRecord
 
 Shape = dict[str, Any]
@@ -53,6 +53,10 @@ def operation(it: "Operation") -> Shape:
         **_pick(it, "args kwargs result error", plain),
         **_pick(it, "created_at updated_at", time),
     }
+
+
+def group(it: "Group") -> Shape:
+    return {**_pick(it, "key counts total ended closed then_key"), **_pick(it, "created_at", time)}
 
 
 def event(it: "Event") -> Shape:

@@ -350,3 +350,34 @@ def test_metrics_count_what_happens_under_labels_that_no_sender_can_add_to(shop,
     assert any(name[0] == "flower_events_total" for name in after)
     documented = (ROOT / "docs/operating.md").read_text() + (ROOT / "docs/alerts.yml").read_text()
     assert set(re.findall(r"onceproof_(?!key)\w+", documented)) == {name[0] for name in ours}
+
+
+@in_browser
+def test_group_shows_its_progress_and_leads_to_the_members_that_need_a_person(shop, browser):
+    once, key = shop.once, f"receipts for May {MARKUP}"
+    calls = [shop.send_receipt.s(n, "no reply" if n < 7003 else None) for n in range(7000, 7012)]
+    calls += [shop.reserve.s(7000), shop.refund.s(7000)]
+    calls += [shop.charge.s(n).set(countdown=3600) for n in range(7000, 7004)]
+    once.enqueue_many(calls[3:9], group="receipts for April")
+    once.enqueue_many(calls, group=key, then=shop.app.signature("elsewhere.report"))
+    once.enqueue(shop.send_receipt.s(7100, "no reply"))
+    reaches(shop, "receipt:7100", "outcome_unknown")
+    eventually(lambda: sum(map(once.groups.get(key).counts.get, ("pending", "running"))) == 4)
+
+    browser.open("/onceproof")
+    assert "10 of 18 ended" in browser.text("#groups")
+    assert "April" not in browser.text("#groups")
+    browser.follow(".op-pills a[href$='/groups']")
+    assert "6 of 6 ended" in browser.text()
+    browser.photograph("groups")
+    browser.follow(".op-table td > a")
+    browser.photograph("group")
+    assert (browser.text("h1"), browser.all("#injected")) == (key, [])
+    [bar] = browser.all("[role=progressbar]")
+    assert (bar.get_attribute("aria-valuenow"), bar.get_attribute("aria-valuemax")) == ("10", "18")
+    assert len(browser.all("#waiting tbody tr")) == 5
+
+    browser.follow("#progress a[href*='state=outcome_unknown']")
+    browser.follow("button[value=all]")
+    assert "receipt:7002" in browser.text()
+    assert "receipt:7100" not in browser.text()

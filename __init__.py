@@ -12,10 +12,12 @@ if typing.TYPE_CHECKING:
         NotFound,
         OnceproofError,
         OperationFailed,
+        OutboxUnavailable,
         OutcomeUnknown,
         SetupError,
         StaleDecision,
         Unavailable,
+        WrongArguments,
     )
     from onceproof.jobs.execution.context import Applied, CurrentOperation, current_operation
     from onceproof.jobs.pipelines.values import (
@@ -51,6 +53,7 @@ __all__ = [
     "OnceproofError",
     "Operation",
     "OperationFailed",
+    "OutboxUnavailable",
     "OutcomeUnknown",
     "Review",
     "Run",
@@ -62,6 +65,7 @@ __all__ = [
     "Unavailable",
     "Verdict",
     "Work",
+    "WrongArguments",
     "current_operation",
 ]
 

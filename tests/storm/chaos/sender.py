@@ -1,27 +1,34 @@
 """The application's side of a storm: it sends, repeats itself, cancels and approves."""
 
+import itertools
 from contextlib import suppress
+from functools import partial
 
 import psycopg
 import redis
 from kombu.exceptions import OperationalError
 
 from onceproof import NotFound, StaleDecision, Unavailable
+from storm import deploy
+from storm.chaos.plan import Job
 from support.waiting import eventually
 
 _OUTAGES = (Unavailable, psycopg.OperationalError)
 
 
 class Sender:
-    def __init__(self, sandbox, module):
-        self._sandbox, self._app, self._once = sandbox, module.app, module.once
+    def __init__(self, sandbox, releases):
+        """`releases` has the app's module from before a deploy, and from after it."""
+        self._sandbox, self._releases, self._once = sandbox, releases, releases[deploy.OLD].once
         self.jobs, self.todos = [], []  # only what was sent
         self.cancelled = set()
         self.duplicates = 0
+        self._numbers = itertools.count()
 
     def send(self, beat):
-        durable = [self._signature(job) for job in beat.jobs if job.through_outbox]
-        insist(lambda: self._once.enqueue_many(durable))
+        for release, module in self._releases.items():
+            jobs = [job for job in beat.jobs if job.through_outbox and job.release == release]
+            insist(partial(module.once.enqueue_many, [self._signature(job) for job in jobs]))
         self.jobs += beat.jobs
         for job in beat.jobs:
             if not job.through_outbox:
@@ -34,6 +41,14 @@ class Sender:
             self.cancelled.add(key)
             with suppress(NotFound, Unavailable):
                 self._once.operations.cancel(key, by="storm")
+
+    def send_to(self, post, count):
+        """Jobs beyond the plan, at_most_once, which only this post's worker gets."""
+        keys = [f"mail:{post.name}-{next(self._numbers)}" for _ in range(count)]
+        jobs = [Job("mail", key, 0.0, None, None, True, deploy.OLD) for key in keys]
+        calls = [self._signature(job).set(queue=post.name) for job in jobs]
+        insist(partial(self._once.enqueue_many, calls))
+        self.jobs.extend(jobs)
 
     def approve_plans(self):
         with suppress(*_OUTAGES, StaleDecision):
@@ -48,7 +63,7 @@ class Sender:
         missing = set(keys) - {key for (key,) in insist(lambda: self._sandbox.sql(query, [keys]))}
         for job in self.jobs:
             if job.key in missing:
-                insist(lambda job=job: self._once.enqueue(self._signature(job)))
+                insist(partial(self._releases[job.release].once.enqueue, self._signature(job)))
         return len(missing)
 
     def _add(self, todo):
@@ -56,7 +71,8 @@ class Sender:
         self._once.todos.add("Deliver", pipeline=todo.pipeline, key=todo.key, params=params)
 
     def _signature(self, job):
-        return self._app.tasks[job.task].s(job.key, job.seconds, job.mishap, job.concurrency_key)
+        arguments = job.key, job.seconds, job.mishap, job.concurrency_key
+        return deploy.signature(self._releases[job.release].app, job.release, job.task, *arguments)
 
     def _delay(self, job):
         try:

@@ -59,14 +59,17 @@ CREATE SEQUENCE joins_watched_until;
 # It runs with its owner's rights, so that the first release's workers need no new ones.
 _TRIGGER = """
 CREATE FUNCTION count_in_joins() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = "{schema}", pg_temp SET enable_seqscan = off SET jit = off AS $$
+SET search_path = "{schema}", pg_temp SET enable_seqscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     INSERT INTO join_changes (join_id, counts)
     SELECT join_id, jsonb_build_object(OLD.state, -1, NEW.state, 1)
-    FROM join_members WHERE key = NEW.key;
-    IF FOUND AND NEW.state NOT IN ('pending', 'awaiting_review', 'running', 'outcome_unknown')
-        -- Commits that notify go one at a time, so none does while a worker is looking anyway.
-        AND (SELECT last_value FROM joins_watched_until)
+    FROM join_members WHERE key = NEW.key AND NEW.state <> OLD.state;
+    IF NOT FOUND OR NEW.state IN ('pending', 'awaiting_review', 'running', 'outcome_unknown') THEN
+        RETURN NULL;
+    END IF;
+    -- Commits that notify go one at a time, so none does while a worker is looking anyway.
+    IF (SELECT last_value FROM joins_watched_until)
             - extract(epoch FROM clock_timestamp()) * 1000 NOT BETWEEN 0 AND 1000
         -- A person's decision may be part of a two-phase commit, which cannot notify.
         AND (OLD.state = 'running' OR current_setting('max_prepared_transactions') = '0')
@@ -76,7 +79,7 @@ BEGIN
     RETURN NULL;
 END $$;
 CREATE TRIGGER count_in_joins AFTER UPDATE OF state ON operations
-    FOR EACH ROW WHEN (NEW.is_joined AND NEW.state <> OLD.state) EXECUTE FUNCTION count_in_joins();
+    FOR EACH ROW WHEN (NEW.is_joined) EXECUTE FUNCTION count_in_joins();
 """
 
 

@@ -247,6 +247,23 @@ def test_counts_equal_the_truth_under_concurrent_endings_adds_and_folds(database
         assert scene.calls == [("fire", truth, "payload")]
 
 
+def test_an_ending_notifies_unless_a_worker_has_promised_to_look(database, connect):
+    listener = connect()
+    listener.autocommit = True
+    first, second = Scene(database).add(2)
+    listener.execute(f'LISTEN "{database.schema}"')
+
+    def heard(key, watched_in_ms):
+        listener.execute(
+            f"SELECT setval('{database.schema}.joins_watched_until',"
+            f" (extract(epoch FROM clock_timestamp()) * 1000 + {watched_in_ms})::bigint);"
+            f"UPDATE {database.schema}.operations SET state = 'failed' WHERE key = '{key}'"
+        )
+        return [each.payload for each in listener.notifies(timeout=0)]
+
+    assert (heard(first, 1000), heard(second, -1)) == ([], ["joins"])
+
+
 def test_an_operation_in_no_join_never_calls_the_trigger(database, connect):
     [alone], [member] = record(database, 1), Scene(database).add(1)
 

@@ -48,8 +48,8 @@ from .patches import required
 from .pipelines.wiring import Pipelines
 from .sending.compose import Composer
 from .sending.publisher import KombuBroker
-from .sending.thens import SignatureThens
 from .sending.sender import Sender
+from .sending.thens import SignatureThens
 from .task import OnceTask, definition_named, definition_of
 from .worker.calls import Calls
 

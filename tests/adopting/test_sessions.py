@@ -78,7 +78,9 @@ def order():
 
 def write_everything(orders, session, order):
     once, charge = orders.once, orders.charge
-    once.enqueue_many([charge.s(f"{order}a"), charge.s(f"{order}b")], session=session)
+    calls = [charge.s(f"{order}a"), charge.s(f"{order}b")]
+    for _ in range(2):
+        once.enqueue_many(calls, session=session, group=order, then=orders.echo.s())
     once.enqueue(charge.s(order).set(countdown=60), session=session)
     once.publish(orders.app.signature("plain", (order,)), session=session)
     once.todos.add(order, pipeline="any", key=order, session=session)
@@ -86,7 +88,7 @@ def write_everything(orders, session, order):
 
 
 def rows(sandbox):
-    tables = ("operations", "outbox", "events", "todos")
+    tables = ("operations", "outbox", "events", "todos", "joins", "join_members")
     return [sandbox.sql(f"SELECT count(*) FROM {{schema}}.{table}") for table in tables]
 
 

@@ -77,7 +77,7 @@ def test_every_sequence_that_numbers_rows_mends_itself(module_sandbox):
     )
     mending = " ".join(text for (text,) in defaults if text and "catch_up_sequences" in text)
     others = [name for (name,) in module_sandbox.sql(SEQUENCES) if name not in mending]
-    assert others == ["event_cursors"]
+    assert others == ["event_cursors", "joins_watched_until"]  # that one only holds a time
 
 
 def test_senders_that_race_on_restarted_sequences_lose_nothing(module_sandbox):

@@ -78,6 +78,18 @@ def test_enqueue_outside_a_block_commits_at_once(n):
 
 
 @commits
+def test_a_group_commits_with_the_block(n):
+    groups = "SELECT count(*) FROM {schema}.joins WHERE id = %s"
+    with transaction.atomic():
+        for _ in range(2):
+            then = tasks.send_receipt.si(f"{n}then")
+            once.enqueue_many([tasks.send_receipt.s(n)], group=str(n), then=then)
+        assert committed(groups, f"group:{n}") == [0]
+    assert committed(groups, f"group:{n}") == [1]
+    assert once.groups.get(str(n)).counts["pending"] == 1
+
+
+@commits
 def test_every_write_rolls_back_with_the_block(n):
     kept = once.enqueue(tasks.send_receipt.s(f"{n}kept"))
     messages = committed("SELECT count(*) FROM {schema}.outbox")

@@ -218,8 +218,8 @@ def test_counts_equal_the_truth_under_concurrent_endings_adds_and_folds(database
     is_over = threading.Event()
 
     def end(some):
-        for key, state in ((key, state) for key in some for state in plan[key]):
-            move(database, key, state)
+        for step in [(key, state) for key in some for state in plan[key]]:
+            move(database, *step)
 
     def add(scene, order):
         for start in range(0, len(order), 4):

@@ -66,8 +66,7 @@ class Servers:
 
         fix = "Set result_backend, for example to the broker's Redis URL."
         if str(self._app.conf.result_backend or "rpc:").startswith(("rpc:", "disabled")):
-            message = "There is no result backend for chords, so no pipeline can finish."
-            return problem("result-backend", message, fix)
+            return fine("result-backend", "None keeps results, so chords need guarded members.")
         return _tried("result-backend", "The result backend", ask, f"Start it. Or: {fix}")
 
     def eviction(self) -> list[Finding]:

@@ -18,7 +18,7 @@ def test_broken_code_after_the_receipt_repeats_no_follower(customised, module_sa
     if name == "hook":
         customised.hooked.apply_async([name], link=follow)
     elif name == "link":
-        (customised.fine.s(name).set(link=[follow]) | customised.takes_nothing.s()).delay()
+        customised.fine.apply_async([name], link=[follow, customised.takes_nothing.s()])
     else:
         customised.refused.apply_async([name], link_error=customised.broken_errback.s())
     ledger.wait_for(f"followed {name}")
@@ -27,8 +27,7 @@ def test_broken_code_after_the_receipt_repeats_no_follower(customised, module_sa
         lambda: ledger.count(f"followed {name}") > 2 or not module_sandbox.sql(owed, [f"%:{name}"]),
         "the message to be settled",
     )
-    # Celery itself calls an errback that raises a second time.
-    assert ledger.count(f"followed {name}") <= (2 if name == "errback" else 1)
+    assert ledger.count(f"followed {name}") == 1
 
 
 def test_copy_that_gives_way_does_not_leave_a_tracked_task_started(sandbox):

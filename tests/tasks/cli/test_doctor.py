@@ -84,7 +84,7 @@ def test_each_neglect_is_found_with_its_fix(open_sandbox):
         events.append(shop.once._runtime.database, "operation.late_result", "charge:7", {})
         found = problems(shop)
     assert "allkeys-lru" in found["eviction"]
-    assert "result_backend" in found["result-backend"]
+    assert "result-backend" not in found
     assert "10 min" in found["outbox"]
     assert "ops show charge:7" in found["late-results"]
     assert "Start a Celery worker" in found["relay"]

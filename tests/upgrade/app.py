@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from celery import Celery, current_task
+from celery import Celery, chord, current_task
 from sqlalchemy import text
 
 import onceproof
@@ -155,6 +155,11 @@ def follow(result, name):
 
 
 @app.task
+def collect(results, name):
+    ledger.record(name, members=[result["for"] for result in results])
+
+
+@app.task
 def fail_with(error):
     raise getattr(onceproof, error)("as it was raised")
 
@@ -185,6 +190,13 @@ def delay(signature):
     return app.tasks[signature.task].apply_async(
         signature.args, signature.kwargs, **signature.options
     )
+
+
+def gather(name, first, last):
+    """A chord of a task and a chain, which begin on the queue `first` and end on `last`."""
+    steps = mail.si(f"{name}-1").set(queue=first) | mail.si(f"{name}-2").set(queue=last)
+    header = [mail.si(f"{name}-0").set(queue=first), steps]
+    return chord(header)(collect.s(name).set(queue=last))
 
 
 def answer(task_id, timeout):

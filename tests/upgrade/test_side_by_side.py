@@ -243,3 +243,13 @@ def test_members_that_the_release_ends_count_in_their_group(site, fleet):
     assert {state: n for state, n in counts.items() if n} == {"succeeded": 2, "failed": 1}
     assert ran_on(site, "member-mail") == ran_on(site, "member-credit") == ["release"]
     assert site.ledger.count("after the group") == 1
+
+
+@pytest.mark.parametrize("sender", SIDES)
+@pytest.mark.parametrize("last", SIDES)
+@pytest.mark.parametrize("first", SIDES)
+def test_chord_ends_whichever_release_sends_and_runs_its_members(site, fleet, sender, first, last):
+    name = f"chord-{sender}-{first}-{last}"
+    fleet.senders[sender].gather(name, first, last)
+    [body] = site.ledger.wait_for(name)
+    assert body["members"] == [f"{name}-0", f"{name}-2"]

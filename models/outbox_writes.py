@@ -167,6 +167,18 @@ _KEEP = Statement(f"""
     )
 """)
 
+# Writing the operation's row orders this against its next ending, which then knows to wake it.
+_KEEP_DUPLICATE = Statement(f"""
+    WITH unchanged AS (
+        UPDATE {{schema}}.operations SET has_waiters = true
+        WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING 1
+    )
+    UPDATE {{schema}}.outbox SET since = {NOW}, {_UNHINDERED},
+        state = CASE WHEN EXISTS (SELECT FROM unchanged) THEN {KEPT} ELSE {DUE} END
+    WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+    RETURNING CASE WHEN state = {DUE} THEN {WAKE_RELAYS}::text END
+""")
+
 _REPLACE = Statement("""
     UPDATE {schema}.outbox SET queue = %(queue)s::text, envelope = %(envelope)s::text,
         body_type = %(body_type)s::text, body = %(body)s::text
@@ -221,8 +233,11 @@ _CLEAR = Statement(f"""
 """)
 
 _WAKE_DUPLICATES = Statement(f"""
-    UPDATE {{schema}}.outbox SET state = {DUE}, since = {NOW}
-    WHERE key = ANY(%(keys)s::text[]) AND state IS NOT DISTINCT FROM {PARKED}
+    UPDATE {{schema}}.outbox m SET state = {DUE}, since = {NOW}
+    WHERE key = ANY(%(keys)s::text[]) AND (
+        state IS NOT DISTINCT FROM {PARKED} OR state IS NOT DISTINCT FROM {KEPT}
+            AND task_id <> (SELECT task_id FROM {{schema}}.operations WHERE key = m.key) COLLATE "C"
+    )
     RETURNING {WAKE_RELAYS}::text
 """)
 
@@ -320,6 +335,11 @@ def restore(executor: Executor, keys: list[str]) -> list[str]:
 
 def keep(executor: Executor, seen: Record) -> None:
     executor.run(_KEEP, key=seen.key, task_id=seen.task_id, revision=seen.revision)
+
+
+def keep_duplicate(executor: Executor, seen: Record, task_id: str) -> None:
+    """What follows it goes on too, if a person's decision ends the operation anew."""
+    executor.run(_KEEP_DUPLICATE, key=seen.key, task_id=task_id, revision=seen.revision)
 
 
 def replace(executor: Executor, key: str, message: Message) -> None:

@@ -78,6 +78,8 @@ class Inspection:
                 state, problem = (
                     ("passed", None) if verdict.passed else ("failed", verdict.reasons[0])
                 )
+            elif operation.state == State.CANCELLED and not operation.attempt:
+                state, problem = "skipped", None
             else:
                 state, problem = _standing(operation.state, operation.error, own)
             views.append(
@@ -87,7 +89,7 @@ class Inspection:
                     state=state,
                     key=operation.key,
                     attempt=operation.attempt,
-                    started_at=operation.created_at,
+                    started_at=operation.created_at if operation.attempt else None,
                     ended_at=None if operation.state in LIVE_STATES else operation.updated_at,
                     problem=problem,
                     evidence=own,

@@ -73,9 +73,12 @@ class Guard:
             return
         record = answer.record
         key = record.key if record else delivery.key  # its first call may have spelled it otherwise
+        may_change = record is not None and record.state not in FINAL_STATES
         with suppress(Unavailable):  # it is answered once more
-            if record and record.task_id == delivery.task_id and record.state not in FINAL_STATES:
+            if record and may_change and record.task_id == delivery.task_id:
                 outbox_writes.keep(self._database, record)
+            elif record and may_change and delivery.is_followed:
+                outbox_writes.keep_duplicate(self._database, record, delivery.task_id)
             elif at_once:
                 outbox_writes.clear(self._database, [(key, delivery.task_id)])
             else:

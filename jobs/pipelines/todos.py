@@ -201,13 +201,16 @@ def _whole(executor: Executor, key: str) -> Todo:
 def _stop(executor: Executor, todo: TodoRecord, run: RunRecord, by: str | None) -> str:
     """Ends a live run, and says what the comment must add. Commands notice by themselves."""
     runs.end(executor, run)
+    steps = evidence.operations_of(executor, run.id)
+    for step in steps:
+        if step.state == State.PENDING and not step.attempt:
+            withdraw(executor, step.key, State.CANCELLED, by)
     if todo.state == TodoState.AWAITING_REVIEW and run.review_version:
         reason = "The todo was cancelled."
         reviews.close(executor, todo.key, run.review_version, "superseded", by, reason)
     if run.branch is not None:
         return ""
-    workers = evidence.operations_of(executor, run.id)
-    workers = [each for each in workers if Role.of(each.step) is Role.WORKER and each.attempt]
+    workers = [each for each in steps if Role.of(each.step) is Role.WORKER and each.attempt]
     for operation in workers:
         if operation.state == State.RUNNING:
             withdraw(executor, operation.key, State.CANCELLED, by)

@@ -126,7 +126,7 @@ def of_runs(executor: Executor, ids: list[str]) -> list[EvidenceRecord]:
 
 
 def operations_of(executor: Executor, run_id: str) -> list[StepOperation]:
-    """Every step of the run that a worker has received, oldest first."""
+    """Every step of the run that has been recorded, oldest first."""
     return _operations(executor.run(_OPERATIONS, run_id=run_id))
 
 

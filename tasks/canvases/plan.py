@@ -74,15 +74,18 @@ class Plan:
         if not self.sends and not self.joins:
             return
         with executor.atomic() as transaction:
+            repeated = set()
             for join in self.joins:
                 if joins.open_join(transaction, join.id, join.kind, join.payload):
                     joins.close(transaction, join.id, join.size)
+                else:
+                    repeated.add(join.id)
             self.sender.commit(transaction, self.sends)
             by_join: dict[str, list[tuple[str, int]]] = {}
             for send in self.sends:
                 place, recorded = place_of(send.options.get("chord")), send.recorded
                 # One that conflicts fails its chord when it is answered.
-                if place and recorded and not recorded.conflicts:
+                if place and place.join_id not in repeated and recorded and not recorded.conflicts:
                     by_join.setdefault(place.join_id, []).append((recorded.key, place.number))
             for join_id, added in by_join.items():
                 members.add(transaction, join_id, added)

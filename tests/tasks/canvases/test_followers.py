@@ -42,14 +42,15 @@ def test_a_plain_task_that_is_delivered_twice_sends_one_guarded_link(mill):
 
 @pytest.mark.parametrize("how", ["unknown", "refused"])
 def test_a_chain_goes_on_after_a_persons_decision(mill, how):
-    (mill.shaky.s(how) | mill.add.s(1)).on_error(mill.alarm.s()).delay()
+    for amount in (1, 2):  # the second is a duplicate
+        (mill.shaky.s(how) | mill.add.s(amount)).on_error(mill.alarm.s()).delay()
     drain()
     if how == "unknown":
         mill.settle("shaky:unknown", 7)
     else:
         mill.retry("shaky:refused")
     drain()
-    assert (mill.runs("add"), len(mill.runs("alarm"))) == ([(7, 1)], 1)
+    assert (sorted(mill.runs("add")), len(mill.runs("alarm"))) == ([(7, 1), (7, 2)], 2)
 
 
 def test_errbacks_of_every_form_run_once_for_each_failure(mill):

@@ -4,6 +4,7 @@ import itertools
 import random
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psycopg
 import pytest
@@ -217,9 +218,8 @@ def test_counts_equal_the_truth_under_concurrent_endings_adds_and_folds(database
     is_over = threading.Event()
 
     def end(some):
-        for key in some:
-            for state in plan[key]:
-                move(database, key, state)
+        for step in [(key, state) for key in some for state in plan[key]]:
+            move(database, *step)
 
     def add(scene, order):
         for start in range(0, len(order), 4):
@@ -230,25 +230,38 @@ def test_counts_equal_the_truth_under_concurrent_endings_adds_and_folds(database
             for scene in scenes:
                 scene.fire()
 
-    work = [threading.Thread(target=end, args=(keys[n::3],)) for n in range(3)]
-    work += [threading.Thread(target=add, args=(scene, keys)) for scene in scenes]
-    work += [threading.Thread(target=add, args=(scenes[0], chance.sample(keys, len(keys))))]
-    folders = [threading.Thread(target=fold) for _ in range(2)]
-    for thread in work + folders:
-        thread.start()
-    for thread in work[3:]:
-        thread.join()
-    for scene in scenes:
-        joins.close(database, scene.id, None)
-    for thread in work:
-        thread.join()
-    is_over.set()
-    for thread in folders:
-        thread.join()
+    with ThreadPoolExecutor(8) as threads:
+        folders = [threads.submit(fold) for _ in range(2)]
+        try:
+            enders = [threads.submit(end, keys[n::3]) for n in range(3)]
+            list(threads.map(add, [*scenes, scenes[0]], [keys, keys, chance.sample(keys, 240)]))
+            for scene in scenes:
+                joins.close(database, scene.id, None)
+            wait(enders)
+        finally:
+            is_over.set()
+    assert [each.exception() for each in enders + folders] == [None] * 5
     truth = Counter(path[-1] for path in plan.values())
     for scene in scenes:
         scene.fire()
         assert scene.calls == [("fire", truth, "payload")]
+
+
+def test_an_ending_notifies_unless_a_worker_has_promised_to_look(database, connect):
+    listener = connect()
+    listener.autocommit = True
+    first, second = Scene(database).add(2)
+    listener.execute(f'LISTEN "{database.schema}"')
+
+    def heard(key, watched_in_ms):
+        listener.execute(
+            f"SELECT setval('{database.schema}.joins_watched_until',"
+            f" (extract(epoch FROM clock_timestamp()) * 1000 + {watched_in_ms})::bigint);"
+            f"UPDATE {database.schema}.operations SET state = 'failed' WHERE key = '{key}'"
+        )
+        return [each.payload for each in listener.notifies(timeout=0)]
+
+    assert (heard(first, 1000), heard(second, -1)) == ([], ["joins"])
 
 
 def test_an_operation_in_no_join_never_calls_the_trigger(database, connect):

@@ -23,6 +23,14 @@ from .states import LIVE_STATES, State
 _Name = Text(collation="C")
 _Time = DateTime(timezone=True)
 
+# For one that is due as of its last change, before all times; for one that was put off, its time.
+WAKES_AT = """
+CASE
+    WHEN due_at > updated_at THEN due_at
+    WHEN due_at IS NOT NULL THEN '-infinity'::timestamp with time zone
+    ELSE NULL::timestamp with time zone
+END"""
+
 operations = Table(
     "operations",
     metadata,
@@ -71,7 +79,14 @@ operations = Table(
     Index("operations_by_state", "state", "id", postgresql_where=text("state <> 'succeeded'")),
     Index("operations_by_parent", "parent", postgresql_where=text("parent IS NOT NULL")),
     Index(
-        "operations_in_lane",
+        "operations_in_line",
+        "lane",
+        text(f"({WAKES_AT})"),
+        text("(id + 0)"),
+        postgresql_where=text(f"lane IS NOT NULL AND {WAKES_AT} IS NOT NULL"),
+    ),
+    Index(
+        "operations_in_lane",  # only workers of 0.1.0 read this one
         "lane",
         "id",
         postgresql_where=text("lane IS NOT NULL AND due_at IS NOT NULL"),

@@ -29,6 +29,7 @@ from .postgres.statement import (
     after,
     opaque,
 )
+from .seats import IN_LINE, first_in_line
 
 # For a message that a worker has taken, or whose operation has gone on without it.
 _UNHINDERED = "failures = 0, error = NULL"
@@ -50,6 +51,17 @@ def insert_from(source: str, *, since: str, in_hand: str, content: str) -> str:
         SELECT key, task, task_id, CASE WHEN {in_hand} THEN {TAKEN} ELSE {DUE} END, {since},
             {content}
         FROM {source}
+    """
+
+
+def fill_from(source: str, *, content: str) -> str:
+    """For messages that this transaction has inserted without an envelope and a body."""
+    return f"""
+        UPDATE {{schema}}.outbox SET (envelope, body_type, body) = ({content})
+        WHERE id = ANY(ARRAY(
+            SELECT (SELECT id FROM {{schema}}.outbox WHERE key = s.key AND task_id = s.task_id)
+            FROM {source} s
+        ))
     """
 
 
@@ -182,11 +194,6 @@ _WAKE_DUPLICATES = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
-_WAITING_FOR_SEAT = f"""
-    FROM {{schema}}.operations
-    WHERE lane = shared.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
-    ORDER BY lane, id
-"""
 _LIMIT = "greatest(lane_limit, %(at_least)s::int)"
 # Wakes those for which there is room, going by their own limits. Woken with none, a message would
 # be parked and woken without end. Whoever has locked a row is about to move it.
@@ -200,11 +207,11 @@ _WAKE_FOR_SEATS = Statement(f"""
         FROM unnest({opaque("concurrency_keys", "text[]")}) AS shared(name), LATERAL (
             SELECT count(*) FROM {{schema}}.operations WHERE lane = shared.name AND slot IS NOT NULL
         ) taken(seats), LATERAL (
-            SELECT {_LIMIT} {_WAITING_FOR_SEAT} LIMIT 1
+            SELECT {_LIMIT} FROM {first_in_line("shared.name", "1")} first
         ) head(most), LATERAL (
             SELECT *, row_number() OVER (ORDER BY id) AS place FROM (
                 SELECT id, key, task_id, {_LIMIT} AS most
-                {_WAITING_FOR_SEAT} LIMIT greatest(head.most - seats, 0)
+                FROM {first_in_line("shared.name", "greatest(head.most - seats, 0)")} waiting
             ) first
         ) next
         WHERE seats + place <= next.most
@@ -214,7 +221,7 @@ _WAKE_FOR_SEATS = Statement(f"""
 
 _WAIT_FOR_SEAT = Statement(f"""
     WITH waiting AS (
-        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
+        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int, {IN_LINE}
         WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING task_id
     )
     UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}, {_UNHINDERED}
@@ -397,6 +404,7 @@ _UNPARK = Statement(
     + f"RETURNING {WAKE_RELAYS}::text"
 )
 
+_SEATS = opaque("concurrency_limit", "int")
 # One that has waited or run before is due because its turn has come.
 _PARK_BEHIND_OTHERS = Statement(f"""
     WITH fresh AS MATERIALIZED (
@@ -405,12 +413,13 @@ _PARK_BEHIND_OTHERS = Statement(f"""
         FOR UPDATE SKIP LOCKED
     ), last_to_go AS MATERIALIZED (
         SELECT name, (
-            SELECT id {_WAITING_FOR_SEAT} OFFSET {opaque("concurrency_limit", "int")} - 1 LIMIT 1
+            SELECT id FROM {first_in_line("shared.name", _SEATS)} first
+            ORDER BY id OFFSET {_SEATS} - 1
         ) FROM (SELECT DISTINCT lane FROM fresh) shared(name)
     ), behind AS (
         SELECT fresh.* FROM fresh JOIN last_to_go ON name = lane AND last_to_go.id < fresh.id
     ), waiting AS (
-        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
+        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int, {IN_LINE}
         WHERE key = ANY(ARRAY(SELECT key FROM behind))
     ), parked AS (
         {_update(f"state = {PARKED}, since = {NOW}", _STILL_OURS + _OF_FIRST_CALLERS)}

@@ -10,7 +10,8 @@ from datetime import datetime
 from typing import NamedTuple, Protocol
 
 from ...models import chores, events, operations, outbox_writes
-from ...models.admin import erasure, search, todo_erasure
+from ...models.admin import erasure, search, spared_events, todo_erasure
+from ...models.admin.spared_events import Entry
 from ...models.operations import Record
 from ...models.outbox import Message, MessageState
 from ...models.pipelines import todos
@@ -112,19 +113,32 @@ class Retention:
         """
         while events.number(self._database, _BATCH) == _BATCH:
             yield Counter()
-        cursor = 0
+        while (done := self._prune_unread(cutoff)) is not None:
+            yield done
+        cursor, released = 0, 0
         while True:
-            entries = erasure.oldest_events(self._database, cursor, cutoff, _BATCH)
-            if not (old := [entry for entry in entries if entry.is_old]):
-                return
-            cursor, owners = entries[-1].position, sorted({entry.owner for entry in old})
             with self._database.atomic() as transaction:
-                ended = erasure.lock_prunable(transaction, owners, cutoff)
-                whole = [key for key, has_payload in ended.items() if has_payload]
-                erasure.erase(transaction, whole, omitted(PRUNED))
-                positions = [entry.position for entry in old]
-                deleted = erasure.delete_events(transaction, positions, list(ended), cutoff)
-            yield Counter(operations=len(whole), events=deleted, examined=len(old))
+                spared_events.lock(transaction)
+                entries = spared_events.to_revisit(transaction, cursor, cutoff, _BATCH)
+                done, more = _prune_events(transaction, entries, cutoff)
+            if entries:
+                cursor, released = entries[-1].position, released + more
+                yield done
+            elif released:
+                cursor, released = 0, 0
+            else:
+                return
+
+    def _prune_unread(self, cutoff: datetime) -> Counter[str] | None:
+        with self._database.atomic() as transaction:
+            cursor = spared_events.lock(transaction)
+            entries = spared_events.unread(transaction, cursor, cutoff, _BATCH)
+            while entries and not entries[-1].is_old:
+                entries.pop()
+            if not entries:
+                return None
+            spared_events.advance(transaction, entries[-1].position)
+            return _prune_events(transaction, entries, cutoff)[0]
 
     def _prune_todos(self, cutoff: datetime) -> Iterator[Counter[str]]:
         """One at each step, since its evidence can be large."""
@@ -237,6 +251,22 @@ class Retention:
         if left > 0:
             with suppress(TimeoutError):
                 wait_for(is_answered, min(left, _TIME_TO_ANSWER), "")
+
+
+def _prune_events(
+    executor: Executor, entries: list[Entry], cutoff: datetime
+) -> tuple[Counter[str], int]:
+    """What was done, and how many spared events are to be looked at again."""
+    if not entries:
+        return Counter(), 0
+    old = [entry for entry in entries if entry.is_old]
+    ended = erasure.lock_prunable(executor, sorted({entry.owner for entry in old}), cutoff)
+    whole = [key for key, has_payload in ended.items() if has_payload]
+    erasure.erase(executor, whole, omitted(PRUNED))
+    positions = [entry.position for entry in old]
+    deleted = erasure.delete_events(executor, positions, list(ended), cutoff)
+    released = spared_events.note(executor, entries, deleted, cutoff)
+    return Counter(operations=len(whole), events=len(deleted), examined=len(old)), released
 
 
 def _with_follow_ups(executor: Executor, key: str, *, lock: bool = False) -> list[TodoRecord]:

@@ -3,7 +3,6 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from ..events import PROVISIONAL
 from ..outbox import KEPT, Message
 from ..outbox_writes import DELETE_KEPT
 from ..payload import Payload
@@ -86,13 +85,6 @@ _OWED = Statement(f"""
     WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state <> {KEPT}
 """)
 
-_OLDEST_EVENTS = Statement(f"""
-    SELECT position, at < %(cutoff)s::timestamptz, coalesce(
-        (SELECT parent FROM {{schema}}.operations o WHERE o.key = e.key), key
-    ) FROM {{schema}}.events e
-    WHERE position > %(cursor)s::bigint AND position < {PROVISIONAL}
-    ORDER BY position LIMIT %(limit)s::int
-""")
 _DELETE_EVENTS = Statement(f"""
     DELETE FROM {{schema}}.events WHERE position = ANY(ARRAY(
         SELECT position FROM {{schema}}.events e
@@ -110,7 +102,7 @@ _DELETE_EVENTS = Statement(f"""
                 WHERE s.type = e.type AND s.position < e.position
             )
         FOR UPDATE OF e SKIP LOCKED
-    )) RETURNING 1
+    )) RETURNING position
 """)
 
 _KEYS_AFTER = Statement("""
@@ -128,12 +120,6 @@ _DROP = Statement(f"""
 class Standing(NamedTuple):
     has_ended: bool
     is_pipeline_step: bool
-
-
-class Entry(NamedTuple):
-    position: int
-    is_old: bool
-    owner: str  # the event's key; for a step, its parent's
 
 
 def cutoff(executor: Executor, age: float) -> datetime:
@@ -186,16 +172,12 @@ def owed(executor: Executor, key: str, task_id: str) -> tuple[str, Message] | No
     return None
 
 
-def oldest_events(executor: Executor, cursor: int, cutoff: datetime, limit: int) -> list[Entry]:
-    rows = executor.run(_OLDEST_EVENTS, cursor=cursor, cutoff=cutoff, limit=limit)
-    return [Entry(*row) for row in rows]
-
-
 def delete_events(
     executor: Executor, positions: list[int], erased: list[str], cutoff: datetime
-) -> int:
+) -> set[int]:
     """Spares those of work that is not erased, and those that a subscriber has yet to get."""
-    return len(executor.run(_DELETE_EVENTS, positions=positions, erased=erased, cutoff=cutoff))
+    rows = executor.run(_DELETE_EVENTS, positions=positions, erased=erased, cutoff=cutoff)
+    return {position for (position,) in rows}
 
 
 def keys_after(executor: Executor, id_: int, last: int, limit: int) -> list[tuple[int, str]]:

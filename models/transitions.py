@@ -11,9 +11,10 @@ from .heartbeats import IS_SILENT
 from .moves import Move
 from .operations import COLUMNS, RECORD, Record, has_state
 from .outbox import Message
-from .outbox_writes import follow, insert_from
+from .outbox_writes import fill_from, follow, insert_from
 from .payload import Payload
 from .postgres.statement import NOW, WAKE_RELAYS, Executor, Statement, after
+from .seats import first_in_line
 from .states import State
 
 
@@ -110,6 +111,32 @@ _RECORD_MANY = Statement(f"""
         {WAKE_RELAYS}::text
 """)
 
+
+def _filling(given: str, callers: str, envelope: str, body: str) -> Statement:
+    """`callers` is a query for keys with their task ids. `body` gives its type and its text."""
+    return Statement(f"""
+        WITH given AS (SELECT {given} AS calls), callers (key, task_id) AS ({callers}), filled AS (
+            UPDATE {{schema}}.operations SET (arguments_type, arguments) = ({body})
+            WHERE key = ANY(ARRAY(SELECT key FROM callers))
+        ) {fill_from("callers", content=f"{envelope}, {body}")}
+    """)
+
+
+_CALL = "(SELECT calls FROM given) -> key"
+_FILL = _filling(
+    "%(calls)s::text::jsonb",
+    "SELECT key, value ->> 0 FROM given, jsonb_each(calls)",
+    f"{_CALL} ->> 1",
+    f"{_CALL} ->> 2, {_CALL} ->> 3",
+)
+# A value in `jsonb` has a lower limit than one in `text`.
+_FILL_ONE = _filling(
+    "NULL",
+    "SELECT %(key)s::text, %(task_id)s::text",
+    "%(envelope)s::text",
+    "%(body_type)s::text, %(body)s::text",
+)
+
 # The SQL function knows no `namespace` setting, so its generation is only a stand-in.
 _BIND = Statement("""
     UPDATE {schema}.operations
@@ -156,6 +183,15 @@ def record_many(
         shared=json.dumps(list(shared)),
     )
     return row[0], row[1]
+
+
+def fill(executor: Executor, batch: Sequence[NewOperation]) -> None:
+    """Adds the envelopes and bodies that were left out of `record_many`, in its transaction."""
+    if len(batch) == 1:
+        executor.run(_FILL_ONE, key=batch[0].key, **batch[0].message.fields())
+        return
+    calls = {n.key: (n.message.task_id, n.message.envelope, *n.message.body) for n in batch}
+    executor.run(_FILL, calls=json.dumps(calls))
 
 
 def bind(
@@ -240,9 +276,7 @@ _CLAIM_AS_SEEN = Statement(f"""
             AND (lane IS NULL OR (
                 (SELECT count(*) FROM ({_TAKEN_SEATS}) taken) < %(concurrency_limit)s::int
                 AND (%(concurrency_limit)s::int > 1 OR %(out_of_turn)s::bool OR NOT EXISTS (
-                    SELECT FROM {{schema}}.operations earlier
-                    WHERE earlier.lane = o.lane AND earlier.id < o.id AND earlier.due_at <= {NOW}
-                        AND earlier.state IS NOT DISTINCT FROM 'pending'
+                    SELECT FROM {first_in_line("o.lane", "1")} earliest WHERE earliest.id < o.id
                 ))
             ))
         RETURNING {COLUMNS}
@@ -432,6 +466,10 @@ def write_receipts(
     executor: Executor, token: str, results: Mapping[str, Payload]
 ) -> dict[str, tuple[bool, str | None]]:
     """What `write_receipt` returns, for each key whose claim was still held."""
+    if len(results) == 1:  # it may be too large for `jsonb`
+        [(key, result)] = results.items()
+        written = write_receipt(executor, key, token, result)
+        return {key: written} if written else {}
     rows = executor.run(_RECEIPTS, token=token, results=json.dumps(results))
     return {key: (has_waiters, shared) for key, has_waiters, shared in rows}
 

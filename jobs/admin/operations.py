@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from ...models import moves, operations, transitions
+from ...models import moves, operations, outlines, transitions
 from ...models.admin import search
 from ...models.moves import Move
 from ...models.operations import Record
@@ -57,8 +57,8 @@ class Operations:
             task=None if task is None else storable(str(getattr(task, "name", task))),
             since=since and since.astimezone(),
         )
-        records = search.matching(self._database, criteria, page_size(limit, self._max_page), after)
-        return [snapshot(record, self._receipts) for record in records]
+        found = search.matching(self._database, criteria, page_size(limit, self._max_page), after)
+        return [snapshot(each, self._receipts) for each in outlines.filled(self._database, found)]
 
     def wait(self, key: str, timeout: float | None = None) -> Operation:
         """Until it has ended or is unknown. A key that no worker has seen yet is waited for too."""

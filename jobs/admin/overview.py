@@ -1,6 +1,6 @@
 """What the command line, Flower and the metrics show. Nothing here writes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -12,6 +12,7 @@ from ...models.admin.stuck import Stuck
 from ...models.outbox import Obstacle
 from ...models.postgres.database import Database
 from ...models.reviews import ReviewRecord
+from ...models.slices import SMALL_BYTES
 from ...models.states import State
 from ..base.codec import OMITTED, Receipts
 from ..base.sizes import surely_exceeds
@@ -19,7 +20,8 @@ from ..base.text import storable
 from ..base.waiting import page_size
 from ..definitions.keys import stored_key
 from ..errors import InvalidCall, NotFound
-from ..snapshots import Operation, snapshot
+from ..reviews import subject_of
+from ..snapshots import LEFT_OUT, Operation, listed, snapshot
 from .history import History, tell
 from .secret_arguments import SecretArguments
 
@@ -91,12 +93,27 @@ class Overview:
     def find(
         self, criteria: Criteria, limit: int = 100, after: str | None = None
     ) -> list[Operation]:
-        """Newest first; with a prefix, by key. `after` is the last key of the page before."""
+        """Newest first; with a prefix, by key. `after` is the last key of the page before.
+
+        Large arguments and results are left out. `in_full` adds them.
+        """
         limit = page_size(limit, self._max_page)
         if after is not None and operations.read(self._database, stored_key(after)) is None:
             raise NotFound(f"No operation has the key {after!r}, so no page follows it.")
-        records = search.matching(self._database, _checked(criteria), limit, after)
-        return self._secrets.hide([_showable(snapshot(each, self._receipts)) for each in records])
+        found = search.matching(self._database, _checked(criteria), limit, after)
+        return self._secrets.hide([_showable(listed(each, self._receipts)) for each in found])
+
+    def in_full(self, found: Iterable[Operation]) -> Iterator[Operation]:
+        """One at a time, with what a list has left out."""
+        for each in found:
+            if LEFT_OUT in (each.kwargs, each.result) and (
+                record := operations.read(self._database, each.key)
+            ):
+                [whole] = self._secrets.hide([_showable(snapshot(record, self._receipts))])
+                result = whole.result if each.result == LEFT_OUT else each.result
+                yield replace(each, args=whole.args, kwargs=whole.kwargs, result=result)
+            else:
+                yield each
 
     def find_all(self, criteria: Criteria) -> Iterator[Operation]:
         page = self.find(criteria, self._max_page)
@@ -120,7 +137,10 @@ class Overview:
     def reviews(
         self, state: str | None = "open", limit: int = 100, after: str | None = None
     ) -> list[ReviewRecord]:
-        """Open ones come oldest first, others newest first. `after` is `KEY@VERSION`."""
+        """Open ones come oldest first, others newest first. `after` is `KEY@VERSION`.
+
+        Long subjects are cut. `reviews_in_full` makes them whole.
+        """
         if state is not None and state not in REVIEW_STATES:
             raise InvalidCall(f"{state!r} is not a state. They are: {', '.join(REVIEW_STATES)}.")
         place = None
@@ -130,11 +150,23 @@ class Overview:
             if version not in [str(each.version) for each in history]:
                 raise NotFound(f"No review is {after!r}. Give the last one as KEY@VERSION.")
             place = key, int(version)
-        return search.reviews_in(self._database, state, page_size(limit, self._max_page), place)
+        found = search.reviews_in(self._database, state, page_size(limit, self._max_page), place)
+        return [_cut(each) if len(each.subject) >= SMALL_BYTES else each for each in found]
+
+    def reviews_in_full(self, found: Iterable[ReviewRecord]) -> Iterator[ReviewRecord]:
+        for each in found:
+            may_be_cut = len(each.subject) >= SMALL_BYTES
+            whole = reviews.read(self._database, each.key, each.version) if may_be_cut else None
+            yield each._replace(subject=(whole or each).subject)
 
     def review_history(self, key: str) -> list[ReviewRecord]:
         """Every version, oldest first."""
         return reviews.history(self._database, stored_key(key))
+
+
+def _cut(review: ReviewRecord) -> ReviewRecord:
+    """Masked first, since a secret that is cut in two may not be recognised."""
+    return review._replace(subject=subject_of(review)[:SMALL_BYTES])
 
 
 def _showable(operation: Operation) -> Operation:

@@ -1,22 +1,35 @@
 """Recording operations and their messages, in the caller's transaction if there is one."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from ...models import operations, outbox_writes, transitions
+from ...models import operations, outbox_writes, outlines, transitions
 from ...models.operations import Record
+from ...models.payload import Payload
 from ...models.postgres.statement import Executor
+from ...models.slices import slices
 from ...models.states import State
 from ...models.transitions import NewOperation
 from ..base.codec import Receipts
+from ..base.sharing import sharing
 from ..definitions.keys import idempotency_key
-from ..definitions.task import Definition
+from ..definitions.task import Call, Definition
 from ..errors import KeyConflict
 from ..operations import matching
 from ..operations.replies import Replies
 from ..snapshots import Operation, snapshot
+
+# Of a batch's bodies, this much is kept in memory. The rest is written out again when it is sent.
+_HELD_BYTES = 32 * 2**20
+# Enough for the largest batch of ordinary calls, which then takes no second statement.
+_FIRST_STATEMENT_BYTES = 12 * 2**20
+# For less, sharing the caller's arguments would cost more time than it saves memory.
+_WORTH_SHARING = 1_000
+
+WriteBody = Callable[[], Payload]
 
 
 class Submission(NamedTuple):
@@ -24,6 +37,30 @@ class Submission(NamedTuple):
     definition: Definition | None  # None in a sender without the task's code
     args: list[Any]
     kwargs: dict[str, Any]
+    write_body: WriteBody | None = None  # set while `new` has an empty body
+
+    def whole(self) -> NewOperation:
+        return self.new if self.write_body is None else _with_body(self.new, self.write_body())
+
+
+def batch_of(
+    composed: Iterable[tuple[Submission, Call, Callable[[Submission], WriteBody | None]]],
+) -> list[Submission]:
+    """Takes little memory beyond the caller's own.
+
+    Each comes with the arguments as the caller gave them, and a way to do without its body.
+    """
+    batch, room = [], _HELD_BYTES
+    for submission, given, writer_for in composed:
+        new, definition, args, kwargs, _ = submission
+        size = len(new.message.body.text)
+        if size >= _WORTH_SHARING:
+            args, kwargs = list(sharing(args, given[0])), dict(sharing(kwargs, given[1]))
+        kept = Submission(new, definition, args, kwargs)
+        if (room := room - size) < 0 and (write_body := writer_for(kept)):
+            kept = kept._replace(new=_without_body(new), write_body=write_body)
+        batch.append(kept)
+    return batch
 
 
 class Enqueuer:
@@ -33,7 +70,7 @@ class Enqueuer:
         self._generation = generation
 
     def enqueue(self, executor: Executor, submission: Submission) -> Operation:
-        new, generation = submission.new, self._generation()
+        new, generation = submission.whole(), self._generation()
         first = _find(executor, new) if new.other_spellings else None
         while first is None:
             if created_at := transitions.record(executor, new, generation):
@@ -52,23 +89,33 @@ class Enqueuer:
                 )
         generation = self._generation()
         with executor.atomic() as transaction:
-            taken = _read(transaction, [key for s in batch for key in s.new.other_spellings])
-            free = [s.new for s in batch if taken.keys().isdisjoint(s.new.other_spellings)]
-            created_at, in_use = transitions.record_many(transaction, free, generation)
-            created = {new.key for new in free}.difference(in_use)
-            firsts = _read(transaction, in_use)
+            spellings = [key for s in batch for key in s.new.other_spellings]
+            taken = outlines.in_use(transaction, spellings)
+            free = {s.new.key: s for s in batch if taken.isdisjoint(s.new.other_spellings)}
+            at, in_use = record_together(transaction, free.values(), generation)
+            found = {
+                first.key: self._existing_in_batch(transaction, free[first.key], first)
+                for first in outlines.each_record(transaction, in_use)
+            }
+            for key in in_use:
+                del free[key]
             return [
-                _created(submission, generation, created_at)
-                if (key := submission.new.key) in created
-                else self._existing(transaction, submission, firsts[key])
-                if key in firsts
-                # It is spelled otherwise, or `prune` has just dropped it.
-                else self.enqueue(transaction, submission)
+                _created(submission, generation, at)
+                if (key := submission.new.key) in free
+                # If it was not found, it is spelled otherwise, or `prune` has just dropped it.
+                else found.get(key) or _sharing(self.enqueue(transaction, submission), submission)
                 for submission in batch
             ]
 
+    def _existing_in_batch(
+        self, executor: Executor, submission: Submission, first: Record
+    ) -> Operation:
+        operation = self._existing(executor, submission, first)
+        is_large = len(first.arguments or "") >= _WORTH_SHARING
+        return _sharing(operation, submission) if is_large else operation
+
     def _existing(self, executor: Executor, submission: Submission, first: Record) -> Operation:
-        new, definition, args, kwargs = submission
+        new, definition, args, kwargs, _ = submission
         task = new.message.task
         if definition is None:
             stored = self._receipts.arguments(first.arguments_type, first.arguments)
@@ -76,7 +123,7 @@ class Enqueuer:
                 raise self._replies.conflict(first, task, None, None)
             if stored != (args, kwargs):
                 # A worker compares the two, and logs `operation.conflict` if they differ.
-                outbox_writes.add(executor, new.message, key=new.key)
+                outbox_writes.add(executor, submission.whole().message, key=new.key)
             return snapshot(first, self._receipts)
         names = None
         if matching.is_same_task(first, task, definition):
@@ -91,8 +138,46 @@ def _find(executor: Executor, new: NewOperation) -> Record | None:
     return operations.find(executor, new.key, new.plain_key, new.other_spellings)
 
 
-def _read(executor: Executor, keys: list[str]) -> dict[str, Record]:
-    return {record.key: record for record in operations.read_many(executor, keys)} if keys else {}
+def record_together(
+    transaction: Executor, batch: Iterable[Submission], generation: int
+) -> tuple[datetime, list[str]]:
+    """The time, and the keys that were already in use.
+
+    One statement takes every key, so that a batch of any size has one order of locks and of ids.
+    The messages that do not fit into it follow in slices.
+    """
+    rows, unsent, room = [], {}, _FIRST_STATEMENT_BYTES
+    for submission in batch:
+        new = submission.new
+        if submission.write_body is not None or (room := room - _size(new)) < 0:
+            unsent[new.key] = submission
+            new = _without_body(new._replace(message=new.message._replace(envelope="")))
+        rows.append(new)
+    at, in_use = transitions.record_many(transaction, rows, generation)
+    for key in in_use:
+        unsent.pop(key, None)
+    for some in slices(map(Submission.whole, unsent.values()), _size):
+        transitions.fill(transaction, some)
+    return at, in_use
+
+
+def _size(new: NewOperation) -> int:
+    return len(new.message.body.text) + len(new.message.envelope)
+
+
+def _with_body(new: NewOperation, body: Payload) -> NewOperation:
+    return new._replace(message=new.message._replace(body=body))
+
+
+def _without_body(new: NewOperation) -> NewOperation:
+    return _with_body(new, new.message.body._replace(text=""))
+
+
+def _sharing(operation: Operation, submission: Submission) -> Operation:
+    args, kwargs = operation.args, operation.kwargs
+    return replace(
+        operation, args=sharing(args, submission.args), kwargs=sharing(kwargs, submission.kwargs)
+    )
 
 
 def _created(submission: Submission, generation: int, at: datetime) -> Operation:

@@ -1,16 +1,20 @@
 """Finding operations, reviews and what belongs to one key, without reading the whole history."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, exists, func, literal_column, select, tuple_
+from sqlalchemy import ColumnElement, Select, case, exists, func, literal_column, select, tuple_
 
+from .. import outlines
 from ..events import EVENT
-from ..operations import COLUMNS, RECORD, Record, operations
+from ..operations import operations
+from ..outlines import OUTLINE, Outline
 from ..postgres.database import Database
 from ..postgres.statement import NOW, Executor, Row, Statement, readable_time
 from ..reviews import ReviewRecord, reviews
+from ..slices import SMALL_BYTES, slices
 from ..states import State
 
 _LAST_CHARACTER = "\U0010ffff"
@@ -73,7 +77,7 @@ _TASKS = Statement("""
 """)
 _STEPS = Statement(f"""
     WITH steps AS MATERIALIZED (SELECT * FROM {{schema}}.operations WHERE parent = %(key)s::text)
-    SELECT {RECORD} FROM steps ORDER BY id
+    SELECT {OUTLINE} FROM steps ORDER BY id
 """)
 _LATEST_EVENTS = Statement(f"""
     WITH of_key AS MATERIALIZED (SELECT * FROM {{schema}}.events WHERE key = %(key)s::text)
@@ -93,12 +97,13 @@ def ids_around(executor: Executor, moment: datetime) -> tuple[int, int]:
     return low, high or _LAST_ID
 
 
-def matching(database: Database, criteria: Criteria, limit: int, after: str | None) -> list[Record]:
+def matching(
+    database: Database, criteria: Criteria, limit: int, after: str | None
+) -> list[Outline]:
     """Newest first; with a prefix, in the order of the keys. `after` is an existing key."""
     column = operations.c
-    due_at = literal_column(readable_time("due_at"), column.due_at.type)
-    fields = (due_at if name == "due_at" else column[name] for name in COLUMNS.split(", "))
-    query = select(*fields, func.now())
+    fields: list[ColumnElement[Any]] = [literal_column(each) for each in outlines.columns("now()")]
+    query = select(*fields).select_from(operations)
     query = query.where(*_conditions(criteria))
     low = ids_around(database, criteria.since)[0] if criteria.since else 0
     high = ids_around(database, criteria.until)[1] if criteria.until else _LAST_ID
@@ -114,7 +119,7 @@ def matching(database: Database, criteria: Criteria, limit: int, after: str | No
             high = min([high, *(last - 1 for (last,) in database.run(_ID, key=after))])
         query = _newest_first(query, criteria)
     rows = database.query(query.where(column.id.between(low, high)).limit(limit))
-    return [Record.of(row) for row in rows]
+    return [Outline.of(row) for row in rows]
 
 
 def _conditions(criteria: Criteria) -> list[ColumnElement[bool]]:
@@ -166,8 +171,8 @@ def keys_of_task_id(database: Database, task_id: str) -> list[str]:
     return [key for (key,) in database.query(query)]
 
 
-def steps(executor: Executor, key: str) -> list[Record]:
-    return [Record.of(row) for row in executor.run(_STEPS, key=key)]
+def steps(executor: Executor, key: str) -> list[Outline]:
+    return [Outline.of(row) for row in executor.run(_STEPS, key=key)]
 
 
 def latest_events(executor: Executor, key: str, limit: int) -> tuple[list[Row], int]:
@@ -182,7 +187,7 @@ def messages(executor: Executor, key: str, limit: int) -> list[Waiting]:
 
 def reviews_in(
     database: Database, state: str | None, limit: int, after: tuple[str, int] | None
-) -> list[ReviewRecord]:
+) -> Iterator[ReviewRecord]:
     """The longest waiting first if `state` is open, else the newest first."""
     column, query = reviews.c, _reviews(database, state)
     order = (column.opened_at, column.key, column.version)
@@ -192,7 +197,7 @@ def reviews_in(
         place, mark = tuple_(*order), tuple_(opened_at.scalar_subquery(), *after)
         query = query.where(place > mark if state == "open" else place < mark)
     query = query.order_by(*(order if state == "open" else (each.desc() for each in order)))
-    return [ReviewRecord(*row) for row in database.query(query.limit(limit))]
+    return _with_subjects(database, database.query(query.limit(limit)))
 
 
 def latest_reviews(
@@ -201,7 +206,7 @@ def latest_reviews(
     since: datetime | None,
     limit: int,
     after: tuple[datetime, str] | None,
-) -> list[ReviewRecord]:
+) -> Iterator[ReviewRecord]:
     """The latest version of each key, newest first. `after` is a time of opening and a key."""
     column, later = reviews.c, reviews.alias().c
     query = _reviews(database, state).where(
@@ -212,7 +217,20 @@ def latest_reviews(
     if after is not None:
         query = query.where(tuple_(column.opened_at, column.key) < after)
     query = query.order_by(column.opened_at.desc(), column.key.desc())
-    return [ReviewRecord(*row) for row in database.query(query.limit(limit))]
+    return _with_subjects(database, database.query(query.limit(limit)))
+
+
+def _with_subjects(database: Database, rows: list[Row]) -> Iterator[ReviewRecord]:
+    """A subject spells out a call's arguments, so long ones are read a few at a time."""
+    column = reviews.c
+    for some in slices(rows, lambda row: row[-1]):
+        found = [ReviewRecord(*row[:-1]) for row in some]
+        long = [row[:2] for row in some if row[-1]]
+        query = select(column.key, column.version, column.subject)
+        query = query.where(tuple_(column.key, column.version).in_(long))
+        subjects = {row[:2]: row[2] for row in database.query(query)} if long else {}
+        for each in found:
+            yield each._replace(subject=subjects.pop((each.key, each.version), each.subject))
 
 
 def _reviews(database: Database, state: str | None) -> Select[Any]:
@@ -221,7 +239,10 @@ def _reviews(database: Database, state: str | None) -> Select[Any]:
     now = literal_column(Statement(NOW).sql(database.schema), column.opened_at.type)
     is_open = column.state == literal_column("'open'")
     is_overdue = func.coalesce(is_open & (column.expires_at <= now), False)
-    query = select(*(column[name] for name in ReviewRecord._fields[:-1]), is_overdue)
+    size = func.octet_length(column.subject)
+    short = {"subject": case((size > SMALL_BYTES, ""), else_=column.subject)}
+    stored = (short.get(name, column[name]) for name in ReviewRecord._fields[:-1])
+    query = select(*stored, is_overdue, case((size > SMALL_BYTES, size), else_=0))
     if state == "open":
         return query.where(is_open, ~is_overdue)
     if state == "expired":

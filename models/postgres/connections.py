@@ -12,6 +12,7 @@ from psycopg.pq import TransactionStatus
 from ...config.errors import OnceproofError, SetupError, Unavailable
 
 MIGRATE = "Run: celery -A <your app> onceproof migrate"
+_PAST_A_LIMIT = "54"
 # Without these, a partition leaves a statement waiting for a quarter of an hour.
 _DEFAULTS = {
     "connect_timeout": 5,
@@ -143,6 +144,9 @@ class Server:
                 f"Postgres at {self.address} refused: {first_line(error)}. "
                 f"Make the role the owner of the schema {schema!r}."
             )
+        # psycopg counts these among its operational errors, though no wait can help.
+        if (error.sqlstate or "").startswith(_PAST_A_LIMIT):
+            return too_large(first_line(error))
         if isinstance(
             error,
             psycopg.OperationalError
@@ -161,6 +165,13 @@ class Server:
             f"Onceproof's tables in the schema {schema!r} at {self.address} are missing or "
             f"out of date. {MIGRATE}"
         )
+
+
+def too_large(why: str) -> SetupError:
+    return SetupError(
+        f"A statement is too large for Postgres: {why}. Pass ids in place of large values, and "
+        "lower the settings max_argument_bytes, max_result_bytes and max_batch."
+    )
 
 
 def _parsed(conninfo: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from ...config.errors import Unavailable
-from .connections import Connection, Server, is_open
+from .connections import Connection, Server, is_open, too_large
 from .statement import Executor, Row, Statement
 
 # A prepared plan outlives the statistics that it was made from. One made while the outbox was
@@ -32,6 +32,8 @@ _BEGIN = (
     b"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '30s'"
 )
 _CAN_ROLL_BACK = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+# Postgres hangs up on a message of a gigabyte, which would look like an outage.
+_LARGEST_STATEMENT = 10**9
 _TRUSTED_FOR = 0.01
 _WAIT_FOR_A_CONNECTION = 30.0
 # A signal that another thread received is handled only once this one wakes.
@@ -63,6 +65,8 @@ class PooledConnection:
         values = self._types.dump_sequence(
             [parameters[name] for name in names], [PyFormat.TEXT] * len(names)
         )
+        if (size := sum(map(len, filter(None, values)))) > _LARGEST_STATEMENT:
+            raise too_large(f"it has {size:,} bytes")
         if self._is_direct:
             name = self._names.get(statement) or self._prepare(statement, sql)
             self._pgconn.send_query_prepared(name, values)

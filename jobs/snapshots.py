@@ -1,7 +1,7 @@
 """Operations, events and reviews as callers see them."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,6 +11,9 @@ from .definitions.keys import idempotency_key
 
 if TYPE_CHECKING:
     from ..models.operations import Record
+    from ..models.outlines import Outline
+
+LEFT_OUT = {OMITTED: "it is too large for a list"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +56,19 @@ def snapshot(record: "Record", receipts: Receipts) -> Operation:
         created_at=record.created_at,
         updated_at=record.updated_at,
     )
+
+
+def listed(outline: "Outline", receipts: Receipts) -> Operation:
+    """With `LEFT_OUT` in place of large arguments or a large result."""
+    record, arguments_left, result_left = outline
+    if arguments_left:
+        record = record._replace(arguments=None)
+    if result_left:
+        record = record._replace(result=None)
+    operation = snapshot(record, receipts)
+    if arguments_left:
+        operation = replace(operation, kwargs=dict(LEFT_OUT))
+    return replace(operation, result=dict(LEFT_OUT)) if result_left else operation
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -94,7 +94,8 @@ _HISTORY = Statement(
     f"SELECT {_RECORD} FROM {{schema}}.reviews WHERE key = %(key)s::text ORDER BY version"
 )
 _OVERDUE = Statement(f"""
-    SELECT {_RECORD} FROM {{schema}}.reviews WHERE state = 'open' AND expires_at <= {NOW}
+    SELECT {_RECORD.replace("subject", "''")}
+    FROM {{schema}}.reviews WHERE state = 'open' AND expires_at <= {NOW}
     ORDER BY expires_at LIMIT %(limit)s::int
 """)
 _ADD_TOKENS = Statement("""

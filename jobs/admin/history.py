@@ -14,7 +14,7 @@ from ..base.codec import Receipts
 from ..definitions.keys import stored_key
 from ..definitions.policy import Policy, stored_policy
 from ..errors import NotFound
-from ..snapshots import Event, Operation, event_of, snapshot
+from ..snapshots import Event, Operation, event_of, listed, snapshot
 from .secret_arguments import SecretArguments
 
 _EVENTS_TOLD = 200
@@ -26,7 +26,7 @@ class History:
     operation: Operation
     policy: Policy | None  # None until a worker has claimed it
     parent: str | None
-    steps: list[Operation]
+    steps: list[Operation]  # without large results
     events: list[Event]  # the latest, oldest first; a very new one has no real cursor yet
     earlier_events: int
     reviews: list[ReviewRecord]
@@ -50,7 +50,9 @@ def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: 
     whole = (record.parent and operations.read(executor, record.parent)) or record
     steps = search.steps(executor, key)
     events, total = search.latest_events(executor, key, _EVENTS_TOLD)
-    operation, *its_steps = secrets.hide([snapshot(each, receipts) for each in (record, *steps)])
+    operation, *its_steps = secrets.hide(
+        [snapshot(record, receipts), *(listed(step, receipts) for step in steps)]
+    )
     return History(
         operation=operation,
         policy=stored_policy(record.policy) if record.policy else None,
@@ -63,7 +65,7 @@ def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: 
         due_at=record.due_at,
         cancel_requested=record.cancel_requested,
         is_erased=whole.arguments is None,
-        actions=actions_for(record, whole, steps),
+        actions=actions_for(record, whole, [step.record for step in steps]),
     )
 
 

@@ -1,6 +1,6 @@
 """What the command line and Flower show of todos, beyond `once.todos`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from ...models.pipelines import evidence, run_output, runs, todos
@@ -10,7 +10,7 @@ from ...models.postgres.database import Database
 from ...models.states import LIVE_STATES, State
 from ..pipelines.evidence import Recorded, Role
 from ..pipelines.flow.unserved import Holdup, holdup_of
-from ..pipelines.storage import evidence_of, whole_todos
+from ..pipelines.storage import each_todo, evidence_of, whole_todos
 from ..pipelines.todos import existing, find
 from ..pipelines.values import Todo
 
@@ -43,9 +43,20 @@ class Inspection:
         after: str | None = None,
         search: str | None = None,
     ) -> list[Todo]:
-        """Like `once.todos.list`, but the runs have no evidence, which can be large."""
+        """Like `once.todos.list`, without what can be large: requests, comments and evidence."""
         found = find(self._database, state, pipeline, since, limit, after, search)
-        return whole_todos(self._database, found, with_evidence=False)
+        return [
+            replace(
+                todo,
+                body="",
+                params={},
+                must_pass=[],
+                may_break=[],
+                comments=[],
+                runs=[replace(run, plan=None) for run in todo.runs],
+            )
+            for todo in each_todo(self._database, found, with_evidence=False)
+        ]
 
     def summary(self, key: str) -> Todo:
         return whole_todos(self._database, [existing(self._database, key)], with_evidence=False)[0]

@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import cache
 from itertools import accumulate
@@ -14,13 +14,15 @@ from pydantic import TypeAdapter
 from ...models.pipelines import comments, evidence, runs, verdicts
 from ...models.pipelines.evidence import EvidenceRecord
 from ...models.pipelines.runs import RunRecord
-from ...models.pipelines.todos import TodoRecord
+from ...models.pipelines.todos import TodoRecord, with_requests
 from ...models.postgres.statement import Executor
 from ..base.redaction import Redactor
 from ..base.text import storable
 from .evidence import Edit, Findings, Recorded, Result, Trial, merge
 from .values import ChangedFile, Comment, Evidence, Run, Todo, TodoState
 from .verdict import Verdict
+
+_TODOS_AT_ONCE = 16
 
 
 def dump_findings(findings: Findings, redactor: Redactor) -> str:
@@ -118,6 +120,15 @@ def whole_todos(
     for todo_id, text, at in comments.of_todos(executor, list(by_id)):
         todos[todo_id].comments.append(Comment(text, at))
     return list(todos.values())
+
+
+def each_todo(
+    executor: Executor, found: Sequence[TodoRecord], *, with_evidence: bool = True
+) -> Iterator[Todo]:
+    """For a page, which comes without requests. A few at a time, since each can be large."""
+    for first in range(0, len(found), _TODOS_AT_ONCE):
+        records = with_requests(executor, found[first : first + _TODOS_AT_ONCE])
+        yield from whole_todos(executor, records, with_evidence=with_evidence)
 
 
 def _for_users(recorded: Recorded) -> Evidence:

@@ -27,7 +27,7 @@ from .flow.dispatch import Dispatch, new_id
 from .flow.unserved import holdup_of
 from .pipeline import Registry
 from .requests import dump_request, valid_title
-from .storage import run_of, todo_of, whole_todos
+from .storage import each_todo, run_of, todo_of, whole_todos
 from .values import Todo, TodoState
 
 logger = logging.getLogger("onceproof")
@@ -98,9 +98,8 @@ class Todos:
     ) -> builtins.list[Todo]:
         """Newest first. `since` is about creation; `after` is the last key of the page before."""
         limit = page_size(limit, self._settings.max_page)
-        return whole_todos(
-            self._database, find(self._database, state, pipeline, since, limit, after)
-        )
+        found = find(self._database, state, pipeline, since, limit, after)
+        return list(each_todo(self._database, found))
 
     def wait(self, key: str, timeout: float | None = None) -> Todo:
         """The todo once its state is final; else `TimeoutError`, with nothing changed."""

@@ -1,11 +1,22 @@
 """The todos table. Each change of state appends its own event, and a trigger checks it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Column, DateTime, Index, Select, Table, Text, select, text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    DateTime,
+    Index,
+    Select,
+    Table,
+    Text,
+    literal,
+    select,
+    text,
+)
 
 from ..postgres.metadata import metadata
 from ..postgres.statement import NOW, Executor, Row, Statement
@@ -87,6 +98,7 @@ _READ = Statement(_BY_KEY)
 _LOCK = Statement(f"{_BY_KEY} FOR NO KEY UPDATE")
 _STATE = Statement("SELECT state FROM {schema}.todos WHERE key = %(key)s::text")
 _STATES = Statement("SELECT id, state FROM {schema}.todos WHERE id = ANY(%(ids)s::text[])")
+_REQUESTS = Statement("SELECT id, request FROM {schema}.todos WHERE id = ANY(%(ids)s::text[])")
 _COUNTS = Statement("SELECT pipeline, state, count(*) FROM {schema}.todos GROUP BY 1, 2")
 
 
@@ -125,6 +137,11 @@ def states_by_id(executor: Executor, ids: list[str]) -> dict[str, str]:
     return {row[0]: row[1] for row in executor.run(_STATES, ids=ids)}
 
 
+def with_requests(executor: Executor, records: Sequence[TodoRecord]) -> list[TodoRecord]:
+    requests: dict[str, str] = dict(executor.run(_REQUESTS, ids=[each.id for each in records]))
+    return [each._replace(request=requests[each.id]) for each in records]
+
+
 def counts(executor: Executor) -> dict[tuple[str, str], int]:
     return {(pipeline, state): count for pipeline, state, count in executor.run(_COUNTS)}
 
@@ -138,8 +155,11 @@ def newest_first(
     search: str | None,
     limit: int,
 ) -> Select[Any]:
+    """Their requests, which may be large, are left empty."""
     columns = todos.c
-    query = select(*(columns[name] for name in TodoRecord._fields))
+    query = select(
+        *(literal("") if name == "request" else columns[name] for name in TodoRecord._fields)
+    )
     if state is not None:
         query = query.where(columns.state == state)
     if pipeline is not None:

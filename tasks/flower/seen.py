@@ -20,7 +20,9 @@ class Seen(NamedTuple):
         current = operations.get(self.key)
         if current is None:
             raise NotFound(f"No operation has the key {self.key!r}.")
-        return replace(current, task_id=self.task_id, revision=self.revision)
+        return replace(
+            current, task_id=self.task_id, revision=self.revision, args=[], kwargs={}, result=None
+        )
 
 
 def dump(operations: Iterable[Operation | Seen]) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ from celery.app.task import Context
 
 from ...jobs.base.redaction import secrets_of_call
 from ...jobs.base.text import describe
-from ...jobs.execution.delivery import Answer, Mode, Verb
+from ...jobs.execution.delivery import Answer, Delivery, Mode, Verb
 from ...jobs.execution.pack import run_pack
 from ...jobs.liveness.leases import new_token
 from ...models.payload import Payload
@@ -55,27 +56,30 @@ def run_members(
 
 
 def _run(calls: Calls, readable: Sequence[Call]) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    if not readable:
+        return counts
     deliveries = [call.delivery(Mode.WORKER) for call in readable]
+    call_of = dict(zip(map(id, deliveries), readable, strict=True))
     try:
-        answers = run_pack(calls.guard, deliveries) if deliveries else []
+        with closing(run_pack(calls.guard, deliveries)) as answers:
+            for delivery, answer in answers:
+                counts[answer.verb.value] = counts.get(answer.verb.value, 0) + 1
+                _tell(calls, call_of[id(delivery)], delivery, fit_to_write(answer))
     except Exception as error:
         raise redelivery(error) from None
-    counts: dict[str, int] = {}
-    for call, delivery, answer in zip(
-        readable, deliveries, map(fit_to_write, answers), strict=True
-    ):
-        counts[answer.verb.value] = counts.get(answer.verb.value, 0) + 1
-        told = (
-            answer._replace(error=as_celery_error(answer)) if answer.verb is Verb.RAISE else answer
-        )
-        try:
-            _store(call, told)
-        except Exception as error:
-            logger.error("The outcome of %r was not stored: %s", call.key, describe(error))
-        else:
-            calls.guard.acknowledge(delivery, told, at_once=False)
-            _run_hooks(call, told)
     return counts
+
+
+def _tell(calls: Calls, call: Call, delivery: Delivery, answer: Answer) -> None:
+    told = answer._replace(error=as_celery_error(answer)) if answer.verb is Verb.RAISE else answer
+    try:
+        _store(call, told)
+    except Exception as error:
+        logger.error("The outcome of %r was not stored: %s", call.key, describe(error))
+    else:
+        calls.guard.acknowledge(delivery, told, at_once=False)
+        _run_hooks(call, told)
 
 
 def _request(codec: KombuCodec, carrier: Any, member: Member, token: str) -> Context:

@@ -56,7 +56,7 @@ def list_(limit: int, after: str | None, as_json: bool, **given: Any) -> None:
         after,
     )
     if as_json:
-        screen.as_json([shapes.operation(each) for each in found])
+        screen.as_json(map(shapes.operation, target.runtime.overview.in_full(found)))
     elif found:
         header = ("key", "task", "state", "attempts", "updated", "error or result")
         screen.table(map(_row, found), header)

@@ -59,7 +59,7 @@ def list_(state: str, limit: int, after: str | None, as_json: bool) -> None:
         after,
     )
     if as_json:
-        screen.as_json([shapes.review(each) for each in found])
+        screen.as_json(map(shapes.review, overview.reviews_in_full(found)))
     elif found:
         rows = [
             (it.key, it.version, _state(it), screen.ago(it.opened_at), _gist(it)) for it in found

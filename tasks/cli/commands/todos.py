@@ -136,7 +136,7 @@ def list_(
         after,
     )
     if as_json:
-        screen.as_json([shapes.todo(each) for each in found])
+        screen.as_json(shapes.todo(inspection.summary(each.key)) for each in found)
     elif found:
         header = ("key", "pipeline", "state", "runs", "updated", "title")
         screen.table(map(todo_report.row, found), header)

@@ -86,7 +86,7 @@ def shape(target: Target, history: History) -> shapes.Shape:
         "due_at": shapes.time(history.due_at),
         "cancel_requested": history.cancel_requested,
         "erased": history.is_erased,
-        "steps": [shapes.operation(step) for step in history.steps],
+        "steps": map(shapes.operation, target.runtime.overview.in_full(history.steps)),
         "reviews": [shapes.review(review) for review in history.reviews],
         "events": [
             {**shapes.event(event), "cursor": event.cursor if event.cursor < PROVISIONAL else None}

@@ -100,7 +100,27 @@ def commands(choices: Sequence[tuple[str, str]], title: str = "Next") -> None:
 
 
 def as_json(value: object, *, one_line: bool = False) -> None:
-    click.echo(json.dumps(value, indent=None if one_line else 2, allow_nan=False))
+    """An iterator, also one in a dict, is printed as a list, without being held whole."""
+    for piece in [json.dumps(value, allow_nan=False)] if one_line else _json_pieces(value, "\n"):
+        click.echo(piece, nl=False)
+    click.echo()
+
+
+def _json_pieces(value: object, margin: str) -> Iterator[str]:
+    parts: Iterable[tuple[str, object]]
+    if isinstance(value, Iterator):
+        brackets, parts = "[]", (("", item) for item in value)
+    elif isinstance(value, dict) and any(isinstance(each, Iterator) for each in value.values()):
+        brackets, parts = "{}", ((f"{json.dumps(name)}: ", item) for name, item in value.items())
+    else:
+        yield json.dumps(value, indent=len(_GAP), allow_nan=False).replace("\n", margin)
+        return
+    before = brackets[0]
+    for label, item in parts:
+        yield f"{before}{margin}{_GAP}{label}"
+        yield from _json_pieces(item, margin + _GAP)
+        before = ","
+    yield margin + brackets[1] if before == "," else brackets
 
 
 def moment(at: datetime) -> str:

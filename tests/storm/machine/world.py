@@ -182,13 +182,13 @@ class World:
         try:
             if len(deliveries) == 1:
                 deliveries[0].is_followed = True
-                answers = [own_guard.run(deliveries[0])]
+                answers = [(deliveries[0], own_guard.run(deliveries[0]))]
             else:
-                answers = pack.run_pack(own_guard, deliveries)
+                answers = list(pack.run_pack(own_guard, deliveries))
         except Unavailable:
             self.queue.letters.append(letter)
             return
-        for delivery, answer in zip(deliveries, answers, strict=True):
+        for delivery, answer in answers:
             reach("answered")
             if answer.verb in (Verb.RETURN, Verb.RAISE, Verb.REVOKE):
                 self.answers[delivery.key, delivery.task_id].append(answer)

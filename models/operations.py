@@ -22,6 +22,9 @@ from .states import LIVE_STATES, State
 
 _Name = Text(collation="C")
 _Time = DateTime(timezone=True)
+# Only an outcome is looked up this way, so a job costs the index one entry.
+IS_FOUND_BY_TASK_ID = """digests IS NOT NULL AND task_id <> key
+    AND state NOT IN ('pending', 'awaiting_review', 'running')"""
 
 # For one that is due as of its last change, before all times; for one that was put off, its time.
 WAKES_AT = """
@@ -54,6 +57,7 @@ operations = Table(
     Column("cancel_requested", Boolean, nullable=False),
     Column("overruled", Boolean, nullable=False),
     Column("has_waiters", Boolean, nullable=False),
+    Column("is_joined", Boolean, nullable=False),  # its moves may have to be counted in a join
     Column("lane", _Name),  # the concurrency key
     Column("lane_limit", Integer),  # its task's concurrency_limit when it was last parked
     Column("slot", Integer),  # its seat under that key, while it runs
@@ -74,6 +78,12 @@ operations = Table(
         "plain_key",
         unique=True,
         postgresql_where=text("plain_key IS NOT NULL"),
+    ),
+    Index(
+        "operations_ended_by_task_id",
+        "task_id",
+        postgresql_using="hash",
+        postgresql_where=text(IS_FOUND_BY_TASK_ID),
     ),
     Index("operations_by_task", "task", "id"),
     Index("operations_by_state", "state", "id", postgresql_where=text("state <> 'succeeded'")),

@@ -1,9 +1,11 @@
 """Wires the layers together for one app. Made on first use, and opens no connection by itself."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+from ..config.per_process import PerProcess
 from ..config.settings import Settings
 from ..jobs import reviews
 from ..jobs.admin.operations import Operations
@@ -19,13 +21,17 @@ from ..jobs.errors import SetupError
 from ..jobs.events import EventLog, Subscribers, Upkeep
 from ..jobs.execution.attempt import Attempts
 from ..jobs.execution.guard import Guard
+from ..jobs.joins.firing import Firing, Handler
 from ..jobs.liveness.leases import Leases
 from ..jobs.liveness.recovery import Recovery
 from ..jobs.liveness.stranded import Stranded
 from ..jobs.operations import approval
+from ..jobs.operations.outcomes import Outcome, outcomes_of
 from ..jobs.operations.replies import Replies
 from ..jobs.outbox.enqueue import Enqueuer, Submission
 from ..jobs.outbox.relay import Relay
+from ..jobs.outbox.sent_calls import SentCalls
+from ..jobs.outbox.stand_in import StandIn
 from ..jobs.pipelines.flow import plan_review
 from ..jobs.pipelines.pipeline import Registry
 from ..jobs.snapshots import Operation
@@ -40,6 +46,7 @@ from .patches import required
 from .pipelines.wiring import Pipelines
 from .sending.compose import Composer
 from .sending.publisher import KombuBroker
+from .sending.sender import Sender
 from .task import OnceTask, definition_named, definition_of
 from .worker.calls import Calls
 
@@ -56,6 +63,10 @@ class Runtime:
         self.replies = Replies(database, self.receipts, self.app_name)
         self.composer = Composer(app, codec)
         self.enqueuer = Enqueuer(self.receipts, self.replies, self.generation)
+        sent_calls = SentCalls(self.receipts, self.replies, self.generation)
+        self.sender = Sender(
+            app, self.composer, sent_calls, self.by_itself, self.publish_if_no_worker
+        )
         self.leases = Leases(
             partial(redis_client.connect, app, settings),
             redis_client.key_prefix(app, settings),
@@ -83,7 +94,9 @@ class Runtime:
         self.subscribers = Subscribers(
             database, self.events, self.enqueuer, self._call_for_event, self._is_guarded
         )
+        self._stand_in = PerProcess(lambda: StandIn(database, lambda: self.new_relay("sender")[1]))
         self.todos = self.pipelines.todos
+        self.join_kinds: dict[str, Handler] = {}
 
     def generation(self) -> int:
         """Of this installation's new operations. It also keeps its leases apart."""
@@ -100,6 +113,14 @@ class Runtime:
         with self.django.guarding(definition_of(task).policy.effect is Effect.TRANSACTIONAL):
             return self.calls.handle(task, args, kwargs)
 
+    def by_itself(self) -> AbstractContextManager[Executor]:
+        """The database, outside any transaction that the application has open."""
+        return self.django.by_itself() if self.django else nullcontext(self.database)
+
+    def outcomes(self, task_ids: Sequence[str]) -> dict[str, Outcome]:
+        with self.by_itself() as database:
+            return outcomes_of(database, self.replies, task_ids)
+
     def enqueue(self, signature: Any, key: str | None = None, session: object = None) -> Operation:
         submission = self.composer.submission(signature, key)
         return self.enqueuer.enqueue(self.database.on(session), submission)
@@ -107,6 +128,9 @@ class Runtime:
     def publish(self, executor: Executor, signature: object) -> None:
         timed = self.composer.plain(signature)
         outbox_writes.add(executor, timed.message, delay=timed.delay, not_before=timed.not_before)
+
+    def publish_if_no_worker(self) -> None:
+        self._stand_in.get().publish_if_no_worker()
 
     def check_worker(self) -> None:
         """Refuses what a worker could never work with."""
@@ -126,6 +150,9 @@ class Runtime:
     def new_recovery(self) -> Recovery:
         return Recovery(self.database, self.leases)
 
+    def new_firing(self) -> Firing:
+        return Firing(self.database, self.join_kinds)
+
     def chores(self, worker: str) -> list[Chore]:
         """What the sweeper does. The periods keep an idle worker under five statements a second."""
         often = min(self.settings.lease_ttl / 4, 1.0)
@@ -143,6 +170,7 @@ class Runtime:
                 seldom,
                 partial(reviews.expire_overdue, self.database, self.review_kinds),
             ),
+            Chore("joins", seldom, self.new_firing().run_once),
             self._secrets.chore(),
             Chore("stranded operations", seldom, Stranded(self.database, worker, seldom).run_once),
             *self.retention.chores(worker, self.settings.prune_after),
@@ -157,6 +185,8 @@ class Runtime:
         """Ends this process's threads and connections. They come back on the next use."""
         if heartbeats := self.guard.heartbeats.forget():
             heartbeats.stop()
+        if stand_in := self._stand_in.forget():
+            stand_in.close()
         self.leases.close()
         self.database.close()
 

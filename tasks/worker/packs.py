@@ -79,7 +79,8 @@ def _tell(calls: Calls, call: Call, delivery: Delivery, answer: Answer) -> None:
         logger.error("The outcome of %r was not stored: %s", call.key, describe(error))
     else:
         calls.guard.acknowledge(delivery, told, at_once=False)
-        _run_hooks(call, told)
+        if call.is_due_hooks(told):
+            _run_hooks(call, told)
 
 
 def _request(codec: KombuCodec, carrier: Any, member: Member, token: str) -> Context:

@@ -12,6 +12,7 @@ from typing import Any
 from billiard.einfo import ExceptionWithTraceback
 from celery import signals
 from celery.exceptions import (
+    Ignore,
     Reject,
     Terminated,
     TimeLimitExceeded,
@@ -28,8 +29,10 @@ from ...models.states import State
 from ..messages.envelope import KEY_HEADER, is_from_outbox
 from ..messages.notes import PROPERTY, Notes
 from ..messages.packs import is_pack
+from ..patches.consumer import refund_rate_token
 from ..patches.request import context_of
 from . import announcements
+from .holdings import held_in
 from .masked_request import MaskedRequest
 from .pool_watch import PoolWatch
 
@@ -103,7 +106,11 @@ class GuardedRequest(MaskedRequest):
         if self._told_to_end and self._runs_in_this_process:
             self._hand_back(self._told_to_end)  # Celery takes a killed greenlet for a success
         else:
-            super().acknowledge()
+            self._acknowledge_now()
+
+    def reject(self, requeue: bool = False) -> None:
+        self._let_go()
+        super().reject(requeue)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
@@ -116,7 +123,13 @@ class GuardedRequest(MaskedRequest):
     ) -> None:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        if return_ok or isinstance(error, Reject | MemoryError):
+        pool_watch = self._pool_watch
+        if pool_watch and isinstance(error, Ignore):
+            refund_rate_token(pool_watch.holdings.consumer, self.task.name)
+        if pool_watch and isinstance(error, Reject) and error.requeue:
+            state.task_ready(self)
+            pool_watch.report_rejected(held_in(self), self._settle)
+        elif return_ok or isinstance(error, Reject | MemoryError):
             super().on_failure(exc_info, send_failed_event, return_ok)
         elif isinstance(error, TimeLimitExceeded):
             self._hand_back("it passed its time limit")
@@ -156,9 +169,17 @@ class GuardedRequest(MaskedRequest):
         else:
             self._settle(False)
 
+    def _acknowledge_now(self) -> None:
+        self._let_go()
+        super().acknowledge()
+
+    def _let_go(self) -> None:
+        if pool_watch := self._pool_watch:
+            pool_watch.holdings.drop(self)
+
     def _settle(self, is_left_to_outbox: bool) -> None:
         """Only one of the two sends it again, or what follows it would be sent twice."""
         if is_left_to_outbox:
-            super().acknowledge()
+            self._acknowledge_now()
         else:
             self.reject(requeue=True)

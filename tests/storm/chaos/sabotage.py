@@ -21,10 +21,27 @@ def _retry_blindly():
 def _publish_once():
     from onceproof.models import outbox_writes
 
-    outbox_writes.resend_abandoned = lambda *_: 0
+    outbox_writes.resend_abandoned = lambda *_: []
 
 
-SABOTAGES = {"retry-blindly": _retry_blindly, "publish-once": _publish_once}
+def _share_tokens():
+    from onceproof.jobs.execution import guard, pack
+
+    guard.own_token = pack.own_token = lambda request: request
+
+
+def _run_misfits():
+    from onceproof.jobs.execution import claim
+
+    claim._misfit = lambda _: None
+
+
+SABOTAGES = {
+    "retry-blindly": _retry_blindly,
+    "publish-once": _publish_once,
+    "share-tokens": _share_tokens,
+    "run-misfits": _run_misfits,
+}
 
 
 def commit(name):

@@ -12,7 +12,7 @@ from ..base.codec import Receipts
 from ..errors import KeyConflict
 from ..operations import matching
 from ..operations.replies import Replies
-from .enqueue import Submission
+from .enqueue import Submission, record_together
 
 
 class SentCall(NamedTuple):
@@ -62,8 +62,8 @@ class SentCalls:
             seen |= spellings
         created: set[int] = set()
         if len(together) > 1:
-            batch = [calls[place].submission.new for place in together.values()]
-            _, in_use = transitions.record_many(transaction, batch, self._generation())
+            batch = [calls[place].submission for place in together.values()]
+            _, in_use = record_together(transaction, batch, self._generation())
             created = {*together.values()} - {together[key] for key in in_use}
         return [
             Recorded(call.submission.new.key)
@@ -74,7 +74,7 @@ class SentCalls:
 
     def _repeat(self, executor: Executor, call: SentCall, first: Record) -> Recorded | None:
         """None if `prune` has just dropped the operation."""
-        new, definition, args, kwargs = call.submission
+        new, definition, args, kwargs, _ = call.submission
         message, names = new.message, None
         assert definition is not None
         if matching.is_same_task(first, message.task, definition):

@@ -1,6 +1,7 @@
 """Makes stored messages: from a signature that is enqueued, or from a delivery that is claimed."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from celery import Signature, signals, uuid
@@ -8,9 +9,10 @@ from celery import Signature, signals, uuid
 from ...jobs.definitions.keys import valid_key
 from ...jobs.definitions.task import Call, Identity
 from ...jobs.errors import InvalidCall, KeyConflict
-from ...jobs.outbox.enqueue import Submission
+from ...jobs.outbox.enqueue import Submission, WriteBody, batch_of
 from ...jobs.outbox.sent_calls import SentCall
 from ...models.outbox import Message
+from ...models.payload import Payload
 from ...models.transitions import NewOperation
 from ..messages import envelope, routes
 from ..messages.options import given_by_sender
@@ -54,7 +56,10 @@ class Composer:
 
     def submissions(self, many: Iterable[Any]) -> list[Submission]:
         reusable = self._addresser.reusable()
-        return [self._submission(signature, None, reusable) for signature in many]
+        return batch_of(
+            (self._submission(s, None, reusable), (s.args, s.kwargs), partial(self._writer, s))
+            for s in map(signatures.single, many)
+        )
 
     def sent(
         self,
@@ -185,9 +190,7 @@ class Composer:
     ) -> tuple[Timed, list[Any], dict[str, Any], Notice | None]:
         if options:
             self._codec.check_options(options)
-        serializer = options.get("serializer") or (
-            task.serializer if task else self._app.conf.task_serializer
-        )
+        serializer = self._serializer(task, options)
         followers = signatures.followers(options) if options else NO_FOLLOWERS
         args, kwargs = with_models_dumped(task, *call, serializer)
         body, args, kwargs = self._codec.as_received(args, kwargs, followers, serializer)
@@ -203,6 +206,23 @@ class Composer:
         queue, sealed, notice = reusable[name]
         timing = signatures.timing(options, self._app) if options else (0.0, None)
         return Timed(Message(name, task_id, queue, sealed, body), *timing), args, kwargs, notice
+
+    def _writer(self, signature: Signature, submission: Submission) -> WriteBody | None:
+        """What writes the same body again, from the arguments that the key was made of."""
+        message, args, kwargs = submission.new.message, submission.args, submission.kwargs
+        serializer = self._serializer(self._app.tasks.get(message.task), signature.options)
+        followers = signatures.followers(signature.options)
+
+        def write() -> Payload:
+            return self._codec.dump_call(args, kwargs, followers, serializer)[0]
+
+        may_have_changed = bool(signals.before_task_publish.receivers)
+        return None if may_have_changed and write() != message.body else write
+
+    def _serializer(self, task: Any, options: Mapping[str, Any]) -> Any:
+        return options.get("serializer") or (
+            task.serializer if task else self._app.conf.task_serializer
+        )
 
     def _canvas(self, signature: Signature) -> Timed:
         self._codec.check_canvas(signature)

@@ -107,7 +107,7 @@ def questions(runtime: Runtime, stored: int) -> dict[str, Callable[[], object]]:
         "ops list --prefix": listing(prefix="charge:77"),
         "ops list --prefix --state": listing(prefix="charge:", state=State.OUTCOME_UNKNOWN),
         "ops list --after (half way)": listing(after=middle),
-        "ops show; the tab's timeline": lambda: overview.story(middle),
+        "ops show; the tab's timeline": lambda: overview.history(middle),
         "the tab's front page": lambda: (
             status(),
             overview.reviews(limit=8),

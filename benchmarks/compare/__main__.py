@@ -10,13 +10,16 @@ from .contenders import (
     BATCHED,
     DBOS,
     DBOS_STEP,
+    DELAYED,
+    GROUPS,
     ONCEPROOF,
     PROCRASTINATE,
+    SENDERS,
     WIDELY_BATCHED,
     WITH_RESULTS,
 )
 from .figures import Figures
-from .sections import DRAIN, ENQUEUE, LATENCY, PIPELINES, SCALE
+from .sections import DELAY, DRAIN, ENQUEUE, GROUP, LATENCY, PIPELINES, SCALE
 from .stage import BENCHMARKS, shared_postgres
 
 SECTIONS = (
@@ -24,6 +27,10 @@ SECTIONS = (
     "enqueue",
     "latency",
     "kills",
+    "delay",
+    "losses",
+    "copies",
+    "groups",
     "pipelines",
     "concurrency",
     "scale",
@@ -37,6 +44,9 @@ RATIOS = (
     (DRAIN, WIDELY_BATCHED.label, PROCRASTINATE.label),
     (ENQUEUE, ONCEPROOF.label, PROCRASTINATE.label),
     (LATENCY, ONCEPROOF.label, PROCRASTINATE.label),
+    (LATENCY, DELAYED.label, PROCRASTINATE.label),
+    *((DELAY, ours.label, bare.label) for ours, bare in SENDERS),
+    (GROUP, *(one.label for one in GROUPS)),
     (PIPELINES, ONCEPROOF.label, BARE.label),
     (SCALE, "a million stored", "few stored"),
     (SCALE, "ten times the backlog", "few stored"),
@@ -52,6 +62,8 @@ parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: the
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--jobs", type=int, default=3000, help="the size of a backlog")
 parser.add_argument("--long-run", type=int, default=200_000, help="operations, for memory")
+parser.add_argument("--large", type=int, default=100_000, help="operations, for losses and groups")
+parser.add_argument("--hold", type=float, default=40, help="seconds of waiting, for copies")
 parser.add_argument("--only", nargs="+", metavar="MODULE", help="modules of compare/systems")
 parser.add_argument("--chart", type=Path, default=BENCHMARKS.parent / "build" / "bench.png")
 options = parser.parse_args()

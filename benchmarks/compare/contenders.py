@@ -37,6 +37,17 @@ RECONCILING = ONCEPROOF.but("Onceproof, with reconcile", reconcile=True)
 WITH_RESULTS = ONCEPROOF.but("Onceproof, results stored", results=True)
 BATCHED = ONCEPROOF.but("Onceproof, batch=50", 2, 5, options={"effect": "idempotent", "batch": 50})
 WIDELY_BATCHED = BATCHED.but("Onceproof, batch=250", options={"effect": "idempotent", "batch": 250})
+DELAYED = ONCEPROOF.but("Onceproof, .delay()", delay=True)
+# Pairs of ours and bare Celery, each with one worker.
+SENDERS = [
+    tuple(one.but(f"{one.label}, {label}", 1, **settings) for one in (DELAYED, BARE))
+    for label, settings in (
+        ("no backend", {"backend": False}),
+        ("results stored", {"results": True}),
+    )
+]
+ON_DEFAULTS = ONCEPROOF.but(workers=1, defaults=True)
+GROUPS = [ONCEPROOF.but(label, 2) for label in ("large group", "group of 100")]
 
 CANDIDATES = [
     *(BARE.but(workers=workers) for workers in (2, 3, 4, 6)),

@@ -13,12 +13,17 @@ from .contenders import (
     CANDIDATES,
     DBOS,
     DBOS_STEP,
+    DELAYED,
+    GROUPS,
+    ON_DEFAULTS,
     ONCEPROOF,
     PROCRASTINATE,
     RECONCILING,
+    SENDERS,
     WIDELY_BATCHED,
     WITH_RESULTS,
 )
+from .queue_watch import QUEUE, LostMessage, counting_pushes
 from .stage import Stage, side_by_side
 
 DRAIN = "Drain, jobs/s"
@@ -27,6 +32,8 @@ ENQUEUE_MANY = "Enqueue 20,000 at once, s"
 LATENCY = "Idle latency p50, ms"
 PIPELINES = "Pipelines with no-op steps, per s"
 SCALE = "Drain at scale, jobs/s"
+DELAY = "Send with .delay(), jobs/s"
+GROUP = "Read a group's counts, ms"
 PEERS = (BARE, ONCEPROOF, PROCRASTINATE, DBOS)
 
 
@@ -52,12 +59,79 @@ def enqueue(postgres, figures, options):
 
 def latency(postgres, figures, options):
     """From the enqueue to the effect, on idle workers."""
-    with side_by_side(postgres, _chosen(PEERS, options)) as stages:
+    with side_by_side(postgres, _chosen((*PEERS, DELAYED), options)) as stages:
         for stage in chain(*_rounds(stages, options.rounds)):
             with stage.turn():
                 sent = stage.drive("paced", 70)
                 delays = [at - sent[number] for number, at in stage.effects(70)[10:]]
             figures.add(LATENCY, stage.contender.label, statistics.median(delays) * 1000)
+
+
+def delay(postgres, figures, options):
+    """The rate of .delay(), while one worker takes what is sent."""
+    count = max(options.jobs // 3, 40)
+    with side_by_side(postgres, chain(*SENDERS)) as stages:
+        for stage in chain(*_rounds(stages, options.rounds)):
+            with stage.turn():
+                figures.add(DELAY, stage.contender.label, stage.drive("one_at_a_time", count))
+                stage.effects(count)
+
+
+def losses(postgres, figures, options):
+    """Until a message that is taken out of Redis is sent again, behind a backlog."""
+    with Stage(postgres, ON_DEFAULTS.but(seconds=0.1)) as stage:
+        stage.warm_up(20)
+        stage.drive("many_slow", options.large)
+        for where, place in (("head", 0), ("middle", 0.5)) * max(options.rounds // 2, 1):
+            _wait(lambda: stage.redis.llen(QUEUE) >= 10)
+            lost, started = LostMessage(stage.redis, place), time.monotonic()
+            _wait(lost.is_back, every=0.25)
+            label = f"at the queue's {where}, of {options.large:,}"
+            figures.add("A lost message is sent again, s", label, time.monotonic() - started)
+
+
+def copies(postgres, figures, options):
+    """Messages put into Redis more than once, with no fault, while they wait for long."""
+    per_minute = 8 * 60 / options.hold
+    cases = (
+        (ON_DEFAULTS.but("prefetched behind long jobs", seconds=options.hold), "many_slow", 2),
+        (ON_DEFAULTS.but("under a rate_limit", rate_limit=f"{per_minute}/m"), "many_limited", 10),
+    )
+    backlog = options.jobs // 2
+    with ExitStack() as stack:
+        running = []
+        for contender, verb, count in cases:  # they mostly wait, so they run at the same time
+            stage = stack.enter_context(Stage(postgres, contender))
+            stage.warm_up(20)
+            counting = stack.enter_context(ExitStack())
+            pushes = counting.enter_context(counting_pushes(stage.redis))
+            stage.drive(verb, count)
+            stage.drive("many", backlog)
+            running.append((stage, counting, pushes, count + backlog))
+        for stage, counting, pushes, jobs in running:
+            stage.effects(jobs)
+            counting.close()
+            if len(pushes) != jobs:
+                raise SystemExit(f"Only {len(pushes)} of {jobs} messages were seen in Redis.")
+            label = f"{jobs:,} jobs, {stage.contender.label}"
+            figures.add("Copies with no fault", label, pushes.total() - jobs)
+
+
+def groups(postgres, figures, options):
+    """Reading the counts of a small group and of a large one, whose first members have ended."""
+    sizes = dict(zip((one.label for one in GROUPS), (options.large, 100), strict=True))
+    with side_by_side(postgres, GROUPS, warm_up=20) as stages:
+        for stage in stages:
+            size = sizes[stage.contender.label]
+            stage.drive("add_to_group", size)
+            with stage.turn():
+                ended = min(size, options.jobs)
+                _wait(lambda stage=stage, ended=ended: stage.redis.llen("effects") >= ended)
+        for stage in chain(*_rounds(stages, options.rounds)):
+            milliseconds, members = stage.drive("read_group")
+            if members != sizes[stage.contender.label]:
+                raise SystemExit(f"The {stage.contender.label} counts {members} members.")
+            figures.add(GROUP, stage.contender.label, milliseconds)
 
 
 def kills(postgres, figures, _options):

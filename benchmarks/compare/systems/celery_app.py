@@ -6,7 +6,10 @@ from . import PAUSE, REDIS_URL, SETTINGS
 
 
 def new_app():
-    app = Celery("bench", broker=REDIS_URL, backend=REDIS_URL)
+    backend = REDIS_URL if SETTINGS.get("backend", True) else None
+    app = Celery("bench", broker=REDIS_URL, backend=backend)
+    if SETTINGS.get("defaults"):
+        return app
     app.conf.task_acks_late = True
     app.conf.task_ignore_result = not SETTINGS.get("results")
     app.conf.worker_prefetch_multiplier = SETTINGS.get("prefetch", 4)
@@ -21,6 +24,9 @@ def new_app():
 
 
 def run_worker(app, name):
+    if SETTINGS.get("defaults"):
+        app.worker_main(["worker", f"--hostname={name}", "--concurrency=2"])
+        return
     app.worker_main(
         [
             *("worker", f"--hostname={name}", "--loglevel=WARNING"),

@@ -1,3 +1,6 @@
+import statistics
+import time
+
 import psycopg
 
 from onceproof import Applied, Check, NotApplied, Onceproof, Work
@@ -6,7 +9,7 @@ from . import DATABASE_URL, PAUSE, SETTINGS, effect, was_applied
 from .celery_app import new_app, run_worker
 
 app = new_app()
-once = Onceproof(app, database_url=DATABASE_URL, lease_ttl=2 if PAUSE else 15)
+once = Onceproof(app, database_url=DATABASE_URL, **({"lease_ttl": 2} if PAUSE else {}))
 
 
 def look_for_effect(number):
@@ -25,6 +28,17 @@ def job(number):
 
 @once.task(key="held:{number}", concurrency_key="tenant:{tenant}")
 def held(number, tenant):
+    effect(number)
+
+
+@once.task(key="slow:{number}")
+def slow(number):
+    time.sleep(SETTINGS["seconds"])
+    effect(number)
+
+
+@once.task(key="limited:{number}", rate_limit=SETTINGS.get("rate_limit"))
+def limited(number):
     effect(number)
 
 
@@ -49,6 +63,8 @@ def prepare():
 def enqueue(number):
     if SETTINGS.get("pipelines"):
         once.todos.add("Count", pipeline="no-op", key=f"todo:{number}")
+    elif SETTINGS.get("delay"):
+        job.delay(number)
     else:
         once.enqueue(job.s(number))
 
@@ -65,6 +81,28 @@ def enqueue_many(numbers):
 
 def delay_for_a_day(numbers):
     _in_chunks(lambda number: job.s(number).set(countdown=86_400), numbers)
+
+
+def many_slow(numbers):
+    _in_chunks(slow.s, numbers)
+
+
+def many_limited(numbers):
+    _in_chunks(limited.s, numbers)
+
+
+def add_to_group(numbers):
+    _in_chunks(job.s, numbers, group="all")
+
+
+def read_group():
+    """The median of its milliseconds, and the members that it counts."""
+    times = []
+    for _ in range(300):
+        started = time.perf_counter()
+        counts = once.groups.get("all").counts
+        times.append((time.perf_counter() - started) * 1000)
+    return statistics.median(times), sum(counts.values())
 
 
 def park(numbers):
@@ -100,9 +138,9 @@ def store_finished(numbers):
         )
 
 
-def _in_chunks(signature, numbers):
+def _in_chunks(signature, numbers, **options):
     for first in range(0, len(numbers), 10_000):
-        once.enqueue_many([signature(number) for number in numbers[first : first + 10_000]])
+        once.enqueue_many(map(signature, numbers[first : first + 10_000]), **options)
 
 
 def work(name):

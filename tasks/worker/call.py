@@ -4,17 +4,19 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 
 from ...jobs.base.text import describe
 from ...jobs.definitions.keys import valid_key
 from ...jobs.errors import KeyConflict, NotApplied
 from ...jobs.execution.context import current_operation
 from ...jobs.execution.delivery import Answer, Delivery, Mode
+from ...jobs.execution.receipt import Continued
 from ...jobs.liveness.leases import new_token
 from ...jobs.operations.endings import NotStarted, Requeued, RetryRequested
 from ...models.outbox import Message
 from ...models.states import State
+from ..canvases import failures
 from ..messages.envelope import KEY_HEADER, is_from_outbox, slot_of
 from ..messages.notes import notes_of
 from ..messages.serialisation import serializer_for
@@ -105,14 +107,29 @@ class Call:
             run_before_start(task, request, args, kwargs)
         except Exception as error:
             raise NotStarted(self._as_meant(error) or error) from None
+        # A list, because the body sees a copy of the request.
+        replacements: list[Continued] = []
+        request.replacements = replacements
         try:
-            return run_body(task, request, args, kwargs)
+            value = run_body(task, request, self._as_given(args), kwargs)
+            return replacements[-1] if replacements else value
         except Exception as error:
+            if replacements and isinstance(error, Ignore):
+                return replacements[-1]
             if meant := self._as_meant(error):
                 raise meant from None
             if is_refusal_by_pydantic(task, error):
                 raise NotApplied(describe(error), retry=False) from error
             raise
+
+    def _as_given(self, args: Sequence[Any]) -> Sequence[Any]:
+        """An errback's request, error and traceback have travelled as plain data."""
+        request = self.request
+        if not (request.headers.get(failures.ERRBACK_HEADER) and failures.is_as_data(args)):
+            return args
+        at_hand = getattr(request, "failure", None)
+        failure = at_hand or failures.from_data(self.task.app, args[:3], self._recorded_arguments)
+        return [*failure, *args[3:]]
 
     def _as_meant(self, error: Exception) -> Exception | None:
         """In the guard's terms, if it is a request to run again."""

@@ -57,6 +57,8 @@ class Losses:
 
     def _needs_marker(self, line: SentLine, depth: int | None) -> bool:
         """Nothing of ours comes behind its last message, and others may keep the queue busy."""
-        if depth in (0, line.rows) or line.of_old_epoch or line.quiet_for < self._patience:
+        # A depth that matches is most likely ours, but may be as many messages of others.
+        patience = 4 * self._ttl if depth == line.rows else self._patience
+        if depth == 0 or line.of_old_epoch or line.quiet_for < patience:
             return False
         return line.marked_ago is None or line.marked_ago > max(4 * self._ttl, line.quiet_for / 2)

@@ -73,6 +73,7 @@ def machine(options, folder):
     from onceproof.config.local.postgres import LocalPostgres
     from onceproof.config.local.redis import LocalRedis
     from storm.machine.explore import explore
+    from storm.machine.routine import Calm
     from storm.machine.rules import prepare
     from support.sandbox import REDIS_DATABASES, Sandbox
 
@@ -83,8 +84,10 @@ def machine(options, folder):
         Sandbox(postgres, redis, folder) as sandbox,
         ExitStack() as cleanup,
     ):
-        explore(prepare(sandbox, cleanup), histories=options.histories, start=options.seed)
-    print(f"Every promise held in {options.histories:,} histories.")
+        new_world, calm = prepare(sandbox, cleanup), options.histories // 4 + 1
+        explore(new_world, histories=calm, start=options.seed, machine=Calm)
+        explore(new_world, histories=options.histories, start=options.seed)
+    print(f"Every promise held in {options.histories:,} histories, and {calm:,} without faults.")
     return True
 
 

@@ -6,12 +6,20 @@ import pytest
 
 from onceproof.jobs.execution import claim, guard
 from onceproof.jobs.operations import endings
+from onceproof.jobs.outbox.holder import Holder
+from onceproof.jobs.outbox.losses import Losses
+from onceproof.jobs.outbox.windows import Windows
 from onceproof.models import operations, outbox_writes, transitions
+from onceproof.models.holders import ALIVE
+from onceproof.models.outbox import SENT_LINE
 from onceproof.models.postgres.statement import Statement
 from storm.deploy import NEW, OLD
+from storm.machine import routine
 from storm.machine.explore import explore
+from storm.machine.routine import Calm
 from storm.machine.rules import Machine, prepare
-from storm.machine.timing import KEY_WINDOW, RETRY_DELAY, SETTLE_TIME
+from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
+from storm.machine.world import WINDOW
 
 
 @pytest.fixture(scope="module")
@@ -21,13 +29,17 @@ def new_world(module_sandbox):
 
 
 def test_promises_hold_in_any_history(new_world):
-    explore(new_world, histories=60, start=0)
+    explore(new_world, histories=50, start=0)
 
 
-def without(statement, check, instead):
-    sql = getattr(transitions, statement)._sql
+def test_no_message_is_copied_in_any_history_without_faults(new_world):
+    explore(new_world, histories=12, start=0, machine=Calm)
+
+
+def without(statement, check, instead, module=transitions):
+    sql = getattr(module, statement)._sql
     assert check in sql, f"{statement} has changed, so this no longer takes its guard out"
-    return transitions, statement, Statement(sql.replace(check, instead))
+    return module, statement, Statement(sql.replace(check, instead))
 
 
 def no_fence():
@@ -67,7 +79,7 @@ def handed_on_after_its_effect(machine):
 
 
 def second_of_a_pair_to_die(machine):
-    machine.send((0, True, []))
+    machine.send((0, "enqueue", []))
     machine.crash_in_a_pair(pick=0, stop="calling", other_stop="called", is_handed_on=True)
 
 
@@ -82,7 +94,7 @@ def taken_by_a_new_worker(machine):
 
 def sent_ahead_of_the_workers(machine):
     machine.deploy(senders=NEW, workers=[OLD])
-    machine.send((0, True, []))
+    machine.send((0, "enqueue", []))
     machine.deliver_all()
 
 
@@ -103,10 +115,10 @@ def retried_long_after_a_death(machine):
     machine.deliver_and_give_up(pick=0, stop="called", fate="kill", absence=2 * KEY_WINDOW)
 
 
-def replay(new_world, task, history):
-    machine = Machine(new_world, [task])
+def replay(new_world, task, history, kind=Machine):
+    machine = kind(new_world, [task])
     try:
-        machine.send((0, True, []))
+        machine.send((0, "enqueue", []))
         history(machine)
         machine.promises_hold()
         machine.come_to_rest()
@@ -136,6 +148,135 @@ def test_a_promise_breaks_when_its_guard_is_taken_out(
     monkeypatch.setattr(*mutation())
     with pytest.raises(AssertionError, match=complaint):
         replay(new_world, task, history)
+
+
+def no_report_of_what_is_held():
+    return outbox_writes, "hold", lambda *_: set()
+
+
+def no_wait_for_every_report():
+    return without("_RESEND_ABANDONED", "min(reported_at)", "max(reported_at)", outbox_writes)
+
+
+def no_lease_on_what_is_held():
+    return without("_RESEND_ABANDONED", f"id {ALIVE})), false)", "holder)), false)", outbox_writes)
+
+
+def no_letting_go():
+    return outbox_writes, "let_go", lambda *_: None
+
+
+def no_lines():
+    return without("_NOTE_OVERTAKEN", f"->> {SENT_LINE}", "->> 'celery 0'", outbox_writes)
+
+
+def no_tickets():
+    return Holder, "note_arrival", lambda *_: None
+
+
+def no_markers():
+    return Losses, "_needs_marker", lambda *_: False
+
+
+def no_epoch():
+    return outbox_writes, "note_broker_lost", lambda *_: None
+
+
+def no_look_at_an_empty_queue():
+    return outbox_writes, "note_queue_empty", lambda *_: None
+
+
+def no_hand_back():
+    return Holder, "hand_back", lambda *_: None
+
+
+def no_windows():
+    return Windows, "rooms", lambda _: {}
+
+
+def left_in_a_reserve(machine):
+    machine.prefetch(node=1, count=1)
+    machine.look_for_losses(SETTLE_TIME)
+
+
+def reported_late(machine):
+    machine.report_late(node=1)
+
+
+def passed_by_a_higher_priority(machine):
+    machine.send((0, "delay", []), priority=5)
+    machine.prefetch(node=0, count=1)
+    machine.pass_time(RETRY_DELAY)
+    machine.send((0, "delay", []))
+    machine.prefetch(node=0, count=1)
+    machine.look_for_losses(SETTLE_TIME)
+
+
+def prefetched_before_a_stop(machine):
+    machine.prefetch(node=1, count=1)
+    machine.stop_node(1)
+
+
+def behind_a_backlog(machine):
+    for _ in range(2 * WINDOW):
+        machine.send((0, "delay", []))
+        machine.world.relay().run_to()
+
+
+def prefetched_before_a_death(machine):
+    left_in_a_reserve(machine)
+    machine.kill_node(1)
+
+
+def held_and_then_dropped(machine):
+    machine.deliver(pick=0, stop="leased", fate="pause")
+    machine.pass_time(LEASE_TTL)
+    machine.resume(pick=0, stop=1, fate="kill")
+
+
+def lost(machine):
+    machine.upset_redis("message lost", pick=0)
+
+
+def lost_among_others(machine):
+    machine.share_the_queue(3)
+    lost(machine)
+
+
+def lost_while_as_many_others_wait(machine):
+    machine.share_the_queue(1)
+    lost(machine)
+
+
+def flushed_among_others(machine):
+    machine.share_the_queue(3)
+    flushed_once_published(machine)
+
+
+@pytest.mark.parametrize(
+    ("mutation", "kind", "history", "complaint"),
+    [
+        (no_report_of_what_is_held, Calm, left_in_a_reserve, "copied"),
+        (no_wait_for_every_report, Calm, reported_late, "copied"),
+        (no_lines, Calm, passed_by_a_higher_priority, "copied"),
+        (no_hand_back, Calm, prefetched_before_a_stop, "not handed back"),
+        (no_windows, Calm, behind_a_backlog, "overflowed"),
+        (no_lease_on_what_is_held, Machine, prefetched_before_a_death, "stuck"),
+        (no_letting_go, Machine, held_and_then_dropped, "stuck"),
+        (no_look_at_an_empty_queue, Machine, lost, "stuck"),
+        (no_tickets, Machine, lost_among_others, "stuck"),
+        (no_markers, Machine, lost_while_as_many_others_wait, "stuck"),
+        (no_epoch, Machine, flushed_among_others, "stuck"),
+    ],
+)
+def test_a_message_is_copied_or_lost_when_a_safeguard_of_the_relay_is_taken_out(
+    new_world, monkeypatch, mutation, kind, history, complaint
+):
+    monkeypatch.setattr(routine, "ROUNDS_TO_COME_TO_REST", 16)
+    replay(new_world, "mail", history, kind)
+    monkeypatch.setattr(*mutation())
+    with pytest.raises(AssertionError, match=complaint):
+        replay(new_world, "mail", history, kind)
 
 
 def asked_again_while_being_answered(machine):
@@ -170,7 +311,7 @@ def test_calls_that_are_turned_away_do_not_come_back_in_step_with_the_workers_po
     with closing(new_world()) as world:
         machine = Machine(lambda: world, ["renamed_parameter"])
         for _ in range(3):
-            machine.send((0, True, []))
+            machine.send((0, "enqueue", []))
         taken_by_a_new_worker(machine)
         due = world.connection.execute(f"SELECT since FROM {world.schema}.outbox").fetchall()
     assert len({since.microsecond for (since,) in due}) > 1

@@ -8,7 +8,7 @@ from storm.machine.rules import Machine
 STEPS = 30
 
 
-def explore(new_world, *, histories, start, tasks=None, shrinks=True):
+def explore(new_world, *, histories, start, machine=Machine, tasks=None, shrinks=True):
     """Raises the first broken promise, with the history that led to it."""
     chosen = settings(
         max_examples=histories,
@@ -20,4 +20,4 @@ def explore(new_world, *, histories, start, tasks=None, shrinks=True):
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate, *([Phase.shrink] if shrinks else [])],
     )
-    run_state_machine_as_test(seed(start)(lambda: Machine(new_world, tasks)), settings=chosen)
+    run_state_machine_as_test(seed(start)(lambda: machine(new_world, tasks)), settings=chosen)

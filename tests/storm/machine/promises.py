@@ -6,6 +6,7 @@ from psycopg.rows import namedtuple_row
 
 from onceproof import KeyConflict, OperationFailed, OutcomeUnknown
 from onceproof.jobs.execution.delivery import Debt, Verb
+from storm.machine.world import WINDOW
 from storm.truth import NOTHING_APPLIED, untruth
 
 FINAL = ("succeeded", "denied", "expired", "cancelled")
@@ -48,6 +49,19 @@ class Promises:
         for (key, _), answers in self._world.answers.items():
             for answer in answers:
                 self._check_answer(key, answer)
+
+    def check_without_faults(self):
+        world = self._world
+        assert not world.copied, f"{world.copied} copied, though nothing went wrong"
+        lines = Counter(letter.ticket.line for letter in world.queue.letters if letter.held)
+        assert max(lines.values(), default=0) <= WINDOW, f"a window overflowed: {lines}"
+
+    def check_handed_back(self, letters):
+        out = self._read(
+            "SELECT key, task_id FROM {schema}.outbox WHERE state IN ('sent', 'taken')"
+        )
+        kept = {held.name for letter in letters for held in letter.held} & set(out)
+        assert not kept, f"{kept} not handed back by a worker that stopped"
 
     def unfinished(self):
         """What is still owed: endings, and answers."""

@@ -1,32 +1,25 @@
-"""The state machine: what Hypothesis may do to a world, in any order."""
+"""The state machine: the faults that Hypothesis may add to a routine, in any order."""
 
 from functools import partial
 
 import psycopg
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import rule
 
 from onceproof.jobs.admin.ask_reconcile import ask_reconcile
 from onceproof.models.states import State
 from storm.deploy import NEW, OLD, RELEASES
-from storm.machine.promises import Promises
-from storm.machine.provider import SCRIPT_LINES
+from storm.machine.routine import Routine, nodes, one_of, picks, stops
 from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
 from storm.machine.wires import REFUSED, UNACKNOWLEDGED, Clock
 from storm.machine.world import World
 
-POINTS = ("claimed", "called", "calling", "applied", "uncommitted", "recorded", "asked")
-POINTS += ("leased", "answered", "stored")
-_ROUNDS_TO_COME_TO_REST = 120
+DEATHS = ("kill", "crash")
 
-picks = st.integers(0, 11)  # taken modulo however many there are to pick from
-stops = st.sampled_from(POINTS) | st.integers(1, 12)
 inside = st.sampled_from(["calling", "called", "applied"])
 absences = st.sampled_from([RETRY_DELAY, 0, SETTLE_TIME, 2 * KEY_WINDOW])
 fates = st.sampled_from(["freeze", "kill", "crash", "pause", "finish", UNACKNOWLEDGED, REFUSED])
-scripts = st.lists(st.lists(st.sampled_from(SCRIPT_LINES), max_size=3), min_size=3, max_size=3)
 detours = st.lists(st.booleans(), min_size=1, max_size=4)
-calls = st.tuples(picks, st.booleans(), scripts)
 
 
 def prepare(sandbox, cleanup):
@@ -43,40 +36,7 @@ def prepare(sandbox, cleanup):
     return partial(World, sandbox, releases, *(cleanup.enter_context(connect()) for _ in range(2)))
 
 
-def _pick(among, pick):
-    return among[pick % len(among)] if among else None
-
-
-class Machine(RuleBasedStateMachine):
-    def __init__(self, new_world, tasks=None):
-        super().__init__()
-        self.world = new_world()
-        self.promises = Promises(self.world)
-        self.tasks = tasks or list(self.world.module.EFFECTS)
-        self.sent = []
-        self._is_sound = True
-
-    @initialize(data=st.data(), first_calls=st.lists(calls, min_size=1, max_size=3))
-    def begin(self, data, first_calls):
-        # Few kinds at a time, so that seats and packs fill.
-        self.tasks = data.draw(st.lists(st.sampled_from(self.tasks), min_size=1, max_size=2))
-        for call in first_calls:
-            self.send(call)
-
-    @rule(call=calls)
-    def send(self, call):
-        pick, through_outbox, scripts = call
-        task, number = _pick(self.tasks, pick), len(self.sent)
-        steps = [step for step in self.world.module.EFFECTS[task] if step]
-        for step, script in zip(steps or [""], scripts, strict=False):
-            self.world.provider.misbehave(f"{task}:{number}{step}", script)
-        self.sent.append((task, number))
-        self.world.send(task, number, through_outbox=through_outbox)
-
-    @rule(pick=picks)
-    def send_duplicate(self, pick):
-        self.world.send(*_pick(self.sent, pick), through_outbox=False)
-
+class Machine(Routine):
     @rule(pick=picks, stop=stops, fate=fates, leaves_copy=st.booleans())
     def deliver(self, pick, stop, fate, leaves_copy=False):
         if letter := self._take_letter(pick, leaves_copy):
@@ -99,7 +59,8 @@ class Machine(RuleBasedStateMachine):
             for seconds in (absence, RETRY_DELAY):  # the second time, for a retry after reconcile
                 self.world.pass_time(seconds)
                 self.world.relay().run_to()
-                for again in [its for its in self.world.queue.letters if its[0].key in first.keys]:
+                letters = self.world.queue.letters
+                for again in [its for its in letters if its and its[0].key in first.keys]:
                     self.world.queue.letters.remove(again)
                     self._drive(self.world.worker(again), next_stop, next_fate)
             first.run_to()
@@ -180,29 +141,14 @@ class Machine(RuleBasedStateMachine):
             self.promises.withdrawn |= {call.key for call in letter if wish}
             self._drive(self.world.worker(letter, wish), stop, fate)
 
-    @rule()
-    def deliver_all(self):
-        self.world.relay().run_to()
-        letters, self.world.queue.letters = self.world.queue.letters, []
-        for letter in letters:
-            self.world.worker(letter).run_to()
-
     @rule(pick=picks, stop=stops, fate=fates)
     def resume(self, pick, stop, fate):
-        if process := _pick(self.world.living(), pick):
+        if process := one_of(self.world.living(), pick):
             self._drive(process, stop, fate)
 
     @rule(role=st.sampled_from(["sweeper", "relay", "search"]), stop=st.integers(1, 6), fate=fates)
     def run_loop(self, role, stop, fate):
         self._drive(getattr(self.world, role)(), stop, fate)
-
-    @rule(
-        seconds=st.sampled_from(
-            [RETRY_DELAY, LEASE_TTL // 4, LEASE_TTL + 1, SETTLE_TIME, KEY_WINDOW]
-        )
-    )
-    def pass_time(self, seconds):
-        self.world.pass_time(seconds)
 
     @rule(stop=st.integers(1, 5), fate=st.just("finish") | fates)
     def wait_for_the_sweeper(self, stop=1, fate="finish"):
@@ -215,7 +161,7 @@ class Machine(RuleBasedStateMachine):
     @rule(mishap=st.sampled_from(["flush", "eviction", "message lost"]), pick=picks)
     def upset_redis(self, mishap, pick):
         if mishap == "message lost":
-            self._take_letter(pick, leaves_copy=False)
+            self._take_letter(pick, leaves_copy=False, arrives=False)
         else:
             self.world.lose_leases()
         if mishap == "flush":
@@ -235,7 +181,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(pick=picks, stop=st.integers(1, 3), fate=fates)
     def cancel(self, pick, stop, fate):
-        if row := _pick([row for row in self.promises.rows.values() if not row.parent], pick):
+        if row := one_of([row for row in self.promises.rows.values() if not row.parent], pick):
             self.promises.withdrawn.add(row.key)
             self._drive(
                 self.world.person(partial(self.world.operations.cancel, row.key)), stop, fate
@@ -245,53 +191,41 @@ class Machine(RuleBasedStateMachine):
     def decide(self, pick, choice, stop, fate):
         """A person resolves, retries, reviews, or has reconcile asked; and never lies."""
         waiting = ("outcome_unknown", "failed", "awaiting_review")
-        row = _pick([row for row in self.promises.rows.values() if row.state in waiting], pick)
-        if row and (act := _pick(self._decisions(row), choice)):
+        row = one_of([row for row in self.promises.rows.values() if row.state in waiting], pick)
+        if row and (act := one_of(self._decisions(row), choice)):
             self._drive(self.world.person(act), stop, fate)
 
-    @invariant()
-    def promises_hold(self):
-        self._is_sound = False
-        self.world.clock.tick()
-        self.promises.check_always()
-        self._is_sound = True
+    @rule(node=nodes)
+    def kill_node(self, node):
+        self.world.kill_node(self.world.nodes[node])
 
-    def teardown(self):
-        try:
-            if self._is_sound:
-                self.come_to_rest()
-        finally:
-            self.world.close()
+    @rule(node=nodes, stop=st.integers(1, 4), fate=fates)
+    def upset_a_report(self, node, stop, fate):
+        node = self.world.nodes[node]
+        self._drive(reporter := self.world.report(node), stop, "pause" if fate in DEATHS else fate)
+        if fate in DEATHS and not reporter.dead:
+            self.world.kill_node(node)
 
-    def come_to_rest(self):
-        world = self.world
-        for process in world.living():
-            process.run_to()
-        for round_ in range(_ROUNDS_TO_COME_TO_REST):
-            world.deploy(OLD, [RELEASES[round_ % 2]])  # some worker fits each call
-            self.deliver_all()
-            self.promises_hold()
-            for row in self.promises.rows.values():
-                if row.state == "awaiting_review":
-                    self._decisions(row)[0]()
-            if not (owed := self.promises.unfinished()) and not world.queue.letters:
-                break
-            world.pass_time(LEASE_TTL + 1 if round_ % 4 < 3 else SETTLE_TIME)
-            world.sweeper().run_to()
-            world.search().run_to()
-        assert not owed, f"stuck: {owed}"
-        self.promises.check_at_rest()
+    @rule(node=nodes)
+    def let_a_node_fall_silent(self, node):
+        """It is given up, and later goes on with what it has prefetched."""
+        self.world.pass_time(LEASE_TTL + 1, silent=self.world.nodes[node])
+        self.world.search().run_to()
 
-    def _take_letter(self, pick, leaves_copy):
+    def _take_letter(self, pick, leaves_copy, arrives=True):
+        """Out of its turn, unless it is the first."""
         letters = self.world.queue.letters
         if not letters:
             self.world.relay().run_to()
         if not letters:  # rather than do nothing
-            self.send((pick, True, []))
+            self.send((pick, "enqueue", []))
             self.world.relay().run_to()
         if not letters:
             return None
-        return _pick(letters, pick) if leaves_copy else letters.pop(pick % len(letters))
+        letter = one_of(letters, pick) if leaves_copy else letters.pop(pick % len(letters))
+        if arrives:
+            self.world.nodes[0].note_arrival(letter)
+        return letter
 
     def _drive(self, process, stop, fate):
         process.run_to(None if fate == "finish" else stop)

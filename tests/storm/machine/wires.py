@@ -2,7 +2,6 @@
 
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 import psycopg
 import redis
@@ -162,33 +161,3 @@ class WiredLeases(Leases):
             if self.is_down:
                 raise error("Redis is down")
             yield
-
-
-class Queue:
-    """The relay's `Broker`. Its messages are letters: one or more that travel together."""
-
-    def __init__(self, leases, into_letters):
-        self.letters = []
-        self._exchange = partial(leases.exchange, Unavailable)
-        self._into_letters = into_letters
-        self._losses = 0
-
-    def publish(self, batch):
-        with self._exchange():
-            self.letters.extend(self._into_letters(batch))
-        return {row.id: "celery" for row in batch}
-
-    def largest_pack(self):
-        return 1
-
-    def depth(self, _queue):
-        with self._exchange():
-            return len(self.letters)
-
-    def epoch(self):
-        with self._exchange():
-            return str(self._losses)
-
-    def lose_all(self):
-        self.letters.clear()
-        self._losses += 1

@@ -4,7 +4,6 @@ import itertools
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NamedTuple
 from unittest import mock
 
 from onceproof import InvalidCall, StaleDecision, Unavailable
@@ -18,22 +17,22 @@ from onceproof.jobs.execution.delivery import Delivery, Verb
 from onceproof.jobs.liveness import heartbeats
 from onceproof.jobs.liveness.recovery import CutOff, Recovery
 from onceproof.jobs.operations.endings import RetryRequested
+from onceproof.jobs.outbox import relay, windows
 from onceproof.jobs.outbox.relay import Relay
-from onceproof.models.outbox import Message
 from onceproof.tasks.sending.packing import Packer
 from storm import deploy
 from storm.machine import wires
+from storm.machine.broker import Call, Letter, Queue
+from storm.machine.node import Node
 from storm.machine.process import Process, current, reach
 from storm.machine.provider import Provider
 from storm.machine.timing import LEASE_TTL, LONGEST_PAUSE, RETRY_DELAY
 
-_TABLES = ("outbox", "events", "turns", "reviews", "heartbeats", "operations")
-
-
-class Call(NamedTuple):
-    key: str
-    message: Message
-    is_recorded: bool  # it came from the outbox
+_TABLES = ("outbox", "events", "turns", "reviews", "heartbeats", "holders", "operations")
+# `direct` is a task with durable=False, or a sender of the first release.
+WAYS_TO_SEND = ("enqueue", "delay", "direct")
+NODES = 2
+WINDOW = 4  # so that a short history can fill one
 
 
 class _HeldLoop:
@@ -67,19 +66,25 @@ class World:
         self.standby = wires.Standby(standby_connection, runtime.database, self.clock)
         self.database = wires.PostgresWire(runtime.database, self.standby)
         self.leases = wires.WiredLeases(sandbox.redis)
-        self.queue = wires.Queue(self.leases, self._into_letters)
+        self.queue = Queue(self.leases, Packer(module.app, runtime.codec), self._note_copies)
         self.operations = Operations(self.database, runtime.receipts, 100, runtime.retention)
         self.processes = []
         self.cut_off = set()  # keys whose process was killed or frozen
         self.crowded = []  # bodies that started with no seat free
+        self.copied = []  # messages that were published again while they waited
         self.answers = defaultdict(list)  # by key and task id, what Celery would have stored
         self.acknowledged = set()  # callers whose message Celery has taken off the broker for good
         self._idle = defaultdict(list)
         self._numbers = itertools.count(1)
         self._patches = ExitStack()
-        for real in (claim, pack, steps, heartbeats, persistence):
+        for real in (claim, pack, steps, heartbeats, persistence, relay, windows):
             self._patches.enter_context(mock.patch.object(real, "time", self.clock))
         self._patches.enter_context(mock.patch.object(heartbeats, "Loop", _HeldLoop))
+        small = partial(windows._Window, size=WINDOW, room=WINDOW)
+        sizes = {"_Window": small, "_SMALLEST": WINDOW, "_LARGEST": WINDOW}
+        self._patches.enter_context(mock.patch.multiple(windows, **sizes))
+        self._patches.enter_context(mock.patch.object(relay, "FIRST_SIZE", WINDOW))
+        self.nodes = [self._new_node() for _ in range(NODES)]
 
     def close(self):
         with self._patches:
@@ -96,20 +101,26 @@ class World:
         """Each names a release. The workers' take turns."""
         self._senders, self._workers = senders, itertools.cycle(workers)
 
-    def send(self, task, number, *, through_outbox):
+    def send(self, task, number, way, priority=None):
         module = self._module_of(task, self._senders)
         signature = deploy.signature(module.app, self._senders, task, number)
-        signature.set(task_id=f"id{next(self._numbers)}")
-        new = module.once._runtime.composer.submission(signature).new
-        if through_outbox:
+        signature.set(task_id=f"id{next(self._numbers)}", priority=priority)
+        runtime = module.once._runtime
+        if way == "enqueue":
             module.once.enqueue(signature)
+        elif way == "delay":
+            with runtime.sender.collecting() as sends:  # or it might publish to the real broker
+                signature.apply_async()
+            runtime.sender.commit(runtime.database, sends)
         else:
-            self.queue.letters.append([Call(new.key, new.message, is_recorded=False)])
+            new = runtime.composer.submission(signature).new
+            self.queue.put(Letter([Call(new.key, new.message, is_recorded=False)]))
 
     def lose_leases(self):
         self._redis_client.flushdb()
 
-    def pass_time(self, seconds):
+    def pass_time(self, seconds, silent=None):
+        """Every node then reports, but for a `silent` one."""
         for process in self.living():
             if self.clock.monotonic() + seconds - process.started_at > LONGEST_PAUSE:
                 process.run_to()
@@ -120,6 +131,20 @@ class World:
             for run_once in () if process.frozen else process.loops:
                 with suppress(Unavailable):
                     run_once()
+        for node in self.nodes:
+            if node is not silent:
+                self.report(node).run_to()
+
+    def stop_node(self, node):
+        self._finish_report(node)
+        node.stop()
+        self._replace(node)
+
+    def kill_node(self, node):
+        for process in self.living():
+            if process in (*node.pool, node.reporter):
+                self.kill(process)
+        self._replace(node)
 
     def kill(self, process):
         self.cut_off |= process.keys
@@ -137,7 +162,7 @@ class World:
             key = call.key if call.is_recorded and not others else None
             cut_off = CutOff(process.token, "it died", task_id, key, is_redelivered=False)
             if not Recovery(self.database, self.leases).after_cut_off(cut_off):
-                self.queue.letters.append(letter)
+                self.queue.put(letter)
             else:
                 self.acknowledged |= {(call.key, call.message.task_id) for call in letter}
 
@@ -153,6 +178,15 @@ class World:
         new = lambda: Recovery(self.database, self.leases)  # noqa: E731
         return self._pass_of("sweeper", new, Recovery.run_once)
 
+    def report(self, node):
+        def work():
+            with suppress(Unavailable):
+                node.report()
+
+        self._finish_report(node)
+        node.reporter = self._spawn("reporter", work)
+        return node.reporter
+
     def person(self, act):
         def work():
             with suppress(Unavailable, StaleDecision, InvalidCall):
@@ -160,10 +194,12 @@ class World:
 
         return self._spawn("person", work)
 
-    def worker(self, letter, withdrawn=None):
-        release = next(self._workers)
-        process = self._spawn("worker", lambda: self._work_on(letter, withdrawn, release))
+    def worker(self, letter, withdrawn=None, node=None):
+        release, node = next(self._workers), node or self.nodes[0]
+        process = self._spawn("worker", lambda: self._work_on(letter, withdrawn, release, node))
         process.letter = letter
+        node.note_arrival(letter)
+        node.pool.append(process)
         return process
 
     def successor(self, dead):
@@ -180,6 +216,18 @@ class World:
         self.processes.append(process)
         return process
 
+    def _new_node(self):
+        node = Node(f"node{next(self._numbers)}", self.database, self.queue)
+        node.report()
+        return node
+
+    def _replace(self, node):
+        self.nodes[self.nodes.index(node)] = self._new_node()
+
+    def _finish_report(self, node):
+        if node.reporter is not None:
+            node.reporter.run_to()
+
     def _new_relay(self):
         return Relay(self.database, self.queue, LEASE_TTL, "relay", self.runtime.definition_of)
 
@@ -194,11 +242,12 @@ class World:
 
         return self._spawn(role, work)
 
-    def _into_letters(self, batch):
-        packs = Packer(self.module.app, self.runtime.codec).packs(batch)
-        return [[Call(row.key, row.message, is_recorded=True) for row in pack] for pack in packs]
+    def _note_copies(self, letter):
+        waiting = self.queue.letters + [each for node in self.nodes for each in node.reserve]
+        names = {held.name for each in waiting for held in each.held}
+        self.copied += [held.name for held in letter.held if held.name in names]
 
-    def _work_on(self, letter, withdrawn, release):
+    def _work_on(self, letter, withdrawn, release, node):
         begin = lambda: wires.BreakableTransaction(self.runtime.database)  # noqa: E731
         attempts = Attempts(self.database, self.runtime.receipts, begin)
         attempts.at_checkpoint = lambda point, _key: reach(point)
@@ -208,7 +257,7 @@ class World:
         try:
             deliveries = [self._delivery(call, withdrawn, release) for call in letter]
         except InvalidCall:
-            return  # `.delay()` does not wait for a worker that fits: Celery fails the task
+            return  # a direct call does not wait for a worker that fits: Celery fails the task
         try:
             if len(deliveries) == 1:
                 deliveries[0].is_followed = True
@@ -216,7 +265,7 @@ class World:
             else:
                 answers = pack.run_pack(own_guard, deliveries)
         except Unavailable:
-            self.queue.letters.append(letter)
+            node.rejected.append(letter)
             return
         for delivery, answer in zip(deliveries, answers, strict=True):
             reach("answered")

@@ -4,12 +4,13 @@ import os
 import time
 from functools import partial
 
-from celery import Celery
+from celery import Celery, chain
 from sqlalchemy import text
 
-from onceproof import Applied, Check, NotApplied, Onceproof, Work, current_operation
+from onceproof import Applied, Check, NotApplied, Onceproof, OutcomeUnknown, Work, current_operation
 from storm import deploy
 from storm.chaos import pair, sabotage, witnesses
+from storm.chaos.flows import FOLLOWER_EFFECTS
 from storm.chaos.kinds import KINDS, PIPELINES
 from storm.chaos.outside import Outside
 
@@ -17,9 +18,9 @@ POST = os.environ.get("STORM_POST")
 SETTLE_TIME = os.environ.get("STORM_SETTLE_TIME")
 
 app = Celery("storm")
-once = Onceproof(app)
 outside = Outside(os.environ["LEDGER_FOLDER"])
 witnesses.watch(app, outside.diary)
+once = Onceproof(app)
 pair.log_errors_slowly(outside.diary)
 sabotage.commit(os.environ.get("STORM_SABOTAGE"))
 
@@ -105,6 +106,39 @@ def define_tasks(once, release):
         define_task(once, release, name, kind)
 
 
+def define_followers(effect):
+    """Only `hand_on` has a key, so a follower that is sent twice is applied twice."""
+    options = {"effect": effect, "max_retries": None, "default_retry_delay": 0.2}
+
+    @once.task(name=f"follow_{effect}", **options)
+    def follow(given=None, *, name, after):
+        if name.startswith("group"):
+            given = {state: count for state, count in given.items() if count}
+        missing = [each for each in after if not is_there(each)]
+        outside.diary.record("followed", key=name, given=given, missing=missing)
+        return call_provider(effect, name, 0.02)
+
+    @once.task(name=f"hand_on_{effect}", key="{key}", bind=True, **options)
+    def hand_on(self, key, steps):
+        outside.diary.checkpoint(f"{POST} before the effect")
+        return self.replace(chain([app.signature(step) for step in steps], app=app))
+
+    def is_there(name):
+        """Only a transactional follower can look at the table."""
+        if outside.was_applied(name):
+            return True
+        if effect != "transactional":
+            return name.startswith("credit:")
+        query = text("SELECT 1 FROM writes WHERE name = :name")
+        return bool(current_operation().session.execute(query, {"name": name}).first())
+
+
+@once.task(name="errback", effect="transactional", max_retries=None, default_retry_delay=0.2)
+def errback(request, error, traceback, name):
+    is_unknown = isinstance(error, OutcomeUnknown)
+    return call_provider("transactional", f"{name}/unknown" if is_unknown else name, 0.02)
+
+
 def do_work(worker, assignment):
     todo = assignment.todo
     name = f"{todo.key}/{worker}"
@@ -131,6 +165,8 @@ def verify(assignment, work):
 
 
 define_tasks(once, os.environ.get("STORM_RELEASE", deploy.OLD))
+for effect in FOLLOWER_EFFECTS:
+    define_followers(effect)
 for name, effect in PIPELINES.items():
     planner = plan if name == "planned" else None
     once.pipeline(name, workers=[left, right], verifier=verify, planner=planner, effect=effect)

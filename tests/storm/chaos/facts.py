@@ -25,16 +25,22 @@ class TodoRecord(NamedTuple):
 class Facts:
     # What the application sent.
     jobs: list
+    flows: list
     todos: list
     cancelled: set
+    callers: dict  # for each task id, its job's key
+    flow_callers: dict  # for each flow's key, its task id
     # What Onceproof says.
     records: dict
     todo_records: dict
+    group_counts: dict
+    got: dict  # for each task id, the (state, value or error) that get() gives in the end
     unsent: list  # keys of messages that the outbox still owes
     # What happened outside.
     effects: Counter
     cut_off: Counter  # for each key, attempts that died, fell silent, or were hung up on
     answers: dict  # for each task id, every (state, value or error) that was stored
+    followings: dict  # for each follower's name, what each of its attempts was given and saw
     seat_traffic: list  # entries and exits, in order
 
 
@@ -50,20 +56,28 @@ def gather(sandbox, sender, outside, diary, timing):
     unsent = sandbox.sql("SELECT coalesce(key, task) FROM {schema}.outbox WHERE state <> 'kept'")
     calls = {(call["name"], call["effect"]) for call in outside.provider.entries()}
     writes = sandbox.sql("SELECT name FROM writes")
-    answers = defaultdict(list)
+    answers, followings = defaultdict(list), defaultdict(list)
     for entry in diary:
         if entry["name"] == "answered":
             answers[entry["task_id"]].append((entry["state"], entry["told"]))
+        elif entry["name"] == "followed":
+            followings[entry["key"]].append(entry)
     return Facts(
         jobs=sender.jobs,
+        flows=sender.flows,
         todos=sender.todos,
         cancelled=sender.cancelled,
+        callers=sender.callers,
+        flow_callers=sender.flow_callers,
         records={row[0]: Record(*row[:-1], row[-1] and json.loads(row[-1])) for row in operations},
         todo_records={key: TodoRecord(*rest) for key, *rest in todos},
+        group_counts=sender.count_groups(),
+        got=sender.get_results(),
         unsent=[key for (key,) in unsent],
         effects=Counter(name for name, *_ in [*calls, *writes]),
         cut_off=cut_off(diary, timing.lease_ttl),
         answers=dict(answers),
+        followings=dict(followings),
         seat_traffic=[entry for entry in diary if entry["name"].endswith(" seat")],
     )
 

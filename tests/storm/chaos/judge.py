@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from storm.chaos.judge_flows import of_flow
 from storm.chaos.kinds import KINDS, PIPELINE_WORKERS
 from storm.truth import untruth
 
@@ -11,6 +12,7 @@ PROMISES = (
     "stuck",
     "untrue",
     "unanswered",
+    "followed when not due",
     "over a concurrency limit",
     "unknown despite reconcile",
     "unknown though not cut off",
@@ -25,6 +27,10 @@ def judge(facts):
     found = [*_twice(facts), *_stuck(facts), *_crowding(facts), *_conflicts(facts)]
     for job in facts.jobs:
         found += _of_job(facts, job)
+    for flow in facts.flows:
+        found += of_flow(facts, flow)
+    for task_id, key in facts.callers.items():
+        found += _of_get(facts.records.get(key), facts.got.get(task_id))
     steps = defaultdict(list)
     for key, record in facts.records.items():
         if key.startswith("run:"):
@@ -109,6 +115,19 @@ def _of_answers(record, answers):
     due = "SUCCESS" if record.state == "succeeded" else "FAILURE"
     if due not in (state for state, _ in answers):
         yield "unanswered", f"{record.key} is {record.state}, and its caller got {answers}"
+
+
+def _of_get(record, got):
+    """Whatever Redis has lost, and for a duplicate's caller too."""
+    if record is None or _is_open(record):
+        return  # it is judged lost or stuck
+    if got is None:
+        yield "unanswered", f"{record.key} is {record.state}, and get() waits"
+    elif got != ("SUCCESS", record.result) or record.state != "succeeded":
+        # A duplicate's caller is answered once, and an unknown can be settled later.
+        true_errors = {"OutcomeUnknown"} if record.state == "succeeded" else _ERRORS_OF_A_JOB
+        if got[0] != "FAILURE" or got[1] not in true_errors:
+            yield "untrue", f"{record.key} is {record.state}, and get() gives {got}"
 
 
 def _of_todo(facts, todo, steps):

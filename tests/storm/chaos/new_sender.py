@@ -8,6 +8,6 @@ from storm.chaos.app import define_tasks, outside
 from storm.deploy import NEW
 
 app = Celery("storm")
-once = Onceproof(app)
 witnesses.watch(app, outside.diary)
+once = Onceproof(app)
 define_tasks(once, NEW)

@@ -5,12 +5,16 @@ import random
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from storm.chaos.flows import FOLLOWER_EFFECTS, SHAPES, Flow
 from storm.chaos.kinds import KINDS, PIPELINES
 from storm.chaos.timing import QUICK
-from storm.deploy import KEYWORDS, NEW, OLD, RELEASES
+from storm.deploy import NEW, OLD, RELEASES
 
 _BEATS_PER_FAULT = 6
 _JOBS_PER_TODO = 100
+_JOBS_PER_FLOW = 20
+_MEMBERS = ("mail", "wire", "charge", "payout", "credit")
+_MISHAPS_OF_MEMBERS = {None: 70, "closed": 5, "declined": 15, "request_lost": 5, "reply_lost": 5}
 _MISHAPS = {None: 96, "closed": 1, "declined": 1, "request_lost": 1, "reply_lost": 1}
 _SECONDS_OF_WORK = {0.0: 500, 0.02: 400, 0.2: 50}
 _CONCURRENCY_KEYS = 8
@@ -23,7 +27,7 @@ class Job(NamedTuple):
     seconds: float
     mishap: str | None
     concurrency_key: str | None
-    through_outbox: bool
+    is_enqueued: bool  # else it is sent with delay()
     release: str  # of its sender
 
 
@@ -45,6 +49,7 @@ class Beat:
     jobs: list[Job] = field(default_factory=list)
     duplicates: list[Job] = field(default_factory=list)
     cancels: list[str] = field(default_factory=list)
+    flows: list[Flow] = field(default_factory=list)
     todos: list[Todo] = field(default_factory=list)
     fault: Fault | None = None
 
@@ -60,6 +65,13 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
             soon.duplicates.append(job._replace(release=NEW if job.release == OLD else OLD))
         elif dice.random() < 0.01 and not KINDS[job.task].steps:
             soon.cancels.append(job.key)
+        if number % _JOBS_PER_FLOW == 0:
+            beats[place].flows.append(flow := _flow(dice, number // _JOBS_PER_FLOW))
+            for member in flow.members:
+                if dice.random() < 0.1:
+                    soon.duplicates.append(member)
+                elif dice.random() < 0.05:
+                    soon.cancels.append(member.key)
         if number % _JOBS_PER_TODO == 0:
             turn = number // _JOBS_PER_TODO
             pipeline = list(PIPELINES)[turn % len(PIPELINES)]
@@ -95,10 +107,18 @@ def _jobs(dice, timing):
                     if kind.concurrency_limit
                     else None
                 ),
-                # Only a recorded call waits for a worker that fits it.
-                through_outbox=bool(kind.batch) or task in KEYWORDS or dice.random() < 0.75,
+                is_enqueued=bool(kind.batch) or dice.random() < 0.5,
                 release=release,
             )
+
+
+def _flow(dice, number):
+    shape = list(SHAPES)[number % len(SHAPES)]
+    key, members = f"{shape}:{number}", []
+    for place in range(SHAPES[shape]):
+        task, mishap = dice.choice(_MEMBERS), _weighted(dice, _MISHAPS_OF_MEMBERS)
+        members.append(Job(task, f"{task}:{key}-{place}", 0.02, mishap, None, False, OLD))
+    return Flow(shape, key, tuple(members), dice.choice(FOLLOWER_EFFECTS), dice.random() < 0.3)
 
 
 def _weighted(dice, weights):

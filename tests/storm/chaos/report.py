@@ -27,8 +27,11 @@ class Outcome:
         records = [facts.records[job.key] for job in facts.jobs if job.key in facts.records]
         todos = [facts.todo_records[t.key] for t in facts.todos if t.key in facts.todo_records]
         unknown = [record.key for record in records if record.state == "outcome_unknown"]
+        errbacks = sum("/errback" in name for name in facts.effects)
         lines = [
             f"{len(facts.jobs):,} operations: {_tally(Counter(r.state for r in records))}",
+            f"{len(facts.flows):,} flows: {_tally(Counter(flow.shape for flow in facts.flows))}",
+            f"{len(facts.followings):,} followers ran, and {errbacks:,} errbacks",
             f"{len(facts.todos):,} todos: {_tally(Counter(todo.state for todo in todos))}",
             f"{self.faults.total():,} faults: {_tally(self.faults)}",
             *self.remarks,

@@ -25,6 +25,8 @@ _OWED = """
         + (SELECT count(*) FROM {schema}.todos WHERE state IN ('running', 'awaiting_review'))
         + (SELECT count(*) FROM {schema}.operations WHERE state <> 'succeeded' AND parent IS NULL
             AND (state IN ('pending', 'running') OR due_at IS NOT NULL))
+        + (SELECT count(DISTINCT join_id) FROM {schema}.join_changes)
+        + (SELECT count(*) FROM {schema}.join_counts WHERE due_at IS NOT NULL)
 """
 
 
@@ -69,7 +71,6 @@ class _Storm:
         self._rage(beats, seconds / len(beats))
         self.faults.wait_for_calm()
         calm_at = time.monotonic()
-        repeated = self._sender.repeat_unrecorded_delays()
         self._wait_until_owed_at_most(0)
         rest_at = time.monotonic()
         self.faults.wait_for_calm()
@@ -79,7 +80,8 @@ class _Storm:
         facts = gather(self._sandbox, self._sender, self._outside, diary, self._timing)
         remarks = [
             f"{self._sender.duplicates:,} duplicates and {len(facts.cancelled):,} cancels",
-            f"{repeated:,} calls of delay() were unclaimed when the faults ended, and sent again",
+            f"{self._sender.delays:,} calls of delay(), none sent again once it was acknowledged",
+            f"{self._sender.refused:,} times delay() or a canvas was refused, and tried again",
             f"{handed_on(diary)} requests were handed to a second process",
             f"longest pause {self.faults.longest_pause:.1f} s",
             f"lease_ttl {self._timing.lease_ttl:g} s; settle_time {self._timing.settle_time:g} s",
@@ -94,7 +96,7 @@ class _Storm:
 
     def _save_tables(self):
         """The database goes with the storm, and a breach is traced through it."""
-        for table in ("events", "outbox", "verdicts"):
+        for table in ("events", "outbox", "verdicts", "operations", "joins", "join_members"):
             rows = self._sandbox.sql(f"SELECT to_jsonb(t)::text FROM {{schema}}.{table} t")
             text = "".join(f"{row}\n" for (row,) in rows)
             (self._sandbox.folder / f"{table}.jsonl").write_text(text)

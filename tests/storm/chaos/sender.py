@@ -1,39 +1,49 @@
 """The application's side of a storm: it sends, repeats itself, cancels and approves."""
 
 import itertools
+import re
+import time
 from contextlib import suppress
 from functools import partial
 
 import psycopg
-import redis
-from kombu.exceptions import OperationalError
 
 from onceproof import NotFound, StaleDecision, Unavailable
 from storm import deploy
+from storm.chaos import flows
 from storm.chaos.plan import Job
 from support.waiting import eventually
 
 _OUTAGES = (Unavailable, psycopg.OperationalError)
+_LONGEST_GET = 10.0  # for all callers together, once everything has ended
 
 
 class Sender:
     def __init__(self, sandbox, releases):
         """`releases` has the app's module from before a deploy, and from after it."""
         self._sandbox, self._releases, self._once = sandbox, releases, releases[deploy.OLD].once
-        self.jobs, self.todos = [], []  # only what was sent
+        self.jobs, self.flows, self.todos = [], [], []  # only what was sent
         self.cancelled = set()
-        self.duplicates = 0
+        self.callers = {}  # for each acknowledged call's task id, its job's key
+        self.flow_callers = {}  # for each flow's key, the task id of its result
+        self.duplicates = self.delays = self.refused = 0
         self._numbers = itertools.count()
 
     def send(self, beat):
         for release, module in self._releases.items():
-            jobs = [job for job in beat.jobs if job.through_outbox and job.release == release]
-            insist(partial(module.once.enqueue_many, [self._signature(job) for job in jobs]))
+            jobs = [job for job in beat.jobs if job.is_enqueued and job.release == release]
+            self._enqueue(module.once, [self._signature(job) for job in jobs])
         self.jobs += beat.jobs
         for job in beat.jobs:
-            if not job.through_outbox:
-                self._delay(job)
-        self.duplicates += sum(map(self._delay, beat.duplicates))
+            if not job.is_enqueued:
+                self.callers[self._delay(self._signature(job))] = job.key
+        for flow in beat.flows:
+            self._send_flow(flow)
+            self.flows.append(flow)
+            self.jobs += flow.members
+        for job in beat.duplicates:
+            self.callers[self._delay(self._signature(job))] = job.key
+            self.duplicates += 1
         for todo in beat.todos:
             insist(lambda todo=todo: self._add(todo))
             self.todos.append(todo)
@@ -47,7 +57,7 @@ class Sender:
         keys = [f"mail:{post.name}-{next(self._numbers)}" for _ in range(count)]
         jobs = [Job("mail", key, 0.0, None, None, True, deploy.OLD) for key in keys]
         calls = [self._signature(job).set(queue=post.name) for job in jobs]
-        insist(partial(self._once.enqueue_many, calls))
+        self._enqueue(self._once, calls)
         self.jobs.extend(jobs)
 
     def approve_plans(self):
@@ -56,15 +66,61 @@ class Sender:
             for key, version in self._sandbox.sql(waiting):
                 self._once.reviews.approve(key, version, by="storm")
 
-    def repeat_unrecorded_delays(self):
-        """Until it is claimed, `.delay()` is only as durable as Redis. Returns how many."""
-        keys = [job.key for job in self.jobs if not job.through_outbox]
-        query = "SELECT key FROM {schema}.operations WHERE key = ANY(%s)"
-        missing = set(keys) - {key for (key,) in insist(lambda: self._sandbox.sql(query, [keys]))}
-        for job in self.jobs:
-            if job.key in missing:
-                insist(partial(self._releases[job.release].once.enqueue, self._signature(job)))
-        return len(missing)
+    def get_results(self):
+        """By task id, what each caller's `get()` gives. One that would wait is left out."""
+        app, got = self._releases[deploy.OLD].app, {}
+        waiting = [*self.callers, *self.flow_callers.values()]
+        give_up_at = time.monotonic() + _LONGEST_GET
+        while True:
+            is_last_look = time.monotonic() > give_up_at
+            for result in map(app.AsyncResult, waiting):
+                if result.ready():
+                    value = result.get(propagate=False)
+                    told = value if result.successful() else type(value).__name__
+                    got[result.id] = result.state, told
+            waiting = [task_id for task_id in waiting if task_id not in got]
+            # A chord with an unknown member rightly has no result, so flows are not waited for.
+            if is_last_look or self.callers.keys().isdisjoint(waiting):
+                return got
+            time.sleep(0.5)
+
+    def count_groups(self):
+        groups = [self._once.groups.get(flow.key) for flow in self.flows if flow.shape == "group"]
+        return {
+            group.key: {state: count for state, count in group.counts.items() if count}
+            for group in filter(None, groups)
+        }
+
+    def _enqueue(self, once, calls, **grouping):
+        for operation in insist(partial(once.enqueue_many, calls, **grouping)):
+            self.callers[operation.task_id] = operation.key
+
+    def _send_flow(self, flow):
+        app = self._releases[deploy.OLD].app
+        members = [self._signature(job) for job in flow.members]
+        if flow.shape == "lone":
+            self.flow_callers[flow.key] = self._delay(flows.follower(app, flow))
+        elif flow.shape == "group":
+            self._enqueue(self._once, members[:2], group=flow.key)
+            self._enqueue(self._once, members[2:], group=flow.key, then=flows.follower(app, flow))
+        else:
+            self._send_canvas(flow, flows.canvas(app, flow, members))
+
+    def _send_canvas(self, flow, canvas):
+        """After an error it was sent whole or not at all, and its first key tells which."""
+        first = flow.key if flow.shape == "replace" else flow.members[0].key
+        while True:
+            try:
+                if flow.is_published:
+                    self._once.publish(canvas)
+                else:
+                    self.flow_callers[flow.key] = canvas.clone().apply_async().id
+            except Unavailable:
+                self.refused += 1
+                if insist(partial(self._once.operations.get, first)) is None:
+                    time.sleep(0.1)
+                    continue
+            return
 
     def _add(self, todo):
         params = {"is_honest": todo.is_honest}
@@ -74,12 +130,21 @@ class Sender:
         arguments = job.key, job.seconds, job.mishap, job.concurrency_key
         return deploy.signature(self._releases[job.release].app, job.release, job.task, *arguments)
 
-    def _delay(self, job):
-        try:
-            self._signature(job).apply_async(retry=False)
-        except (OperationalError, redis.RedisError, OSError):
-            return False
-        return True
+    def _delay(self, signature):
+        """Its task id. It is sent again only after an error, and as that error says."""
+        options = {}
+
+        def attempt():
+            try:
+                return signature.apply_async(**options).id
+            except Unavailable as error:
+                self.refused += 1
+                if advice := re.search(r"pass task_id='(.+?)'", str(error)):
+                    options["task_id"] = advice[1]
+                raise
+
+        self.delays += 1
+        return insist(attempt)
 
 
 def insist(call):

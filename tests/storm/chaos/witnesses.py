@@ -11,6 +11,8 @@ from onceproof.tasks.names import PACK_TASK
 
 
 def watch(app, diary):
+    """Before Onceproof is added to the app, since that builds on its backend."""
+
     class WitnessedBackend(RedisBackend):
         """The storm erases Redis, so results cannot be collected from there afterwards."""
 
@@ -48,4 +50,4 @@ def _keys(task, args):
         return [member[0] for member in args[1]]
     if task.startswith("onceproof.") and len(args) == 4:
         return ["run:{}:{}:{}".format(*args[1:])]
-    return list(args[:1])
+    return [key for key in args[:1] if isinstance(key, str)]

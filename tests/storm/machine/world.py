@@ -272,7 +272,6 @@ class World:
             if answer.verb in (Verb.RETURN, Verb.RAISE, Verb.REVOKE):
                 self.answers[delivery.key, delivery.task_id].append(answer)
             own_guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
-            own_guard.release(answer)
             self.acknowledged.add((delivery.key, delivery.task_id))
         own_guard.heartbeats.get().flush()
 

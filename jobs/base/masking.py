@@ -19,8 +19,9 @@ _ABOUT_A_SECRET = re.compile(r"_(?:ids?|names?|file|path|type|count|length|at|tt
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]")
 # A string, which may have been cut short; a sign; or a run of anything else.
 _PIECE = re.compile(
-    r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[()\[\]{},=]|: |[^'"()\[\]{},=:]++(?::(?! )"""
-    r"""[^'"()\[\]{},=:]*+)*+|.""",
+    r"""'(?>(?:[^'\\]|\\.)*)'?|"(?>(?:[^"\\]|\\.)*)"?|[()\[\]{},=]|: |"""
+    r"""[^'"()\[\]{},=:]++(?>(?::(?! )"""
+    r"""[^'"()\[\]{},=:]*+)*)|.""",
     re.DOTALL,
 )
 _SAYS_NOTHING = re.compile(r" *+(?:None|True|False|''|)(?:[,)\]}]|\Z)")

@@ -42,12 +42,12 @@ _KEY = re.compile(rf"{_KEY_START}({_AFTER_KEY_START})")
 _BASE64 = "[A-Za-z0-9+/]"
 _LINE_END = r"(?:\r?\n|(?:\\{1,4}r)?\\{1,4}n)"
 # Quotes, a diff's marks and indents may stand between the lines of a key.
-_BREAK = rf"(?:[\"',]{{0,3}}{_LINE_END}){{1,3}}+[ \t\"'#>+-]{{0,40}}+"
+_BREAK = rf"(?>(?:[\"',]{{0,3}}{_LINE_END}){{1,3}})[ \t\"'#>+-]{{0,40}}+"
 _KEY_LINE = rf"{_BASE64}++=*+(?=[\"',]{{0,3}}(?:{_LINE_END}|\Z))"
-_FIRST_LINES = re.compile(rf"{_BREAK}({_KEY_LINE}(?:{_BREAK}{_KEY_LINE})*+)")
+_FIRST_LINES = re.compile(rf"{_BREAK}({_KEY_LINE}(?>(?:{_BREAK}{_KEY_LINE})*))")
 _LONG_LINES = re.compile(
     rf"(?:MII{_BASE64}{{3,}}+|{_BASE64}{{40,}}+)=*+"
-    rf"(?:{_BREAK}{_KEY_LINE})*+(?: {_BASE64}++=*+(?= ?\Z))?"
+    rf"(?>(?:{_BREAK}{_KEY_LINE})*)(?: {_BASE64}++=*+(?= ?\Z))?"
 )
 
 # How the name of a secret ends.
@@ -62,9 +62,9 @@ _NAMED = re.compile(
 )
 _QUOTE = re.compile(r"[bBfru]?(\\{0,3}[\"'])")
 _IN_QUOTES = {
-    quote: re.compile(rf"(?:[^{quote}\\\r\n]|\\.){{0,{LONGEST_SECRET}}}+") for quote in "'\""
+    quote: re.compile(rf"(?>(?:[^{quote}\\\r\n]|\\.){{0,{LONGEST_SECRET}}})") for quote in "'\""
 }
-_IN_ESCAPED_QUOTES = re.compile(rf"(?:[^\\\r\n]|\\(?!\\{{0,2}}[\"'])){{0,{LONGEST_SECRET}}}+")
+_IN_ESCAPED_QUOTES = re.compile(rf"(?>(?:[^\\\r\n]|\\(?!\\{{0,2}}[\"'])){{0,{LONGEST_SECRET}}})")
 _BARE = re.compile(rf"[^\s&;,)\"'`]{{0,{LONGEST_SECRET}}}+")
 _SCHEME = re.compile(r"(?i:basic|bearer|token|digest) ")
 _PLACEHOLDER = re.compile(
@@ -73,7 +73,9 @@ _PLACEHOLDER = re.compile(
     r"|None|null|nil|undefined|[Tt]rue|[Ff]alse|[\[{(])[\]}.]*"
 )
 _SETTING = re.compile(r"(?:self|cls|this|os|settings|conf|config|args|options|process)\.[A-Za-z_]")
-_EXPRESSION = re.compile(r"[A-Za-z_]\w*+(?:(?:\.[A-Za-z_]\w*+)*+[(\[].*|(?:\.[A-Za-z_]\w*+)++\.?)")
+_EXPRESSION = re.compile(
+    r"[A-Za-z_]\w*+(?:(?>(?:\.[A-Za-z_]\w*+)*)[(\[].*|(?>(?:\.[A-Za-z_]\w*+)+)\.?)"
+)
 _WORDS = re.compile(r"(?:[A-Za-z][a-z]{0,19}(?:[_/-][a-z]{1,20})*|[A-Z]{1,20}(?:_[A-Z]+)*)[.:!?]*")
 _CREDENTIAL = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).{6}|[A-Za-z0-9+/=]{24}")
 # Names that are also ordinary words: a lexer has tokens, and a shell has a PWD.

@@ -104,9 +104,7 @@ outbox = Table(
     Column("marked_at", DateTime(timezone=True)),  # when a marker was sent behind it
     Column("holder", Text),  # the worker that has it, if it has stayed there for a while
     Column("followed", Integer),  # the revision of the answer whose followers have been recorded
-    Column(
-        "counted_at", DateTime(timezone=True)
-    ),  # since when a copy counts it in Celery's chord
+    Column("counted_at", DateTime(timezone=True)),  # since when a copy counts it in Celery's chord
     Column("error", Text),
     Column("envelope", Text, nullable=False),
     Column("body_type", Text, nullable=False),

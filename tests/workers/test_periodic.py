@@ -11,14 +11,14 @@ def periodic(module_sandbox):
     periodic = module_sandbox.load("apps.periodic")
     periodic.worker = module_sandbox.worker("apps.periodic", pool="threads", concurrency=2)
     beats = [
-        module_sandbox.spawn("celery", "-A", "apps.periodic", "beat", "-s", name)
+        module_sandbox.spawn("celery", "-A", "apps.periodic", "beat", "-l", "info", "-s", name)
         for name in ("one", "other")
     ]
-    replays = """
-        SELECT count(DISTINCT key) FROM {schema}.events
-        WHERE type = 'operation.replayed' AND key LIKE 'report:%'
-    """
-    eventually(lambda: module_sandbox.sql(replays)[0][0] >= 2, "both beats sending", timeout=120)
+
+    def are_both_sending():
+        return all(beat.output().count("Sending due task reports") >= 3 for beat in beats)
+
+    eventually(are_both_sending, "both beats sending", timeout=120)
     for beat in beats:
         beat.kill()
     periodic.ledger.wait_for("tick", 2)
@@ -31,6 +31,13 @@ def test_each_slot_runs_once_with_two_beats_and_is_known_on_a_retry(periodic):
     assert len(slots) == len(set(slots))
     assert all(slot.endswith("+05:30") for slot in slots)
     assert all(tick["key"].startswith("ticks@") for tick in ticks)
+
+
+def test_slot_that_two_beats_send_is_one_message(periodic):
+    events = periodic.once.events.list(limit=1000)
+    replayed = {event.key for event in events if event.type == "operation.replayed"}
+    assert periodic.ledger.count("report") >= 2
+    assert replayed <= {"stuck:eu"}
 
 
 def test_slot_parameter_can_be_part_of_the_key(periodic):

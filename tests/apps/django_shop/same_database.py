@@ -250,7 +250,7 @@ def test_no_rollback_forgets_an_outside_effect(n):
 @pytest.mark.parametrize("task", [tasks.send_receipt, tasks.careful_credit], ids=["shared", "once"])
 def test_delay_on_commit_waits_for_the_commit(n, task):
     def messages():
-        return committed("SELECT count(*) FROM {schema}.outbox")[0]
+        return committed("SELECT count(*) FROM {schema}.outbox WHERE key LIKE %s", f"%:{n}")[0]
 
     before = messages()
     with transaction.atomic():

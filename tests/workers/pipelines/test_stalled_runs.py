@@ -36,24 +36,29 @@ def test_a_flush_during_any_step_repeats_no_step(sandbox, exports):
 def test_a_message_lost_between_any_two_steps_is_sent_again(sandbox, exports, loss):
     """Nobody consumes the queue except for one message at a time, whose follower is then lost."""
     once = exports.once
+    let_through = set()
 
-    def waiting(name):
-        messages = sandbox.redis.lrange("elsewhere", 0, -1)
-        return [each for each in messages if json.loads(each)["headers"]["task"] == name]
+    def others():
+        """Passes on the messages of the steps so far, and names the rest."""
+        names = set()
+        for message in sandbox.redis.lrange("elsewhere", 0, -1):
+            names.add(name := json.loads(message)["headers"]["task"])
+            if name in let_through and sandbox.redis.lrem("elsewhere", 1, message):
+                sandbox.redis.lpush("nothing", message)
+        return names - let_through
 
-    def has_run(name, key):
-        for message in waiting(name):
-            sandbox.redis.lrem("elsewhere", 1, message)
-            sandbox.redis.lpush("nothing", message)
+    def has_run(key):
+        others()
         return (operation := once.operations.get(key)) and operation.state == "succeeded"
 
     sandbox.worker("apps.exports", args=["-Q", "nothing"])
     run = once.todos.add("Export", pipeline="elsewhere", key="k").runs[0]
     for step in ("prepare", "worker", "verifier", "validator"):
         name = "onceproof.worker.at_most_once" if step == "worker" else f"onceproof.{step}"
-        eventually(partial(waiting, name), f"the message for {step}")
+        eventually(others, f"the message for {step}")
         sandbox.redis.flushdb() if loss == "flush" else sandbox.redis.delete("elsewhere")
-        eventually(partial(has_run, name, f"run:{run.id}:1:{step}"), f"{step} to be sent again")
+        let_through.add(name)
+        eventually(partial(has_run, f"run:{run.id}:1:{step}"), f"{step} to be sent again")
     assert once.todos.get("k").state == "done"
     assert calls(exports, "k") == {"worker": 1, "verifier": 1}
 

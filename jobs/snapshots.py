@@ -1,7 +1,7 @@
-"""Operations, events and reviews as callers see them."""
+"""Operations, groups, events and reviews as callers see them."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,7 +10,11 @@ from .base.codec import OMITTED, Receipts
 from .definitions.keys import idempotency_key
 
 if TYPE_CHECKING:
+    from ..models.joins import Join
     from ..models.operations import Record
+    from ..models.outlines import Outline
+
+LEFT_OUT = {OMITTED: "it is too large for a list"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +56,42 @@ def snapshot(record: "Record", receipts: Receipts) -> Operation:
         maybe_applied=record.maybe_applied,
         created_at=record.created_at,
         updated_at=record.updated_at,
+    )
+
+
+def listed(outline: "Outline", receipts: Receipts) -> Operation:
+    """With `LEFT_OUT` in place of large arguments or a large result."""
+    record, arguments_left, result_left = outline
+    if arguments_left:
+        record = record._replace(arguments=None)
+    if result_left:
+        record = record._replace(result=None)
+    operation = snapshot(record, receipts)
+    if arguments_left:
+        operation = replace(operation, kwargs=dict(LEFT_OUT))
+    return replace(operation, result=dict(LEFT_OUT)) if result_left else operation
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Group:
+    key: str
+    counts: dict[str, int]  # has every state
+    total: int
+    ended: int  # how many; one whose outcome is unknown has not
+    closed: bool  # a call has given `then`
+    then_key: str | None  # of that operation, once it is recorded
+    created_at: datetime
+
+
+def group_of(join: "Join") -> Group:
+    return Group(
+        key=join.id.partition(":")[2],
+        counts={state.value: join.counts.get(state, 0) for state in State},
+        total=join.total,
+        ended=join.ended,
+        closed=join.closed_at is not None,
+        then_key=join.follower,
+        created_at=join.created_at,
     )
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from enum import StrEnum
 from typing import NamedTuple
 
 from .holders import ALIVE
@@ -37,6 +38,7 @@ from .postgres.statement import (
     after,
     opaque,
 )
+from .seats import IN_LINE, first_in_line
 
 # For a message that a worker has taken, or whose operation has gone on without it.
 _UNHINDERED = "failures = 0, error = NULL"
@@ -58,6 +60,17 @@ def insert_from(source: str, *, since: str, in_hand: str, content: str) -> str:
         SELECT key, task, task_id, CASE WHEN {in_hand} THEN {TAKEN} ELSE {DUE} END, {since},
             {content}
         FROM {source}
+    """
+
+
+def fill_from(source: str, *, content: str) -> str:
+    """For messages that this transaction has inserted without an envelope and a body."""
+    return f"""
+        UPDATE {{schema}}.outbox SET (envelope, body_type, body) = ({content})
+        WHERE id = ANY(ARRAY(
+            SELECT (SELECT id FROM {{schema}}.outbox WHERE key = s.key AND task_id = s.task_id)
+            FROM {source} s
+        ))
     """
 
 
@@ -109,14 +122,10 @@ _PARK_DUPLICATE = Statement(f"""
 
 _AS_SEEN = "key = %(key)s::text AND task_id = %(task_id)s::text AND revision <= %(revision)s::int"
 
-_POSTPONE_SQL = f"""
+_POSTPONE = Statement(f"""
     UPDATE {{schema}}.outbox SET state = {DUE}, since = {after("%(delay)s::float8")}, {_UNHINDERED}
-    WHERE {_AS_SEEN}
-"""
-_POSTPONE = Statement(f"{_POSTPONE_SQL} RETURNING {WAKE_RELAYS}::text")
-_POSTPONE_ANSWER = Statement(
-    f"{_POSTPONE_SQL} AND state IS DISTINCT FROM {KEPT} RETURNING {WAKE_RELAYS}::text"
-)
+    WHERE {_AS_SEEN} RETURNING {WAKE_RELAYS}::text
+""")
 
 # Redis hands a message to the worker that has waited longest, and they all poll once a second.
 # Whole seconds would bring it back to the same worker every time.
@@ -176,6 +185,43 @@ _REPLACE = Statement("""
     WHERE key = %(key)s::text AND task_id = %(task_id)s::text
 """)
 
+_IS_OWED = f"key = %(key)s::text AND task_id = %(task_id)s::text AND state IS DISTINCT FROM {KEPT}"
+_IS_UNFOLLOWED = f"{_IS_OWED} AND coalesce(followed, 0) < %(revision)s::int"
+_UNFOLLOWED = Statement(f"SELECT 1 FROM {{schema}}.outbox WHERE {_IS_UNFOLLOWED}")
+_MARK_FOLLOWED = Statement(
+    f"UPDATE {{schema}}.outbox SET followed = %(revision)s::int WHERE {_IS_UNFOLLOWED} RETURNING 1"
+)
+
+# One that finds another copy counting comes back later, in case that one dies.
+_BEGIN_COUNTING = Statement(f"""
+    WITH seen AS (
+        SELECT id, CASE
+            WHEN counted_at IS NULL THEN 'first'
+            WHEN counted_at = 'infinity' THEN 'done'
+            WHEN counted_at < {after("-%(patience)s::float8")} THEN 'again'
+            ELSE 'anothers'
+        END AS turn FROM {{schema}}.outbox WHERE {_IS_OWED} FOR UPDATE
+    )
+    UPDATE {{schema}}.outbox m SET
+        counted_at = CASE WHEN turn IN ('first', 'again') THEN {NOW} ELSE counted_at END,
+        state = CASE WHEN turn = 'anothers' THEN {DUE} ELSE state END,
+        since = CASE
+            WHEN turn = 'anothers' THEN counted_at + make_interval(secs => %(patience)s::float8)
+            ELSE since
+        END
+    FROM seen WHERE m.id = seen.id
+    RETURNING turn, CASE WHEN turn = 'anothers' THEN {WAKE_RELAYS}::text END
+""")
+_END_COUNTING = Statement(f"UPDATE {{schema}}.outbox SET counted_at = 'infinity' WHERE {_IS_OWED}")
+_DROP_REPLACED = Statement(f"DELETE FROM {{schema}}.outbox WHERE {_IS_OWED}")
+
+_REROUTE = Statement(f"""
+    UPDATE {{schema}}.outbox SET queue = %(queue)s::text, state = {DUE}, since = {NOW},
+        envelope = (envelope::jsonb - 'route')::text, {_UNHINDERED}
+    WHERE key = %(key)s::text AND queue <> %(queue)s::text AND state IS DISTINCT FROM {KEPT}
+    RETURNING {WAKE_RELAYS}::text
+""")
+
 _CLEAR = Statement(f"""
     DELETE FROM {{schema}}.outbox WHERE id = ANY(ARRAY(
         SELECT (
@@ -192,11 +238,6 @@ _WAKE_DUPLICATES = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
-_WAITING_FOR_SEAT = f"""
-    FROM {{schema}}.operations
-    WHERE lane = shared.name AND due_at <= {NOW} AND state IS NOT DISTINCT FROM 'pending'
-    ORDER BY lane, id
-"""
 _LIMIT = "greatest(lane_limit, %(at_least)s::int)"
 # Wakes those for which there is room, going by their own limits. Woken with none, a message would
 # be parked and woken without end. Whoever has locked a row is about to move it.
@@ -210,11 +251,11 @@ _WAKE_FOR_SEATS = Statement(f"""
         FROM unnest({opaque("concurrency_keys", "text[]")}) AS shared(name), LATERAL (
             SELECT count(*) FROM {{schema}}.operations WHERE lane = shared.name AND slot IS NOT NULL
         ) taken(seats), LATERAL (
-            SELECT {_LIMIT} {_WAITING_FOR_SEAT} LIMIT 1
+            SELECT {_LIMIT} FROM {first_in_line("shared.name", "1")} first
         ) head(most), LATERAL (
             SELECT *, row_number() OVER (ORDER BY id) AS place FROM (
                 SELECT id, key, task_id, {_LIMIT} AS most
-                {_WAITING_FOR_SEAT} LIMIT greatest(head.most - seats, 0)
+                FROM {first_in_line("shared.name", "greatest(head.most - seats, 0)")} waiting
             ) first
         ) next
         WHERE seats + place <= next.most
@@ -224,7 +265,7 @@ _WAKE_FOR_SEATS = Statement(f"""
 
 _WAIT_FOR_SEAT = Statement(f"""
     WITH waiting AS (
-        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
+        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int, {IN_LINE}
         WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING task_id
     )
     UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}, {_UNHINDERED}
@@ -269,12 +310,6 @@ def postpone(executor: Executor, seen: Record, delay: float) -> None:
     executor.run(_POSTPONE, key=seen.key, task_id=seen.task_id, revision=seen.revision, delay=delay)
 
 
-def postpone_answer(executor: Executor, seen: Record, delay: float) -> bool:
-    """False if the first caller has had its answer."""
-    as_seen = {"key": seen.key, "task_id": seen.task_id, "revision": seen.revision}
-    return bool(executor.run(_POSTPONE_ANSWER, delay=delay, **as_seen))
-
-
 def turn_away(executor: Executor, key: str, task_id: str, reason: str, longest: float) -> None:
     """This worker cannot take the message. It goes out again, less and less often."""
     executor.run(_TURN_AWAY, key=key, task_id=task_id, error=reason, longest=longest)
@@ -296,6 +331,39 @@ def keep(executor: Executor, seen: Record) -> None:
 
 def replace(executor: Executor, key: str, message: Message) -> None:
     executor.run(_REPLACE, key=key, **message.fields())
+
+
+def mark_followed(
+    executor: Executor, key: str, task_id: str, revision: int, *, only_look: bool = False
+) -> bool:
+    """False if a copy has recorded what follows this answer, or a later one."""
+    statement = _UNFOLLOWED if only_look else _MARK_FOLLOWED
+    return bool(executor.run(statement, key=key, task_id=task_id, revision=revision))
+
+
+class Turn(StrEnum):
+    FIRST = "first"
+    ANOTHERS = "anothers"
+    AGAIN = "again"  # the copy whose turn it was has not finished in time
+    DONE = "done"
+
+
+def begin_counting(executor: Executor, key: str, task_id: str, patience: float) -> Turn:
+    rows = executor.run(_BEGIN_COUNTING, key=key, task_id=task_id, patience=patience)
+    return Turn(rows[0][0]) if rows else Turn.DONE
+
+
+def end_counting(executor: Executor, key: str, task_id: str) -> None:
+    executor.run(_END_COUNTING, key=key, task_id=task_id)
+
+
+def drop_replaced(transaction: Executor, key: str, task_id: str) -> None:
+    """Unlike `clear`, this leaves its transaction durable."""
+    transaction.run(_DROP_REPLACED, key=key, task_id=task_id)
+
+
+def reroute(executor: Executor, key: str, queue: str) -> None:
+    executor.run(_REROUTE, key=key, queue=queue)
 
 
 def clear(executor: Executor, answered: Sequence[tuple[str, str]]) -> None:
@@ -464,6 +532,7 @@ _UNPARK = Statement(
     + f"RETURNING {WAKE_RELAYS}::text"
 )
 
+_SEATS = opaque("concurrency_limit", "int")
 # One that has waited or run before is due because its turn has come.
 _PARK_BEHIND_OTHERS = Statement(f"""
     WITH fresh AS MATERIALIZED (
@@ -472,12 +541,13 @@ _PARK_BEHIND_OTHERS = Statement(f"""
         FOR UPDATE SKIP LOCKED
     ), last_to_go AS MATERIALIZED (
         SELECT name, (
-            SELECT id {_WAITING_FOR_SEAT} OFFSET {opaque("concurrency_limit", "int")} - 1 LIMIT 1
+            SELECT id FROM {first_in_line("shared.name", _SEATS)} first
+            ORDER BY id OFFSET {_SEATS} - 1
         ) FROM (SELECT DISTINCT lane FROM fresh) shared(name)
     ), behind AS (
         SELECT fresh.* FROM fresh JOIN last_to_go ON name = lane AND last_to_go.id < fresh.id
     ), waiting AS (
-        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int
+        UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int, {IN_LINE}
         WHERE key = ANY(ARRAY(SELECT key FROM behind))
     ), parked AS (
         {_update(f"state = {PARKED}, since = {NOW}", _STILL_OURS + _OF_FIRST_CALLERS)}

@@ -1,6 +1,7 @@
 """Recording calls that were sent through Celery. Each caller awaits an answer under its own id."""
 
 import hashlib
+import uuid
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from ..base.codec import Receipts
 from ..errors import KeyConflict
 from ..operations import matching
 from ..operations.replies import Replies
-from .enqueue import Submission
+from .enqueue import Submission, record_together
 
 
 class SentCall(NamedTuple):
@@ -70,8 +71,8 @@ class SentCalls:
             seen |= spellings
         created: set[int] = set()
         if len(together) > 1:
-            batch = [calls[place].submission.new for place in together.values()]
-            _, in_use = transitions.record_many(transaction, batch, self._generation())
+            batch = [calls[place].submission for place in together.values()]
+            _, in_use = record_together(transaction, batch, self._generation())
             created = {*together.values()} - {together[key] for key in in_use}
         return [
             Recorded(call.submission.new.key)
@@ -82,7 +83,7 @@ class SentCalls:
 
     def _repeat(self, executor: Executor, call: SentCall, first: Record) -> Recorded | None:
         """None if `prune` has just dropped the operation."""
-        new, definition, args, kwargs = call.submission
+        new, definition, args, kwargs, _ = call.submission
         message, names = new.message, None
         assert definition is not None
         if matching.is_same_task(first, message.task, definition):
@@ -90,16 +91,15 @@ class SentCalls:
             names = matching.differences(first, definition, (args, kwargs), made, self._receipts)
         conflicts = names != []
 
-        def send(executor: Executor) -> None:
-            timing = {"delay": new.delay, "not_before": new.not_before}
-            outbox_writes.add(executor, message, key=first.key, **timing)  # type: ignore[arg-type]
-
+        is_in_another_canvas = call.is_followed and first.arguments != message.body.text
+        if first.task_id == message.task_id and is_in_another_canvas and not conflicts:
+            # The first message may still be in the outbox, so this one needs an id of its own.
+            other = uuid.uuid5(uuid.NAMESPACE_OID, f"{first.task_id} {message.body.text}")
+            message = message._replace(task_id=str(other))
         if first.task_id == message.task_id:
             if conflicts:
                 refusal = self._replies.conflict(first, message.task, definition, names)
                 return Recorded(first.key, False, True, refusal)
-            if call.is_followed and first.arguments != message.body.text:  # in another canvas
-                send(executor)
             if first.digests is None:  # its id alone would not find it
                 callers.add_duplicate(executor, Caller(first.task_id, first.key, False), None)
             return Recorded(first.key)
@@ -109,5 +109,7 @@ class SentCalls:
         with executor.atomic() as transaction:
             caller = Caller(message.task_id, first.key, conflicts)
             if is_new := callers.add_duplicate(transaction, caller, digest):
-                send(transaction)
+                outbox_writes.add(
+                    transaction, message, key=first.key, delay=new.delay, not_before=new.not_before
+                )
         return None if is_new is None else Recorded(first.key, False, conflicts)

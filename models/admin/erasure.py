@@ -4,11 +4,16 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ..callers import DELETE_DUPLICATES
-from ..events import PROVISIONAL
 from ..outbox import KEPT, Message
 from ..outbox_writes import DELETE_KEPT
 from ..payload import Payload
 from ..postgres.statement import NOW, Executor, Statement
+from .join_erasure import (
+    KEY_IS_NEEDED,
+    KEY_WILL_BE_NEEDED,
+    RECEIPT_IS_NEEDED,
+    RECEIPT_WILL_BE_NEEDED,
+)
 
 ERASED_SUBJECT = "(erased)"
 
@@ -42,11 +47,14 @@ _LOCK_ENDED = Statement(f"""
 _LOCK_PRUNABLE = Statement(f"""
     SELECT key, arguments IS NOT NULL FROM {{schema}}.operations o
     WHERE key = ANY(%(keys)s::text[]) AND (parent IS NULL) IS TRUE AND {_IS_PRUNABLE}
+        AND NOT CASE WHEN %(to_drop)s::bool THEN {KEY_IS_NEEDED} ELSE {RECEIPT_IS_NEEDED} END
     FOR UPDATE OF o SKIP LOCKED
 """)
 _COUNT_PRUNABLE = Statement(f"""
     SELECT state, count(*) FROM {{schema}}.operations o
     WHERE parent IS NULL AND (%(also_erased)s::bool OR arguments IS NOT NULL) AND {_IS_PRUNABLE}
+        AND NOT CASE WHEN %(also_erased)s::bool THEN {KEY_WILL_BE_NEEDED}
+            ELSE {RECEIPT_WILL_BE_NEEDED} END
     GROUP BY state
 """)
 _COUNT_OLD_EVENTS = Statement(
@@ -87,13 +95,6 @@ _OWED = Statement(f"""
     WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND state <> {KEPT}
 """)
 
-_OLDEST_EVENTS = Statement(f"""
-    SELECT position, at < %(cutoff)s::timestamptz, coalesce(
-        (SELECT parent FROM {{schema}}.operations o WHERE o.key = e.key), key
-    ) FROM {{schema}}.events e
-    WHERE position > %(cursor)s::bigint AND position < {PROVISIONAL}
-    ORDER BY position LIMIT %(limit)s::int
-""")
 _DELETE_EVENTS = Statement(f"""
     DELETE FROM {{schema}}.events WHERE position = ANY(ARRAY(
         SELECT position FROM {{schema}}.events e
@@ -111,7 +112,7 @@ _DELETE_EVENTS = Statement(f"""
                 WHERE s.type = e.type AND s.position < e.position
             )
         FOR UPDATE OF e SKIP LOCKED
-    )) RETURNING 1
+    )) RETURNING position
 """)
 
 _KEYS_AFTER = Statement("""
@@ -131,12 +132,6 @@ class Standing(NamedTuple):
     is_pipeline_step: bool
 
 
-class Entry(NamedTuple):
-    position: int
-    is_old: bool
-    owner: str  # the event's key; for a step, its parent's
-
-
 def cutoff(executor: Executor, age: float) -> datetime:
     moment: datetime = executor.run(_CUTOFF, age=age)[0][0]
     return moment
@@ -147,9 +142,11 @@ def lock(executor: Executor, key: str) -> Standing:
     return Standing(*rows[0]) if rows else Standing(False, False)
 
 
-def lock_prunable(executor: Executor, keys: list[str], cutoff: datetime) -> dict[str, bool]:
+def lock_prunable(
+    executor: Executor, keys: list[str], cutoff: datetime, *, to_drop: bool = False
+) -> dict[str, bool]:
     """Those that ended before the cutoff and owe no answer, and whether each has its payload."""
-    return dict(executor.run(_LOCK_PRUNABLE, keys=keys, cutoff=cutoff))
+    return dict(executor.run(_LOCK_PRUNABLE, keys=keys, cutoff=cutoff, to_drop=to_drop))
 
 
 def count_prunable(executor: Executor, cutoff: datetime, *, also_erased: bool) -> dict[str, int]:
@@ -187,16 +184,12 @@ def owed(executor: Executor, key: str, task_id: str) -> tuple[str, Message] | No
     return None
 
 
-def oldest_events(executor: Executor, cursor: int, cutoff: datetime, limit: int) -> list[Entry]:
-    rows = executor.run(_OLDEST_EVENTS, cursor=cursor, cutoff=cutoff, limit=limit)
-    return [Entry(*row) for row in rows]
-
-
 def delete_events(
     executor: Executor, positions: list[int], erased: list[str], cutoff: datetime
-) -> int:
+) -> set[int]:
     """Spares those of work that is not erased, and those that a subscriber has yet to get."""
-    return len(executor.run(_DELETE_EVENTS, positions=positions, erased=erased, cutoff=cutoff))
+    rows = executor.run(_DELETE_EVENTS, positions=positions, erased=erased, cutoff=cutoff)
+    return {position for (position,) in rows}
 
 
 def keys_after(executor: Executor, id_: int, last: int, limit: int) -> list[tuple[int, str]]:

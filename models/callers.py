@@ -46,6 +46,11 @@ _ADD_DUPLICATE = Statement(f"""
     SELECT EXISTS (SELECT FROM added) FROM first
 """)
 
+_IS_EQUAL = Statement("""
+    SELECT 1 FROM {schema}.duplicates
+    WHERE task_id = %(task_id)s::text AND key = %(key)s::text AND NOT conflicts
+""")
+
 # Without a key of its own, an operation has its first caller's id as its key.
 _WITH_OUTCOME = Statement(f"""
     SELECT given.id, found.key, found.conflicts
@@ -74,6 +79,11 @@ def add_duplicate(executor: Executor, caller: Caller, followers: str | None) -> 
     """False if this very call is known already, and None if the operation has been dropped."""
     rows = executor.run(_ADD_DUPLICATE, followers=followers, **caller._asdict())
     return bool(rows[0][0]) if rows else None
+
+
+def is_equal(executor: Executor, key: str, task_id: str) -> bool:
+    """Whether its sender found this duplicate equal to the first call."""
+    return bool(executor.run(_IS_EQUAL, key=key, task_id=task_id))
 
 
 def with_outcome(executor: Executor, task_ids: Sequence[str], patience: float) -> list[Caller]:

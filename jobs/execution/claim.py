@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...config.per_process import PerProcess
-from ...models import moves, operations, outbox_writes, transitions
+from ...models import callers, moves, operations, outbox_writes, transitions
 from ...models.operations import Record
 from ...models.postgres.connections import Interrupted
 from ...models.states import State
@@ -226,6 +226,8 @@ class Claims:
                     record, definition, call, made, self._attempts.receipts
                 )
             except InvalidCall as error:
+                if callers.is_equal(self._database, record.key, delivery.task_id):
+                    return None  # its sender has another version of the task
                 if delivery.is_recorded and self._is_for_another_version(delivery, record):
                     return self._wait_for_a_worker_that_fits(delivery, record, error)
                 return Answer(Verb.RAISE, error=error, debt=Debt.OWED)

@@ -295,9 +295,16 @@ def refused_and_then_shown_the_past(machine):
     machine.meet_the_standby("worker", pick=0, stop="calling", detours=[True], lags=True)
 
 
+def repeated_by_a_newer_sender(machine):
+    machine.deploy(senders=NEW, workers=[OLD])
+    machine.send_duplicate(pick=0, way="delay")
+    machine.deliver_all()
+
+
 @pytest.mark.parametrize(
     ("task", "history"),
     [
+        ("renamed_parameter", repeated_by_a_newer_sender),
         ("mail", refused_and_then_shown_the_past),
         ("mail", asked_again_while_being_answered),
         ("careless", given_up_between_two_steps),

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+from storm.chaos.flows import SHAPES
 from storm.chaos.judge import PROMISES, judge
 from storm.chaos.kinds import KINDS
 from storm.chaos.loopback import Loopback
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.timeout(600)  # a starved machine stretches a storm
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
-    size = {"operations": 800, "faults": len(Loopback.fault_shares), "seconds": 10}
+    size = {"operations": 700, "faults": len(Loopback.fault_shares), "seconds": 10}
     return run_storm(Loopback(), tmp_path_factory.mktemp("storm"), seed=1, patience=120, **size)
 
 
@@ -23,7 +24,8 @@ def test_every_promise_holds_in_a_storm(outcome):
     assert outcome.promises_held, str(outcome)
     assert set(outcome.faults) == set(Loopback.fault_shares)
     assert {job.task for job in outcome.facts.jobs} == set(KINDS)
-    assert len(outcome.facts.jobs) > 800  # a pair of deaths brings its own
+    assert {flow.shape for flow in outcome.facts.flows} == set(SHAPES)
+    assert len(outcome.facts.jobs) > 700  # flows and a pair of deaths bring their own
 
 
 def test_seed_decides_the_plan():
@@ -64,6 +66,52 @@ def report_an_outage_as_the_outcome(facts):
     facts.answers[task_id].insert(0, ("FAILURE", "ConnectionError"))
 
 
+def quiet_flow(facts, shape):
+    """One that went through. It is also made one in which nothing was cut off."""
+    flow = next(f for f in facts.flows if f.shape == shape and went_through(facts, f))
+    for job in flow.members:
+        del facts.cut_off[job.key]
+    return flow
+
+
+def went_through(facts, flow):
+    has_succeeded = all(facts.records[job.key].state == "succeeded" for job in flow.members)
+    return has_succeeded and not facts.effects[f"{flow.errback}/unknown"]
+
+
+def last_follower(facts, shape):
+    return quiet_flow(facts, shape).followers[-1]
+
+
+def rewrite_following(facts, shape, **changes):
+    facts.followings[last_follower(facts, shape)][0].update(changes)
+
+
+def rewrite_member(facts, shape, state):
+    key = quiet_flow(facts, shape).members[0].key
+    facts.records[key] = facts.records[key]._replace(state=state)
+    facts.effects[key] = 0
+    facts.cancelled.add(key)
+
+
+def fail_a_link_without_its_errback(facts):
+    del facts.effects[last_follower(facts, "link")]
+    rewrite_member(facts, "link", "failed")
+
+
+def fire_before_a_member(facts):
+    rewrite_following(facts, "group", missing=[quiet_flow(facts, "group").members[0].key])
+
+
+def caller_of_a_flow(facts):
+    flows = (f for f in facts.flows if f.members and went_through(facts, f))
+    return next(facts.flow_callers[f.key] for f in flows if f.key in facts.flow_callers)
+
+
+def caller_of_a_job(facts):
+    return facts.records[quiet_job(facts, "mail")].task_id
+
+
 UNKNOWN = {"state": "outcome_unknown", "maybe_applied": True}
 FORGERIES = [
     ("applied twice", lambda f: f.effects.update([quiet_job(f, "charge")])),
@@ -84,6 +132,22 @@ FORGERIES = [
     ("over a concurrency limit", crowd_a_concurrency_key),
     ("unknown despite reconcile", lambda f: rewrite(f, "wire", **UNKNOWN)),
     ("unknown though not cut off", lambda f: rewrite(f, "mail", **UNKNOWN)),
+    ("unanswered", lambda f: f.got.pop(caller_of_a_job(f))),
+    ("untrue", lambda f: f.got.update({caller_of_a_job(f): ("FAILURE", "WrongArguments")})),
+    ("applied twice", lambda f: f.effects.update([last_follower(f, "chord")])),
+    ("lost", lambda f: f.effects.pop(last_follower(f, "lone"))),
+    ("lost", lambda f: f.effects.pop(last_follower(f, "replace"))),
+    ("lost", lambda f: f.effects.pop(last_follower(f, "group"))),
+    ("lost", fail_a_link_without_its_errback),
+    ("followed when not due", lambda f: rewrite_member(f, "chord", "cancelled")),
+    ("followed when not due", lambda f: rewrite_member(f, "group", "outcome_unknown")),
+    ("followed when not due", lambda f: f.effects.update([quiet_flow(f, "chain").errback])),
+    ("followed when not due", fire_before_a_member),
+    ("untrue", lambda f: rewrite_following(f, "chord", given=[])),
+    ("untrue", lambda f: rewrite_following(f, "group", given={"succeeded": 3})),
+    ("untrue", lambda f: f.group_counts[quiet_flow(f, "group").key].update(pending=1)),
+    ("untrue", lambda f: f.got.update({caller_of_a_flow(f): ("SUCCESS", None)})),
+    ("unanswered", lambda f: f.got.pop(caller_of_a_flow(f))),
 ]
 
 

@@ -12,7 +12,7 @@ from storm.deploy import NEW, OLD, RELEASES
 
 _BEATS_PER_FAULT = 6
 _JOBS_PER_TODO = 100
-_JOBS_PER_FLOW = 20
+_JOBS_PER_FLOW = 12
 _MEMBERS = ("mail", "wire", "charge", "payout", "credit")
 _MISHAPS_OF_MEMBERS = {None: 70, "closed": 5, "declined": 15, "request_lost": 5, "reply_lost": 5}
 _MISHAPS = {None: 96, "closed": 1, "declined": 1, "request_lost": 1, "reply_lost": 1}

@@ -5,6 +5,7 @@ from collections import Counter
 from psycopg.rows import namedtuple_row
 
 from onceproof import KeyConflict, OperationFailed, OutcomeUnknown
+from onceproof.jobs.errors import WrongArguments
 from onceproof.jobs.execution.delivery import Debt, Verb
 from storm.machine.world import WINDOW
 from storm.truth import NOTHING_APPLIED, untruth
@@ -113,7 +114,8 @@ class Promises:
 
     def _check_answer(self, key, answer):
         row, told = self.rows.get(key), _told(answer)
-        assert not isinstance(answer.error, KeyConflict), f"an equal call of {key} was refused"
+        is_refused = isinstance(answer.error, KeyConflict | WrongArguments)
+        assert not is_refused, f"an equal call of {key} was refused"
         if told == "succeeded":
             assert answer.value == {"receipt": key}, f"a caller of {key} got a wrong result"
             assert row.state == "succeeded", f"{key} is {row.state}, but a caller got a result"

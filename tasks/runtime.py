@@ -50,8 +50,8 @@ from .patches import required
 from .pipelines.wiring import Pipelines
 from .sending.compose import Composer
 from .sending.publisher import KombuBroker
-from .sending.thens import SignatureThens
 from .sending.sender import Sender
+from .sending.thens import SignatureThens
 from .task import OnceTask, definition_named, definition_of
 from .worker.calls import Calls
 
@@ -111,10 +111,7 @@ class Runtime:
         self.todos = self.pipelines.todos
         self.groups = Groups(database)
         self.grouper = Grouper(self.enqueuer, SignatureThens(app, codec, self.composer))
-        self.join_kinds: dict[str, Handler] = {
-            GROUP: self.grouper.handler,
-            chords.KIND: self.canvases.handler,
-        }
+        self.join_kinds: dict[str, Handler] = {GROUP: self.grouper.handler, chords.KIND: self.canvases.handler}
 
     def generation(self) -> int:
         """Of this installation's new operations. It also keeps its leases apart."""

@@ -13,7 +13,7 @@ from ..base.codec import Receipts
 from ..errors import KeyConflict
 from ..operations import matching
 from ..operations.replies import Replies
-from .enqueue import Submission
+from .enqueue import Submission, record_together
 
 
 class SentCall(NamedTuple):
@@ -36,11 +36,19 @@ class SentCalls:
         self._generation = generation
 
     def record(
-        self, executor: Executor, call: SentCall, lock_timeout: str | None = None
+        self,
+        executor: Executor,
+        call: SentCall,
+        lock_timeout: str | None = None,
+        *,
+        looks_first: bool = False,
     ) -> Recorded:
-        """Safe to repeat: the same call under the same id is one message."""
+        """Safe to repeat: the same call under the same id is one message.
+
+        An insert waits for whoever is writing that key's row, which a look does not.
+        """
         new, generation = call.submission.new, self._generation()
-        may_be_first = not new.other_spellings
+        may_be_first = not (new.other_spellings or looks_first)
         while True:
             if may_be_first and transitions.record(
                 executor, new, generation, lock_timeout=lock_timeout
@@ -63,8 +71,8 @@ class SentCalls:
             seen |= spellings
         created: set[int] = set()
         if len(together) > 1:
-            batch = [calls[place].submission.new for place in together.values()]
-            _, in_use = transitions.record_many(transaction, batch, self._generation())
+            batch = [calls[place].submission for place in together.values()]
+            _, in_use = record_together(transaction, batch, self._generation())
             created = {*together.values()} - {together[key] for key in in_use}
         return [
             Recorded(call.submission.new.key)
@@ -75,7 +83,7 @@ class SentCalls:
 
     def _repeat(self, executor: Executor, call: SentCall, first: Record) -> Recorded | None:
         """None if `prune` has just dropped the operation."""
-        new, definition, args, kwargs = call.submission
+        new, definition, args, kwargs, _ = call.submission
         message, names = new.message, None
         assert definition is not None
         if matching.is_same_task(first, message.task, definition):

@@ -1,5 +1,6 @@
 import random
 
+from support.sending import straight
 from support.waiting import eventually
 
 QUIET = ["--loglevel=WARNING"]
@@ -14,8 +15,7 @@ def test_a_thousand_keys_delivered_five_times_give_a_thousand_effects(sandbox):
     orders.sort(key=lambda order: order + jitter.uniform(0, 3))
     backend = shop.app.backend
     sent = [
-        (order, backend.get_key_for_task(shop.charge.apply_async([order], add_to_parent=False).id))
-        for order in orders
+        (order, backend.get_key_for_task(straight(shop.charge.s(order)).id)) for order in orders
     ]
     keys = [key for _, key in sent]
     eventually(lambda: sandbox.redis.exists(*keys) == 5000, "every answer", timeout=280)

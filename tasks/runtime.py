@@ -111,7 +111,10 @@ class Runtime:
         self.todos = self.pipelines.todos
         self.groups = Groups(database)
         self.grouper = Grouper(self.enqueuer, SignatureThens(app, codec, self.composer))
-        self.join_kinds: dict[str, Handler] = {GROUP: self.grouper.handler, chords.KIND: self.canvases.handler}
+        self.join_kinds: dict[str, Handler] = {
+            GROUP: self.grouper.handler,
+            chords.KIND: self.canvases.handler,
+        }
 
     def generation(self) -> int:
         """Of this installation's new operations. It also keeps its leases apart."""

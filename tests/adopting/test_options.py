@@ -14,7 +14,8 @@ from support.sending import straight
 
 QUEUES = ("usual", "urgent", "reports", "elsewhere")
 # These name the sender or the operation.
-DIFFERENT = {"origin", "operation_key", "onceproof_recorded", "argsrepr", "kwargsrepr"}
+DIFFERENT = {"origin", "operation_key", "argsrepr", "kwargsrepr"}
+DIFFERENT |= {"onceproof_recorded", "onceproof_ticket"}
 TOMORROW = datetime.now(UTC) + timedelta(days=1)
 
 pytestmark = pytest.mark.filterwarnings("ignore::celery.exceptions.CDeprecationWarning")

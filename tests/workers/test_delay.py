@@ -29,7 +29,7 @@ def shop(box):
 @pytest.fixture
 def answered(box):
     def answered(*results):
-        query = "SELECT FROM {schema}.outbox WHERE task_id = ANY(%s) AND state <> 'kept'"
+        query = "SELECT 1 FROM {schema}.outbox WHERE task_id = ANY(%s) AND state <> 'kept'"
         for result in results:
             box.ledger.wait_for(f"ended {result.id}")
         eventually(lambda: not box.sql(query, [[each.id for each in results]]), "the answers")
@@ -141,12 +141,14 @@ def test_malformed_link_fails_alone(shop, follower, error):
         linked.get(timeout=PATIENCE)
 
 
-def test_followers_of_plain_tasks_outlast_an_outage_of_postgres(sandbox):
+def test_followers_of_plain_tasks_outlast_an_outage_of_postgres(sandbox, monkeypatch):
     shop, link = sandbox.load(APP), sandbox.proxy(sandbox.database_url)
     worker = sandbox.worker(
         APP, pool="threads", concurrency=8, env={"ONCEPROOF_DATABASE_URL": link.url}
     )
     link.refuse()
+    for task in (shop.charge, shop.keyless):  # here alone, so that Celery carries the canvases
+        monkeypatch.setattr(task, "durable", False)
     chained = (shop.plain.s("chained") | shop.charge.s()).delay()
     body = chord([shop.plain.s(1), shop.plain.s(2)], shop.keyless.s()).delay()
     assert chained.parent.get(timeout=PATIENCE) == "chained"
@@ -163,7 +165,7 @@ def test_sender_gets_one_error_when_postgres_is_away(sandbox):
     with pytest.raises(Unavailable) as raised:
         shop.charge.delay(1)
     assert isinstance(raised.value, OperationalError)
-    assert sandbox.sql("SELECT FROM {schema}.operations") == []
+    assert sandbox.sql("SELECT 1 FROM {schema}.operations") == []
     assert sandbox.redis.llen("celery") == 0
     assert shop.direct.delay(1).state == "PENDING"
     assert sandbox.redis.llen("celery") == 1

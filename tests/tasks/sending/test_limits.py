@@ -149,7 +149,7 @@ def test_sql_function_has_the_same_limits(shop, module_sandbox, given, complaint
 
 def published(shop):
     runtime = shop.once._runtime
-    [row] = outbox_writes.take(runtime.database, 10).messages
+    [row] = outbox_writes.take(runtime.database, 10, 2**20, {}).messages
     return Packer(shop.app, runtime.codec).publication([row]).options
 
 

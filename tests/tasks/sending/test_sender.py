@@ -136,7 +136,7 @@ def test_erasing_an_operation_takes_its_duplicates_too(once, charge):
     charge.delay(7), charge.delay(7)
     drain()
     once.operations.forget("charge:7")
-    assert once._runtime.database.run(Statement("SELECT FROM {schema}.duplicates")) == []
+    assert once._runtime.database.run(Statement("SELECT 1 FROM {schema}.duplicates")) == []
 
 
 def test_sender_does_not_wait_for_ever_for_its_own_transaction(

@@ -71,7 +71,13 @@ CASES = {
     "expires": ("probe", {"expires": TOMORROW}),
     "ignore_result": ("probe", {"ignore_result": True}),
     "shadow": ("probe", {"shadow": "another name"}),
-    "links": ("probe", {"link": {"task": "after"}, "link_error": [{"task": "sorry"}]}),
+    "links": (
+        "probe",
+        {
+            "link": {"task": "after", "options": {}},
+            "link_error": [{"task": "sorry", "options": {}}],
+        },
+    ),
     "stamps": ("probe", {"stamped_headers": ["batch"], "batch": "b7"}),
 }
 

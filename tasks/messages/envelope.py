@@ -24,6 +24,8 @@ FORMAT = 1
 KEY_HEADER = "operation_key"
 # Holds the message's own id, so that it means nothing when a task forwards its headers.
 RECORDED_HEADER = "onceproof_recorded"
+# For `request.eta`. The outbox has done the waiting, so Celery's own header stays empty.
+ETA_HEADER = "onceproof_eta"
 SLOT_HEADER = "onceproof_slot"
 TICKET_HEADER = "onceproof_ticket"
 

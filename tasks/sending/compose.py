@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from celery import Signature, signals
@@ -72,6 +73,12 @@ class Composer:
         tells_tracers: bool,
     ) -> Composed:
         reusable = self._addresser.reusable()
+        if isinstance(task, OnceTask) and (options.get("countdown") or options.get("eta")):
+            self._codec.check_options(options)
+            delay, eta = signatures.timing(options, self._app)
+            eta = eta or (self._app.now() + timedelta(seconds=delay)).isoformat()
+            headers = {**(options.get("headers") or {}), envelope.ETA_HEADER: eta}
+            options = {**options, "headers": headers}
         timed, args, kwargs, notice = self._write(
             name, task, valid_key(task_id), call, options, reusable, tells_tracers=tells_tracers
         )

@@ -43,7 +43,9 @@ def take_over_sending(
             result = type(app).send_task(app, name, args, kwargs, **given)
         # One that this app lacks may be guarded. A mock has no id.
         if isinstance(task_id := getattr(result, "id", None), str):
-            lost().note_sent(task_id, is_operation=task is None or isinstance(task, OnceTask))
+            may_be_guarded = task is None or isinstance(task, OnceTask)
+            is_awaited = not given.get("ignore_result")
+            lost().note_sent(task_id, is_operation=may_be_guarded and is_awaited)
         return result
 
     app.send_task = send_task

@@ -9,7 +9,7 @@ from typing import Any
 from celery import signals
 
 from ...jobs.base.text import describe
-from ...jobs.errors import InvalidCall, OnceproofError, OutboxUnavailable, Unavailable
+from ...jobs.errors import InvalidCall, OnceproofError, OutboxUnavailable, Unavailable, WrongArguments
 from ...jobs.outbox.sent_calls import Recorded, SentCalls
 from ...models import outbox_writes
 from ...models.postgres.connections import Interrupted
@@ -82,7 +82,8 @@ class Sender:
                 send = self._prepare(name, task, args, kwargs, given, is_final=True)
                 self._commit_alone(send)
             except OnceproofError as error:
-                if not is_on_celerys_behalf():
+                is_unchecked = isinstance(error, WrongArguments) and not task.typing
+                if not (is_unchecked or is_on_celerys_behalf()):
                     raise
                 # Raising would fail the task before it. A worker records it, or fails it alone.
                 logger.warning("%s goes straight to the broker: %s", name, describe(error))

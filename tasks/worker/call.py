@@ -17,7 +17,7 @@ from ...jobs.operations.endings import NotStarted, Requeued, RetryRequested
 from ...models.outbox import Message
 from ...models.states import State
 from ..canvases import failures
-from ..messages.envelope import KEY_HEADER, is_from_outbox, slot_of
+from ..messages.envelope import ETA_HEADER, KEY_HEADER, is_from_outbox, slot_of
 from ..messages.notes import notes_of
 from ..messages.serialisation import serializer_for
 from ..patches.tasks import is_refusal_by_pydantic
@@ -42,6 +42,7 @@ class Call:
         self._composer = composer
         self._recorded_arguments = recorded_arguments
         request.headers = request.headers or {}
+        request.eta = request.headers.pop(ETA_HEADER, request.eta)
         self._notes = notes_of(request)
         self._serializer = serializer_for(self._notes.get("content_type"), task.serializer)
         self.sends_events = bool(self._notes.get("sends_events"))

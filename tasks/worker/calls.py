@@ -176,7 +176,9 @@ def _mark_as_failure(
     *more: Any,
     **how: Any,
 ) -> None:
-    followers = _followers_of(request)
+    followers, answered = _followers_of(request), _answered.get()
+    if answered and exc is answered.answer.error and isinstance(exc.__cause__, Reject):
+        exc = exc.__cause__ if isinstance(exc, OperationFailed) else exc  # as Celery stores it
     with followers.failing(backend, exc, traceback) if followers else nullcontext():
         mark(task_id, exc, traceback, request, *more, **how)
 
@@ -236,7 +238,9 @@ def as_celery_error(answer: Answer) -> Any:
     if answer.verb is not Verb.RAISE or answer.error is None:
         return Ignore()
     if isinstance(answer.error, TaskPredicate):  # Celery would obey it, and store no outcome
-        return OperationFailed(f"The task raised {describe(answer.error)}.")
+        failed = OperationFailed(f"The task raised {describe(answer.error)}.")
+        failed.__cause__ = answer.error
+        return failed
     return answer.error
 
 

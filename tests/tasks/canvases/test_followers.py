@@ -2,6 +2,7 @@
 
 import pytest
 from celery import chord, group
+from celery.exceptions import Reject
 
 from onceproof import InvalidCall, NotApplied
 from onceproof.testing import drain
@@ -133,3 +134,15 @@ def test_a_generator_that_waits_has_its_members_recorded_as_they_come(mill, monk
     chord(members())(mill.total.s())
     drain()
     assert mill.runs("total") == [([1] * 5,)]
+
+
+def test_a_request_and_its_result_look_as_they_do_in_celery(mill):
+    @mill.once.task(name="picky", effect="transactional", bind=True, typing=False)
+    def picky(self, order):
+        mill.ran.append((self.request.eta is not None, "onceproof_eta" in self.request.headers))
+        raise Reject("no", requeue=False)
+
+    rejected, misfit = picky.apply_async([1], countdown=5), picky.delay()
+    drain()
+    assert mill.ran == [(True, False)]
+    assert (type(rejected.result), isinstance(misfit.result, TypeError)) == (Reject, True)

@@ -353,12 +353,13 @@ def replace(executor: Executor, key: str, message: Message) -> None:
     executor.run(_REPLACE, key=key, **message.fields())
 
 
-def mark_followed(
-    executor: Executor, key: str, task_id: str, revision: int, *, only_look: bool = False
-) -> bool:
+def is_unfollowed(executor: Executor, key: str, task_id: str, revision: int) -> bool:
+    return bool(executor.run(_UNFOLLOWED, key=key, task_id=task_id, revision=revision))
+
+
+def mark_followed(executor: Executor, key: str, task_id: str, revision: int) -> bool:
     """False if a copy has recorded what follows this answer, or a later one."""
-    statement = _UNFOLLOWED if only_look else _MARK_FOLLOWED
-    return bool(executor.run(statement, key=key, task_id=task_id, revision=revision))
+    return bool(executor.run(_MARK_FOLLOWED, key=key, task_id=task_id, revision=revision))
 
 
 class Turn(StrEnum):

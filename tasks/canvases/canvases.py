@@ -31,6 +31,7 @@ from ...models.postgres.statement import Executor
 from ...models.states import State
 from ..messages.serialisation import KombuCodec
 from ..names import FAIL_TASK, RESULT_TASK
+from ..patches.backend_hooks import check_reachable
 from ..patches.canvas import bind
 from ..patches.missing_results import stored_state
 from ..patches.tasks import is_on_celerys_behalf
@@ -100,6 +101,8 @@ class Canvases:
             return theirs(canvas, *args, **options)
         plan.announce()
         with suppress(Exception):  # the result backend is away, and the canvas is safe
+            if plan.subscriptions:
+                check_reachable(self.app.backend)
             for subscribe in plan.subscriptions:
                 subscribe()
         return result

@@ -3,6 +3,7 @@
 import itertools
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 # A generator that waits this long for a member may never end, or may wait for those before it.
 # Its members are recorded one by one as they come, and its chord is Celery's.
 _STREAMS_PAUSE = 0.75
+_is_streaming: ContextVar[bool] = ContextVar("onceproof_streaming", default=False)
 
 
 def take_over_canvases(app: Any) -> None:
@@ -43,7 +45,7 @@ def canvases_of(app: Any) -> "Canvases":
 
 
 def _apply_async(theirs: Callable[..., Any], canvas: Any, /, *args: Any, **options: Any) -> Any:
-    is_a_stream = pause_between_members(canvas) > _STREAMS_PAUSE
+    is_a_stream = _is_streaming.get() or pause_between_members(canvas) > _STREAMS_PAUSE
     app = canvas.app
     if not hasattr(app, APP_ATTRIBUTE) or app.conf.task_always_eager:
         return theirs(canvas, *args, **options)
@@ -52,7 +54,13 @@ def _apply_async(theirs: Callable[..., Any], canvas: Any, /, *args: Any, **optio
             del options["chord"]
         return theirs(canvas, *args, **options)
     body = args[1].get("body") if len(args) > 1 and isinstance(args[1], Mapping) else None
-    if is_a_stream or not any(_is_ours(app, part) for part in trees.peek([canvas, body])):
+    if is_a_stream:
+        reset = _is_streaming.set(True)  # for a chord's header, which Celery makes anew
+        try:
+            return theirs(canvas, *args, **options)
+        finally:
+            _is_streaming.reset(reset)
+    if not any(_is_ours(app, part) for part in trees.peek([canvas, body])):
         return theirs(canvas, *args, **options)
     return canvases_of(app).send(theirs, canvas, args, options)
 

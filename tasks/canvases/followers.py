@@ -144,15 +144,15 @@ class Followers:
         if not (plan.sends or plan.joins or self._place or places_in(self._chain)):
             return
         is_marked = self._answer.in_outbox
-        mark = partial(outbox_writes.mark_followed, revision=self._revision, **self._row)
+        row = {**self._row, "revision": self._revision}
         if plan.backend_calls:
-            if is_marked and not self._write(partial(mark, only_look=True)):
+            if is_marked and not self._write(partial(outbox_writes.is_unfollowed, **row)):
                 return
             plan.prepare_backend()
 
         def commit(database: Executor) -> bool:
             with database.atomic() as transaction:
-                if is_marked and not mark(transaction):
+                if is_marked and not outbox_writes.mark_followed(transaction, **row):
                     return False
                 plan.commit(transaction)
                 also(transaction)

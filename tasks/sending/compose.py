@@ -1,8 +1,8 @@
 """Makes stored messages: from a signature that is enqueued, or from a delivery that is claimed."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 from celery import Signature, signals

@@ -9,7 +9,13 @@ from typing import Any
 from celery import signals
 
 from ...jobs.base.text import describe
-from ...jobs.errors import InvalidCall, OnceproofError, OutboxUnavailable, Unavailable, WrongArguments
+from ...jobs.errors import (
+    InvalidCall,
+    OnceproofError,
+    OutboxUnavailable,
+    Unavailable,
+    WrongArguments,
+)
 from ...jobs.outbox.sent_calls import Recorded, SentCalls
 from ...models import outbox_writes
 from ...models.postgres.connections import Interrupted

@@ -87,3 +87,11 @@ def test_nothing_of_a_canvas_is_sent_while_postgres_is_away(sandbox):
     with pytest.raises(OperationalError, match="not sent"):
         group(tasks.plain.s(1, "a"), tasks.member.s("b")).delay()
     assert sandbox.redis.llen("celery") == 0
+
+
+def test_a_chord_that_is_sent_while_redis_is_away_is_recorded(open_sandbox):
+    with open_sandbox(private_redis=True) as sandbox:
+        tasks = sandbox.load(APP)
+        sandbox.redis_server.stop()
+        chord([tasks.member.s("a"), tasks.member.s("b")])(tasks.plain.s("body"))
+        assert [tasks.once.operations.get(key).state for key in "ab"] == ["pending"] * 2

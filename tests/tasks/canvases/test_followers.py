@@ -1,5 +1,7 @@
 """Links, chains and errbacks of a guarded task, and canvases that cannot be sent."""
 
+import time
+
 import pytest
 from celery import chord, group
 from celery.exceptions import Reject
@@ -124,11 +126,11 @@ def test_a_published_canvas_is_recorded_in_the_callers_transaction(mill):
     assert mill.runs("total") == [([1, 2],)]
 
 
-def test_a_generator_that_waits_has_its_members_recorded_as_they_come(mill, monkeypatch):
-    monkeypatch.setattr("onceproof.tasks.canvases.entry._STREAMS_PAUSE", -1)
-
+def test_a_generator_that_waits_has_its_members_recorded_as_they_come(mill):
     def members():
-        yield from map(mill.fetch.s, "abcd")
+        yield mill.fetch.s("a")
+        time.sleep(0.8)
+        yield from map(mill.fetch.s, "bcd")
         yield mill.fetch.s("e", mill.once.operations.get("fetch:a").revision)
 
     chord(members())(mill.total.s())

@@ -1,7 +1,6 @@
 """Recording calls that were sent through Celery. Each caller awaits an answer under its own id."""
 
 import hashlib
-import uuid
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +13,9 @@ from ..errors import KeyConflict
 from ..operations import matching
 from ..operations.replies import Replies
 from .enqueue import Submission, record_together
+
+# After the first caller's id, in the id of the same call in another canvas.
+AGAIN = "~"
 
 
 class SentCall(NamedTuple):
@@ -94,8 +96,8 @@ class SentCalls:
         is_in_another_canvas = call.is_followed and first.arguments != message.body.text
         if first.task_id == message.task_id and is_in_another_canvas and not conflicts:
             # The first message may still be in the outbox, so this one needs an id of its own.
-            other = uuid.uuid5(uuid.NAMESPACE_OID, f"{first.task_id} {message.body.text}")
-            message = message._replace(task_id=str(other))
+            made_of = hashlib.sha256(message.body.text.encode()).hexdigest()[:16]
+            message = message._replace(task_id=f"{first.task_id}{AGAIN}{made_of}")
         if first.task_id == message.task_id:
             if conflicts:
                 refusal = self._replies.conflict(first, message.task, definition, names)

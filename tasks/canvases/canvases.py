@@ -255,7 +255,7 @@ class Canvases:
     def report(self, casualties: list[Any], error: Any, culprit: str | None) -> Continued:
         """Stores their failure now, and records their errbacks with its own receipt."""
         backend, plan = self.app.backend, self.new_plan()
-        cause = (culprit and self._stored_error(culprit)) or failures.error_from(self.app, error)
+        cause = (culprit and self.stored_error(culprit)) or failures.error_from(self.app, error)
         places = []
         for each in casualties:
             request = Context(each, id=each["id"] or uuid(), delivery_info={}, headers={})
@@ -276,7 +276,7 @@ class Canvases:
 
         return Continued(commit)
 
-    def _stored_error(self, task_id: str) -> Any:
+    def stored_error(self, task_id: str) -> Any:
         """Postgres has only its text. The member's worker is about to store the error itself."""
         backend = self.app.backend
         for _ in range(_LOOKS_FOR_THE_CAUSE):

@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any
 
 from celery import group, states
+from celery.app.task import Context
 from celery.backends.redis import RedisBackend
 
 from ...jobs.base.persistence import persistently
 from ...jobs.execution.delivery import Answer, Delivery, Verb
 from ...jobs.joins import members
+from ...jobs.outbox.sent_calls import AGAIN
 from ...models import outbox_writes
 from ...models.postgres.statement import Executor
 from ...models.states import State
@@ -24,6 +26,12 @@ from .plan import Plan
 _LAST_REVISION = 2**31 - 1
 
 
+def id_in_canvas(delivery: Delivery, answer: Answer) -> str:
+    """The id that its sender gave it. In a second canvas, its message has another."""
+    first = answer.record.task_id if answer.record else delivery.task_id
+    return first if delivery.task_id.startswith(first + AGAIN) else delivery.task_id
+
+
 class Followers:
     def __init__(
         self, canvases: Canvases, request: Any, delivery: Delivery, answer: Answer, ttl: float
@@ -35,6 +43,7 @@ class Followers:
         record = answer.record
         self._key = record.key if record else delivery.key
         self._row: dict[str, Any] = {"key": self._key, "task_id": delivery.task_id}
+        self._id = id_in_canvas(delivery, answer)
         self._is_unknown = record is not None and record.state is State.OUTCOME_UNKNOWN
         has_succeeded = answer.verb is Verb.RETURN
         self._revision = _LAST_REVISION if has_succeeded else record.revision if record else 1
@@ -53,8 +62,8 @@ class Followers:
         request, plan = self._request, self._canvases.new_plan()
         inherits = self._canvases.app.conf.task_inherit_parent_priority
         origin = {
-            "parent_id": request.id,
-            "root_id": request.root_id or request.id,
+            "parent_id": self._id,
+            "root_id": request.root_id or self._id,
             "priority": (request.delivery_info or {}).get("priority") if inherits else None,
         }
         for callback in self._grouped(value):
@@ -102,7 +111,7 @@ class Followers:
         plan = self._canvases.new_plan()
         if self._answer.verb is not Verb.REVOKE:  # as in Celery
             key = self._key if self._answer.record else None
-            failure = self._request, error, traceback
+            failure = Context(vars(self._request), id=self._id), error, traceback
             self._canvases.add_errbacks(plan, self._errbacks, failure, key)
         self._commit(plan, partial(self._fail_chords, error))
 
@@ -137,7 +146,7 @@ class Followers:
         if not self._is_unknown:
             places = [*filter(None, [place]), *places_in(self._chain)]
             for join_id in sorted({each.join_id for each in places}):
-                self._canvases.fail_chord(transaction, join_id, self._request.id, error)
+                self._canvases.fail_chord(transaction, join_id, self._id, error)
 
     def _commit(self, plan: Plan, also: Any) -> None:
         """Of all the copies of this message, only the one that marks its row goes on."""

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from ...models.states import State
 from .. import hooks
 from ..canvases import failures
 from ..canvases.canvases import Canvases
-from ..canvases.followers import Followers
+from ..canvases.followers import Followers, id_in_canvas
 from ..messages.secret_parameters import secrets_of
 from ..patches.backend_hooks import around
 from ..sending.compose import Composer
@@ -99,6 +99,9 @@ class Calls:
         finally:
             current_slot.reset(reset)
         answer = fit_to_write(copies.unless_answered(self.guard, call, delivery, answer))
+        if answer.verb is Verb.RAISE and (first := id_in_canvas(delivery, answer)) != request.id:
+            with suppress(Exception):  # one id has one error, if the backend can still tell it
+                answer = answer._replace(error=self._canvases.stored_error(first) or answer.error)
         if not call.is_due_hooks(answer):
             hooks.silence(request)
         error_for_celery = None if answer.verb is Verb.RETURN else as_celery_error(answer)

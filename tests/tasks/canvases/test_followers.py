@@ -31,6 +31,13 @@ def test_an_id_that_is_used_in_a_second_canvas_gets_its_followers(mill, is_answe
     assert sorted(mill.ran) == [("add", 1, 1), ("add", 1, 2), ("fetch", "a")]
 
 
+def test_a_failed_id_in_a_second_canvas_fails_it_with_the_same_error(mill):
+    for errback in (mill.alarm.s(), mill.inquest.s()):
+        mill.shaky.apply_async(["always"], task_id="same", link_error=errback)
+        drain()
+    assert mill.ran == [("alarm", "same"), ("inquest", "same", "NotApplied", ["always"])]
+
+
 def test_a_plain_task_that_is_delivered_twice_sends_one_guarded_link(mill):
     @mill.app.task(name="twice", bind=True, shared=False)
     def twice(self):

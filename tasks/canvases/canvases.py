@@ -31,6 +31,7 @@ from ...models.postgres.statement import Executor
 from ...models.states import State
 from ..messages.serialisation import KombuCodec
 from ..names import FAIL_TASK, RESULT_TASK
+from ..patches.backend_hooks import check_reachable
 from ..patches.canvas import bind
 from ..patches.missing_results import stored_state
 from ..patches.tasks import is_on_celerys_behalf
@@ -100,6 +101,8 @@ class Canvases:
             return theirs(canvas, *args, **options)
         plan.announce()
         with suppress(Exception):  # the result backend is away, and the canvas is safe
+            if plan.subscriptions:
+                check_reachable(self.app.backend)
             for subscribe in plan.subscriptions:
                 subscribe()
         return result
@@ -252,7 +255,7 @@ class Canvases:
     def report(self, casualties: list[Any], error: Any, culprit: str | None) -> Continued:
         """Stores their failure now, and records their errbacks with its own receipt."""
         backend, plan = self.app.backend, self.new_plan()
-        cause = (culprit and self._stored_error(culprit)) or failures.error_from(self.app, error)
+        cause = (culprit and self.stored_error(culprit)) or failures.error_from(self.app, error)
         places = []
         for each in casualties:
             request = Context(each, id=each["id"] or uuid(), delivery_info={}, headers={})
@@ -273,7 +276,7 @@ class Canvases:
 
         return Continued(commit)
 
-    def _stored_error(self, task_id: str) -> Any:
+    def stored_error(self, task_id: str) -> Any:
         """Postgres has only its text. The member's worker is about to store the error itself."""
         backend = self.app.backend
         for _ in range(_LOOKS_FOR_THE_CAUSE):

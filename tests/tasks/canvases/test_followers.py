@@ -1,7 +1,10 @@
 """Links, chains and errbacks of a guarded task, and canvases that cannot be sent."""
 
+import time
+
 import pytest
 from celery import chord, group
+from celery.exceptions import Reject
 
 from onceproof import InvalidCall, NotApplied
 from onceproof.testing import drain
@@ -26,6 +29,13 @@ def test_an_id_that_is_used_in_a_second_canvas_gets_its_followers(mill, is_answe
             drain()
     drain()
     assert sorted(mill.ran) == [("add", 1, 1), ("add", 1, 2), ("fetch", "a")]
+
+
+def test_a_failed_id_in_a_second_canvas_fails_it_with_the_same_error(mill):
+    for errback in (mill.alarm.s(), mill.inquest.s()):
+        mill.shaky.apply_async(["always"], task_id="same", link_error=errback)
+        drain()
+    assert mill.ran == [("alarm", "same"), ("inquest", "same", "NotApplied", ["always"])]
 
 
 def test_a_plain_task_that_is_delivered_twice_sends_one_guarded_link(mill):
@@ -123,13 +133,25 @@ def test_a_published_canvas_is_recorded_in_the_callers_transaction(mill):
     assert mill.runs("total") == [([1, 2],)]
 
 
-def test_a_generator_that_waits_has_its_members_recorded_as_they_come(mill, monkeypatch):
-    monkeypatch.setattr("onceproof.tasks.canvases.entry._STREAMS_PAUSE", -1)
-
+def test_a_generator_that_waits_has_its_members_recorded_as_they_come(mill):
     def members():
-        yield from map(mill.fetch.s, "abcd")
+        yield mill.fetch.s("a")
+        time.sleep(0.8)
+        yield from map(mill.fetch.s, "bcd")
         yield mill.fetch.s("e", mill.once.operations.get("fetch:a").revision)
 
     chord(members())(mill.total.s())
     drain()
     assert mill.runs("total") == [([1] * 5,)]
+
+
+def test_a_request_and_its_result_look_as_they_do_in_celery(mill):
+    @mill.once.task(name="picky", effect="transactional", bind=True, typing=False)
+    def picky(self, order):
+        mill.ran.append((self.request.eta is not None, "onceproof_eta" in self.request.headers))
+        raise Reject("no", requeue=False)
+
+    rejected, misfit = picky.apply_async([1], countdown=5), picky.delay()
+    drain()
+    assert mill.ran == [(True, False)]
+    assert (type(rejected.result), isinstance(misfit.result, TypeError)) == (Reject, True)

@@ -18,6 +18,7 @@ duplicates = Table(
     Column("conflicts", Boolean, nullable=False),  # it is another call than the first
     Column("followers", Text),  # a digest of its message, if something follows it
     Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("is_casualty", Boolean, nullable=False),  # a later step of a canvas, which did not run
     Index("duplicates_by_key", "key"),
 )
 
@@ -26,6 +27,7 @@ class Caller(NamedTuple):
     task_id: str
     key: str
     conflicts: bool
+    is_casualty: bool = False
 
 
 # Part of the statements that erase or drop operations.
@@ -38,28 +40,37 @@ _ADD_DUPLICATE = Statement(f"""
         INSERT INTO {{schema}}.duplicates AS d (task_id, key, conflicts, followers, created_at)
         SELECT %(task_id)s::text, key, %(conflicts)s::bool, %(followers)s::text, {NOW} FROM first
         ON CONFLICT (task_id) DO UPDATE SET key = excluded.key, conflicts = excluded.conflicts,
-            followers = excluded.followers, created_at = excluded.created_at
-        WHERE (d.key, d.conflicts, d.followers)
+            followers = excluded.followers, created_at = excluded.created_at, is_casualty = false
+        WHERE d.is_casualty OR (d.key, d.conflicts, d.followers)
             IS DISTINCT FROM (excluded.key, excluded.conflicts, excluded.followers)
         RETURNING 1
     )
     SELECT EXISTS (SELECT FROM added) FROM first
 """)
 
+# If such a step does run after all, its own operation is newer, and speaks for it.
+_ADD_CASUALTIES = Statement(f"""
+    INSERT INTO {{schema}}.duplicates (task_id, key, conflicts, is_casualty, created_at)
+    SELECT given.id, key, false, true, CASE WHEN state = 'succeeded' THEN created_at ELSE {NOW} END
+    FROM {{schema}}.operations, unnest(%(task_ids)s::text[]) given(id) WHERE key = %(key)s::text
+    ON CONFLICT DO NOTHING
+""")
+
 _IS_EQUAL = Statement("""
     SELECT 1 FROM {schema}.duplicates
-    WHERE task_id = %(task_id)s::text AND key = %(key)s::text AND NOT conflicts
+    WHERE task_id = %(task_id)s::text AND key = %(key)s::text AND NOT (conflicts OR is_casualty)
 """)
 
 # Without a key of its own, an operation has its first caller's id as its key.
 _WITH_OUTCOME = Statement(f"""
-    SELECT given.id, found.key, found.conflicts
+    SELECT given.id, found.key, found.conflicts, found.is_casualty
     FROM unnest({opaque("task_ids", "text[]")}) given(id), LATERAL (
         SELECT * FROM (
-            SELECT key, conflicts, created_at FROM {{schema}}.duplicates WHERE task_id = given.id
-            UNION ALL SELECT key, false, created_at FROM {{schema}}.operations
+            SELECT key, conflicts, is_casualty, created_at FROM {{schema}}.duplicates
+            WHERE task_id = given.id
+            UNION ALL SELECT key, false, false, created_at FROM {{schema}}.operations
             WHERE key = given.id AND task_id = given.id AND parent IS NULL
-            UNION ALL SELECT key, false, created_at FROM {{schema}}.operations
+            UNION ALL SELECT key, false, false, created_at FROM {{schema}}.operations
             WHERE task_id = given.id AND {IS_FOUND_BY_TASK_ID} AND parent IS NULL
         ) callers ORDER BY created_at DESC LIMIT 1
     ) found
@@ -77,8 +88,17 @@ _WITH_OUTCOME = Statement(f"""
 
 def add_duplicate(executor: Executor, caller: Caller, followers: str | None) -> bool | None:
     """False if this very call is known already, and None if the operation has been dropped."""
-    rows = executor.run(_ADD_DUPLICATE, followers=followers, **caller._asdict())
+    task_id, key, conflicts, _ = caller
+    rows = executor.run(
+        _ADD_DUPLICATE, task_id=task_id, key=key, conflicts=conflicts, followers=followers
+    )
     return bool(rows[0][0]) if rows else None
+
+
+def add_casualties(executor: Executor, key: str, task_ids: Sequence[str]) -> None:
+    """`key` is the operation that failed before them, or the one that reports their failure."""
+    if task_ids:
+        executor.run(_ADD_CASUALTIES, key=key, task_ids=sorted(task_ids))
 
 
 def is_equal(executor: Executor, key: str, task_id: str) -> bool:

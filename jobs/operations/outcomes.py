@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from ...models import callers, operations
 from ...models.postgres.statement import Executor
+from ...models.states import State
 from ..base.codec import is_replaced
-from ..errors import KeyConflict, OnceproofError
+from ..errors import KeyConflict, OnceproofError, OperationFailed
 from .replies import Replies
 
 # A worker's own answer is worth waiting for: it has the body's exception, and its traceback.
@@ -35,7 +36,7 @@ def outcomes_of(
     for start in range(0, len(known), _RECEIPTS_AT_ONCE):
         page = known[start : start + _RECEIPTS_AT_ONCE]
         records = {r.key: r for r in operations.read_many(executor, [each.key for each in page])}
-        for task_id, key, conflicts in page:
+        for task_id, key, conflicts, is_casualty in page:
             if (record := records.get(key)) is None:
                 continue
             if record.task_id == task_id and is_replaced(record.result_type, record.result):
@@ -46,6 +47,9 @@ def outcomes_of(
                     f"operation, or see the first: {replies.command('ops show', key)}"
                 )
                 outcomes[task_id] = Outcome(None, conflict, record.now)
+            elif is_casualty and record.state is State.SUCCEEDED:  # else it has that one's error
+                failure = OperationFailed("It has not run, since its canvas failed before it.")
+                outcomes[task_id] = Outcome(None, failure, record.updated_at)
             elif record.is_concluded:  # a person may have run it again just now
                 try:
                     outcomes[task_id] = Outcome(replies.value_of(record), None, record.updated_at)

@@ -20,11 +20,12 @@ from ...jobs.errors import (
     Unavailable,
     WrongArguments,
 )
+from ...jobs.execution.context import current_operation
 from ...jobs.execution.receipt import Continued
 from ...jobs.joins import members
 from ...jobs.joins.firing import Handler
 from ...jobs.operations.replies import Replies
-from ...models import chords, joins, operations
+from ...models import callers, chords, joins, operations
 from ...models.joins import Join
 from ...models.postgres.connections import Interrupted
 from ...models.postgres.statement import Executor
@@ -266,8 +267,12 @@ class Canvases:
             self.add_errbacks(plan, request.errbacks, (request, told, None), None)
         plan.prepare_backend()
 
+        key = current_operation().key
+        ids = [each["id"] for each in casualties if each["id"] and trees.guarded(self.app, each)]
+
         def commit(transaction: Executor) -> None:
             plan.commit(transaction)
+            callers.add_casualties(transaction, key, ids)
             for join_id, task_id, told in places:
                 self.fail_chord(transaction, join_id, task_id, told)
 

@@ -11,7 +11,7 @@ from celery.backends.redis import RedisBackend
 from ...jobs.base.persistence import persistently
 from ...jobs.execution.delivery import Answer, Delivery, Verb
 from ...jobs.joins import members
-from ...models import outbox_writes
+from ...models import callers, outbox_writes
 from ...models.postgres.statement import Executor
 from ...models.states import State
 from ..patches.missing_results import stored_state
@@ -132,6 +132,10 @@ class Followers:
 
     def _fail_chords(self, error: BaseException, transaction: Executor) -> None:
         place = self._place
+        if self._answer.record:  # for `get()`, should the result backend lose their failure
+            rest = (t for t in trees.tasks_in(self._chain) if trees.guarded(self._canvases.app, t))
+            ids = [id_ for task in rest if (id_ := trees.options_of(task).get("task_id"))]
+            callers.add_casualties(transaction, self._key, ids)
         if place and self._answer.record:
             members.add(transaction, place.join_id, [(self._key, place.number)])
         if not self._is_unknown:
@@ -141,7 +145,7 @@ class Followers:
 
     def _commit(self, plan: Plan, also: Any) -> None:
         """Of all the copies of this message, only the one that marks its row goes on."""
-        if not (plan.sends or plan.joins or self._place or places_in(self._chain)):
+        if not (plan.sends or plan.joins or self._place or self._chain):
             return
         is_marked = self._answer.in_outbox
         mark = partial(outbox_writes.mark_followed, revision=self._revision, **self._row)

@@ -6,7 +6,10 @@ from alembic import op
 revision = "0011"
 down_revision = "0010"
 
-_COLUMNS = "ALTER TABLE outbox ADD COLUMN followed integer, ADD COLUMN counted_at timestamptz"
+_COLUMNS = """
+ALTER TABLE outbox ADD COLUMN followed integer, ADD COLUMN counted_at timestamptz;
+ALTER TABLE duplicates ADD COLUMN is_casualty boolean NOT NULL DEFAULT false;
+"""
 
 # A message is `taken` from the start only if it came through the broker unrecorded, as the last
 # step of a chain does that such a worker sends. That release would put it in no join.

@@ -138,7 +138,8 @@ class Routine(RuleBasedStateMachine):
             self.promises_hold()
             for row in self.promises.rows.values():
                 if row.state == "awaiting_review":
-                    self._decisions(row)[0]()
+                    reviews = world.module.once.reviews
+                    reviews.approve(row.key, reviews.get(row.key).version, "on-call")
             if not (owed := self.promises.unfinished()) and not world.queue.letters:
                 break
             world.pass_time(LEASE_TTL + 1 if round_ % 4 < 3 else SETTLE_TIME)

@@ -13,14 +13,24 @@ from onceproof.tasks.names import PACK_TASK
 def watch(app, diary):
     """Before Onceproof is added to the app, since that builds on its backend."""
 
+    def answered(task_id, state, result):
+        told = result if state == "SUCCESS" else type(result).__name__
+        diary.record("answered", task_id=task_id, state=state, told=told)
+
     class WitnessedBackend(RedisBackend):
         """The storm erases Redis, so results cannot be collected from there afterwards."""
 
         def store_result(self, task_id, result, state, *args, **kwargs):
             stored = super().store_result(task_id, result, state, *args, **kwargs)
-            told = result if state == "SUCCESS" else type(result).__name__
-            diary.record("answered", task_id=task_id, state=state, told=told)
+            answered(task_id, state, result)
             return stored
+
+        def get_task_meta(self, task_id, *args, **kwargs):
+            """A copy leaves an answer alone whose worker died before it could write it down."""
+            meta = super().get_task_meta(task_id, *args, **kwargs)
+            if app.current_worker_task and meta["status"] == "SUCCESS":
+                answered(task_id, "SUCCESS", meta["result"])
+            return meta
 
         def on_task_call(self, producer, task_id):
             """Nobody waits for a result here."""

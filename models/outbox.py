@@ -146,9 +146,13 @@ class Outgoing(NamedTuple):
 
 
 class Ticket(NamedTuple):
-    """Whatever was sent down this line before this time left the broker before this message."""
+    """Whatever was sent down this line before it left the broker before this message.
+
+    The rows that a relay has taken at one time go out in the order of their ids.
+    """
 
     taken_at: datetime
+    first_id: int
     line: str
 
 
@@ -170,6 +174,14 @@ class SentLine(NamedTuple):
     quiet_for: float  # seconds since its last message was sent
     marked_ago: float | None  # and since a marker was sent behind that one
     now: datetime
+
+
+class InBroker(NamedTuple):
+    """As far as anybody has reported."""
+
+    rows_of_queue: int
+    rows_of_line: int
+    weight_of_line: int
 
 
 class Parked(NamedTuple):
@@ -217,8 +229,10 @@ _SENT_LINES = Statement(f"""
     ) m WINDOW whole AS (PARTITION BY name) ORDER BY name, sent DESC, id DESC
 """)
 _SENT_IN_LINE = Statement(f"""
-    SELECT count(*), coalesce(sum(1 + octet_length(body) / {WEIGHT_UNIT}), 0)
-    FROM {{schema}}.outbox WHERE state = {SENT} AND {LINE} = %(line)s::text
+    SELECT count(*), count(weight), coalesce(sum(weight), 0) FROM (
+        SELECT CASE WHEN {LINE} = %(line)s::text THEN 1 + octet_length(body) / {WEIGHT_UNIT} END
+        FROM {{schema}}.outbox WHERE state = {SENT} AND queue = %(queue)s::text
+    ) m(weight)
 """)
 _DUE_WORK = Statement("SELECT queue, messages FROM {schema}.due_work()")
 
@@ -273,10 +287,8 @@ def sent_lines(executor: Executor, epoch: str | None) -> list[SentLine]:
     return [SentLine(*row) for row in executor.run(_SENT_LINES, epoch=epoch)]
 
 
-def sent_in_line(executor: Executor, line: str) -> tuple[int, int]:
-    """How many are in the broker, as far as anybody has reported, and their weight."""
-    [(rows, weight)] = executor.run(_SENT_IN_LINE, line=line)
-    return rows, weight
+def in_broker(executor: Executor, queue: str, line: str) -> InBroker:
+    return InBroker(*executor.run(_SENT_IN_LINE, queue=queue, line=line)[0])
 
 
 def due_work(executor: Executor) -> dict[str | None, int]:

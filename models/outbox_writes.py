@@ -1,7 +1,7 @@
 """Every statement that adds a message to the outbox, changes its state or deletes it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
@@ -26,6 +26,7 @@ from .outbox import (
     Message,
     Obstacle,
     Outgoing,
+    Ticket,
 )
 from .payload import Payload
 from .postgres.statement import (
@@ -437,7 +438,9 @@ _TAKE = Statement(f"""
             SELECT ctid AS place, id, since, octet_length(body) + octet_length(envelope) AS size
             FROM {{schema}}.outbox WHERE {IS_DUE} AND {LINE} = name AND since <= {NOW}
             ORDER BY {LINE}, since, id + 0
-            LIMIT least(({opaque("rooms", "text")}::jsonb ->> name)::int, %(limit)s::int)
+            LIMIT least(%(limit)s::int, coalesce(
+                ({opaque("rooms", "text")}::jsonb ->> name)::int, %(other_room)s::int
+            ))
             FOR UPDATE SKIP LOCKED
         ) m ORDER BY since, id LIMIT %(limit)s::int
     ), chosen AS MATERIALIZED (
@@ -482,11 +485,14 @@ _NOTE_QUEUE_EMPTY = Statement(
 _NOTE_BROKER_LOST = Statement(
     _update(_HAS_LEFT, f"WHERE state = {SENT} AND epoch <> %(epoch)s::text {OLDEST_FIRST}")
 )
+_ARRIVED = f"({opaque('arrivals', 'text')}::jsonb -> {SENT_LINE})"
 _NOTE_OVERTAKEN = Statement(
     _update(
         _HAS_LEFT,
-        f"""WHERE state = {SENT} AND since < {opaque("latest", "timestamptz")}
-            AND {SENT_AT} < ({opaque("arrivals", "text")}::jsonb ->> {SENT_LINE})::timestamptz""",
+        f"""WHERE state = {SENT} AND since <= {opaque("latest", "timestamptz")} AND (
+            {SENT_AT} < ({_ARRIVED} ->> 0)::timestamptz
+            OR since = ({_ARRIVED} ->> 0)::timestamptz AND id < ({_ARRIVED} ->> 1)::bigint
+        )""",
     )
 )
 
@@ -586,9 +592,15 @@ class Taken(NamedTuple):
     left_some: bool  # for their size
 
 
-def take(executor: Executor, limit: int, most_bytes: int, rooms: Mapping[str, int]) -> Taken | None:
-    """The oldest that are due, and of each line in `rooms` no more than it has room for."""
-    rows = sorted(executor.run(_TAKE, limit=limit, most_bytes=most_bytes, rooms=json.dumps(rooms)))
+class Rooms(NamedTuple):
+    by_line: Mapping[str, int]
+    in_any_other: int
+
+
+def take(executor: Executor, limit: int, most_bytes: int, rooms: Rooms) -> Taken | None:
+    """The oldest that are due, and of each line no more than it has room for."""
+    bounds = {"rooms": json.dumps(rooms.by_line), "other_room": rooms.in_any_other}
+    rows = sorted(executor.run(_TAKE, limit=limit, most_bytes=most_bytes, **bounds))
     if not rows:
         return None
     return Taken(list(map(_outgoing, rows)), {row[0]: row[9] for row in rows}, *rows[0][10:])
@@ -651,10 +663,10 @@ def note_broker_lost(executor: Executor, epoch: str, limit: int) -> None:
     executor.run(_NOTE_BROKER_LOST, epoch=epoch, limit=limit)
 
 
-def note_overtaken(executor: Executor, arrivals: Mapping[str, datetime]) -> None:
-    """`arrivals` has the latest ticket of each line."""
-    texts = {line: taken_at.isoformat() for line, taken_at in arrivals.items()}
-    executor.run(_NOTE_OVERTAKEN, arrivals=json.dumps(texts), latest=max(arrivals.values()))
+def note_overtaken(executor: Executor, tickets: Collection[Ticket]) -> None:
+    """Takes the latest ticket of each line."""
+    arrivals = {line: (taken_at.isoformat(), first_id) for taken_at, first_id, line in tickets}
+    executor.run(_NOTE_OVERTAKEN, arrivals=json.dumps(arrivals), latest=max(tickets).taken_at)
 
 
 def resend_abandoned(executor: Executor, patience: float, limit: int) -> list[str]:

@@ -1,6 +1,6 @@
 """Wires the layers together for one app. Made on first use, and opens no connection by itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -143,8 +143,8 @@ class Runtime:
         submission = self.composer.submission(signature, key)
         return self.enqueuer.enqueue(self.database.on(session), submission)
 
-    def publish_if_no_worker(self) -> None:
-        self._stand_in.get().publish_if_no_worker()
+    def publish_if_no_worker(self, queues: Collection[str | None] = ()) -> None:
+        self._stand_in.get().publish_if_no_worker(queues)
 
     def check_worker(self) -> None:
         """Refuses what a worker could never work with."""

@@ -3,7 +3,6 @@
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterable
-from datetime import datetime
 from itertools import islice
 
 from ...models import holders, outbox_writes
@@ -22,16 +21,14 @@ class Holder:
         self._id = f"{worker} {secrets.token_hex(6)}"  # a restarted worker keeps its name
         self._ttl = ttl
         self._held = held
-        self._latest: dict[str, datetime] = {}
+        self._latest: dict[str, Ticket] = {}
         self._lock = threading.Lock()
         self._reported: set[Held] = set()
         self._has_joined = False
 
     def note_arrival(self, ticket: Ticket) -> None:
         with self._lock:
-            self._latest[ticket.line] = max(
-                ticket.taken_at, self._latest.get(ticket.line, ticket.taken_at)
-            )
+            self._latest[ticket.line] = max(ticket, self._latest.get(ticket.line, ticket))
 
     def run_once(self) -> float:
         """Most messages come and go between two reports, and cost no write."""
@@ -49,7 +46,7 @@ class Holder:
             marked = outbox_writes.hold(self._database, self._id, some)
             self._reported.update(each for each in some if each.name in marked)
         if arrivals:
-            outbox_writes.note_overtaken(self._database, arrivals)
+            outbox_writes.note_overtaken(self._database, arrivals.values())
             with self._lock:
                 self._latest = dict(self._latest.items() - arrivals.items())
         holders.renew(self._database, self._id, self._ttl)

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ...models import chores, outbox, outbox_writes
 from ...models.outbox import WEIGHT_UNIT, Obstacle, Outgoing, Parked
@@ -15,10 +15,11 @@ from ..definitions.task import Definition
 from ..errors import Unavailable
 from .broker import Broker, Destination
 from .losses import Losses, report_period
-from .windows import FIRST_SIZE, Windows
+from .windows import Windows
 
 logger = logging.getLogger("onceproof")
 
+_MOST_AT_ONCE = 500
 _MOST_BYTES_AT_ONCE = 8 * 2**20
 _PARKED_AT_ONCE = 1_000
 
@@ -39,7 +40,7 @@ class Relay:
         self._ttl = ttl
         self._worker = worker
         self._definition_of = definition_of
-        self._windows = Windows(database, self._most_in, broker.largest_pack)
+        self._windows = Windows(database, self._depth, broker.largest_pack)
         self._losses = Losses(database, broker, ttl, self._depth)
         self._epoch: str | None = None
         self._has_seen_broker = False
@@ -52,10 +53,10 @@ class Relay:
         if not self._has_seen_broker:
             self._look_at_broker()
         rooms = self._windows.rooms()
-        taken = outbox_writes.take(self._database, FIRST_SIZE, _MOST_BYTES_AT_ONCE, rooms)
+        taken = outbox_writes.take(self._database, _MOST_AT_ONCE, _MOST_BYTES_AT_ONCE, rooms)
         if taken is None:
             return 0
-        self.has_more = taken.left_some or len(taken.messages) == FIRST_SIZE
+        self.has_more = taken.left_some or len(taken.messages) == _MOST_AT_ONCE
         batch = self._without_those_that_must_wait(taken)
         if batch.messages:
             try:
@@ -72,6 +73,9 @@ class Relay:
         due_in = outbox.seconds_until_due(self._database, self._windows.full)
         waits = [wait for wait in (due_in, self._windows.seconds_until_look()) if wait is not None]
         return min(waits, default=None)
+
+    def has_no_room_in(self, queues: Collection[str | None]) -> bool:
+        return self._windows.resting_queues().issuperset(queues)
 
     def search(self) -> None:
         """Makes due again whatever was lost. One relay does this for all, in turn."""
@@ -141,9 +145,6 @@ class Relay:
         outbox_writes.mark_refused(self._database, batch, row.id, error, self._ttl)
         if row.key is not None and outbox_writes.drop_needless(self._database, row.key, task_id):
             logger.warning("%r has ended, so its message %s is given up.", row.key, task_id)
-
-    def _most_in(self, queue: str) -> int:
-        return self._depth(queue) * self._broker.largest_pack()
 
     def _depth(self, queue: str) -> int:
         try:

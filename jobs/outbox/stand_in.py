@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ...models import holders
 from ...models.postgres.database import Database
@@ -28,8 +28,8 @@ class StandIn:
         self._is_needed = False
         self._look_at = 0.0
 
-    def publish_if_no_worker(self) -> None:
-        """Never fails: the call is in Postgres, and the first worker to start sends it."""
+    def publish_if_no_worker(self, queues: Collection[str | None] = ()) -> None:
+        """Never fails: the calls, for these queues, are in Postgres for the first worker."""
         if not self._is_needed and time.monotonic() < self._look_at:
             return
         with self._lock:
@@ -39,7 +39,8 @@ class StandIn:
                     self._look_at = time.monotonic() + _TRUSTED_FOR
                 if self._is_needed:
                     self._relay = self._relay or self._new_relay()
-                    self._relay.run_once()
+                    if not (queues and self._relay.has_no_room_in(queues)):
+                        self._relay.run_once()
             except Exception as error:
                 self._is_needed, self._look_at = False, time.monotonic() + _REST_AFTER_AN_ERROR
                 level = logging.INFO if isinstance(error, Unavailable) else logging.WARNING

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ...models import outbox
+from ...models.outbox_writes import Rooms
 from ...models.postgres.database import Database
 
 # Counted in messages, of which a large one counts as several.
-FIRST_SIZE = 500
-_SMALLEST, _LARGEST = 200, 5_000
+FIRST_SIZE = 100
+_SMALLEST, _LARGEST = 32, 5_000
+_SECONDS_OF_WORK = 4.0
 _MOST_REMEMBERED = 1_000
 
 
@@ -17,18 +19,18 @@ _MOST_REMEMBERED = 1_000
 class _Window:
     queue: str
     filled_at: float
-    size: int = FIRST_SIZE
-    room: int = FIRST_SIZE  # what this relay may send before it looks again
+    size: int
+    room: int  # what this relay may send before it looks again
+    filled_to: int
     look_at: float = 0.0
 
 
 class Windows:
     def __init__(
-        self, database: Database, most_in: Callable[[str], int], largest_pack: Callable[[], int]
+        self, database: Database, depth: Callable[[str], int], largest_pack: Callable[[], int]
     ) -> None:
-        """`most_in` says how many of our rows a queue can be holding."""
         self._database = database
-        self._most_in = most_in
+        self._depth = depth
         self._largest_pack = largest_pack
         self._windows: dict[str, _Window] = {}
 
@@ -36,12 +38,19 @@ class Windows:
     def full(self) -> list[str]:
         return [line for line, window in self._windows.items() if window.room <= 0]
 
-    def rooms(self) -> dict[str, int]:
-        """For each line that has been used. Any other has `FIRST_SIZE`."""
+    def resting_queues(self) -> set[str]:
+        """Those with a full window, at which it is too soon to look again."""
+        now = time.monotonic()
+        return {
+            each.queue for each in self._windows.values() if each.room <= 0 < each.look_at - now
+        }
+
+    def rooms(self) -> Rooms:
         for line in self.full:
             if self._windows[line].look_at <= time.monotonic():
                 self._look(line, self._windows[line])
-        return {line: max(window.room, 0) for line, window in self._windows.items()}
+        by_line = {line: max(window.room, 0) for line, window in self._windows.items()}
+        return Rooms(by_line, self._with_room_for_packs(FIRST_SIZE))
 
     def seconds_until_look(self) -> float | None:
         times = [self._windows[line].look_at for line in self.full]
@@ -51,7 +60,8 @@ class Windows:
         if line not in self._windows:
             if len(self._windows) >= _MOST_REMEMBERED:
                 self._windows = {each: self._windows[each] for each in self.full}
-            self._windows[line] = _Window(queue, time.monotonic())
+            size = self._with_room_for_packs(FIRST_SIZE)
+            self._windows[line] = _Window(queue, time.monotonic(), size, size, size)
         self._windows[line].room -= weight
 
     def make_room(self, counts: Mapping[str, int]) -> None:
@@ -60,21 +70,35 @@ class Windows:
             if window := self._windows.get(line):
                 window.room = max(window.room, 0) + count
 
+    def _with_room_for_packs(self, size: int) -> int:
+        return max(size, 4 * self._largest_pack())
+
     def _look(self, line: str, window: _Window) -> None:
-        # Each is too large at times: the depth counts other senders' messages, and the rows count
-        # some that have arrived and are yet to be reported.
-        inside = most = self._most_in(window.queue)
-        if most:
-            rows, weight = outbox.sent_in_line(self._database, line)
-            inside = weight * min(most, rows) // max(rows, 1)
+        inside, of_others = self._count(line, window.queue)
         now = time.monotonic()
         lasted = now - window.filled_at
-        if inside > window.size // 2:
+        # Without room for as many as others have there, their backlog would starve ours.
+        extra = min(of_others, _LARGEST)
+        if inside > window.size // 2 + extra:
             window.look_at = now + min(max(lasted / 4, 0.01), 1.0)
             return
+        # One that has run dry hides how fast the workers could have gone.
         if lasted < (1.0 if inside else 5.0):
-            window.size = min(2 * window.size, _LARGEST)
-        elif lasted > 10.0:
-            window.size = max(window.size // 2, _SMALLEST)
-        window.size = max(window.size, 4 * self._largest_pack())
-        window.room, window.filled_at = max(window.size - inside, 1), now
+            size = 2 * window.size
+        else:
+            size = int((window.filled_to - inside) / lasted * _SECONDS_OF_WORK)
+        window.size = self._with_room_for_packs(min(max(size, _SMALLEST), _LARGEST))
+        window.room = max(window.size + extra - inside, 1)
+        window.filled_at, window.filled_to = now, inside + window.room
+
+    def _count(self, line: str, queue: str) -> tuple[int, int]:
+        """The weight of the line's messages in the broker, and how many are not the outbox's.
+
+        The depth counts other senders' messages, and the rows count some that have arrived and
+        are yet to be reported. So the smaller one holds.
+        """
+        if not (depth := self._depth(queue)):
+            return 0, 0
+        in_queue, rows, weight = outbox.in_broker(self._database, queue, line)
+        most = depth * self._largest_pack()
+        return weight * min(most, rows) // max(rows, 1), max(depth - in_queue, 0)

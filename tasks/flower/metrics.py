@@ -74,7 +74,7 @@ class Readings:
         """A sender can make up any name, so queues that nobody knows are counted as one."""
         app, overview = self._services.app, self._services.runtime.overview
         known = {*_routed_queues(app), *app.amqp.queues, *overview.served_queues()} - {None}
-        counts = Counter(dict.fromkeys(map(str, known), 0))
+        counts = Counter(dict.fromkeys([*map(str, known), "other"], 0))
         for queue, number in overview.due_work().items():
             name = queue or app.conf.task_default_queue
             counts[name if name in known else "other"] += number

@@ -10,12 +10,12 @@ from .envelope import TICKET_HEADER
 
 
 def written(ticket: Ticket) -> str:
-    return f"{ticket.taken_at.isoformat()} {ticket.line}"
+    return f"{ticket.taken_at.isoformat()} {ticket.first_id} {ticket.line}"
 
 
 def ticket_of(headers: Mapping[str, Any]) -> Ticket | None:
-    moment, _, line = str(headers.get(TICKET_HEADER, "")).partition(" ")
     with suppress(ValueError):
-        if (taken_at := datetime.fromisoformat(moment)).tzinfo:
-            return Ticket(taken_at, line)
+        moment, first_id, line = str(headers.get(TICKET_HEADER, "")).split(" ", 2)
+        if (taken_at := datetime.fromisoformat(moment)).tzinfo and 0 <= int(first_id) < 2**63:
+            return Ticket(taken_at, int(first_id), line)
     return None

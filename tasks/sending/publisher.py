@@ -151,9 +151,9 @@ class KombuBroker:
                 with in_one_write() if in_one_write else nullcontext():
                     declared = set(self._foreign_queues)
                     for publication in publications:
-                        _, queue, body, options = publication
+                        ids, queue, body, options = publication
                         if _keeps_order(producer):
-                            ticket = Ticket(taken_at, publication.destination.line)
+                            ticket = Ticket(taken_at, ids[0], publication.destination.line)
                             options["headers"][envelope.TICKET_HEADER] = tickets.written(ticket)
                         # Kombu copies a queue to find out that it has declared it already.
                         declare = [] if queue in declared else options["declare"]

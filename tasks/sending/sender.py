@@ -62,7 +62,7 @@ class Sender:
         composer: Composer,
         calls: SentCalls,
         own_commit: Callable[[], AbstractContextManager[Executor]],
-        after_commit: Callable[[], None],
+        after_commit: Callable[[set[str | None]], None],
     ) -> None:
         self._app = app
         self._composer = composer
@@ -126,7 +126,7 @@ class Sender:
 
     def announce(self, sends: Sequence[Send]) -> None:
         """For calls that have been committed. Also sends their signals and task-sent events."""
-        self._after_commit()
+        self._after_commit({send.composed.timed.message.queue for send in sends})
         for send in sends:
             if notice := send.composed.notice:
                 self._notices.sent(notice)

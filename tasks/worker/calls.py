@@ -222,9 +222,9 @@ def _is_users_fault(task: Any, error: BaseException | None) -> bool:
 def redelivery(error: Exception) -> Reject:
     known = isinstance(error, OnceproofError)
     logger.error(
-        "A message goes back to its queue: %s", describe(error), exc_info=None if known else error
+        "A message will be delivered again: %s", describe(error), exc_info=None if known else error
     )
-    time.sleep(1)  # it comes straight back
+    time.sleep(1)  # it may come straight back
     return Reject(describe(error), requeue=True)
 
 

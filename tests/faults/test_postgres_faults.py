@@ -127,7 +127,7 @@ def test_crash_of_postgres_loses_no_message_and_repeats_no_effect_on_any_pool(sc
             gate.release()
         sent = [scene.direct("at_most_once", f"meanwhile:{pool}", queue=pool) for pool in POOLS]
         for worker in scene.workers.values():
-            worker.wait_for_log("A message goes back to its queue")
+            worker.wait_for_log("A message will be delivered again")
         assert not scene.ledger.counts("meanwhile:")
     finally:
         scene.sandbox.postgres_server.start()

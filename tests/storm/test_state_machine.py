@@ -167,7 +167,7 @@ def no_letting_go():
 
 
 def no_lines():
-    return without("_NOTE_OVERTAKEN", f"->> {SENT_LINE}", "->> 'celery 0'", outbox_writes)
+    return without("_NOTE_OVERTAKEN", f"-> {SENT_LINE}", "-> 'celery 0'", outbox_writes)
 
 
 def no_tickets():

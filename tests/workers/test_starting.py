@@ -23,7 +23,7 @@ def test_a_missing_migration_is_one_error_and_drops_no_message(sandbox):
     worker = sandbox.worker("apps.shop")
     worker.wait_for_log("onceproof migrate")
     result = straight(shop.charge.s(1))
-    worker.wait_for_log("goes back to its queue")
+    worker.wait_for_log("will be delivered again")
     assert worker.output().count("will keep trying") == 1
     assert shop.ledger.count("charge:1") == 0
     shop.once.migrate()

@@ -61,7 +61,7 @@ def test_what_no_worker_can_take_is_reported_and_goes_on_once_one_can(shop, modu
     assert wait(shop, "charge:astray").state == wait(shop, "mail:pickled").state == "succeeded"
     eventually(lambda: not stuck(shop), "nothing to be stuck")
     module_sandbox.sql("UPDATE {schema}.outbox SET failures = 9")
-    eventually(lambda: not module_sandbox.sql("SELECT FROM {schema}.outbox"), "an empty outbox")
+    eventually(lambda: not module_sandbox.sql("SELECT 1 FROM {schema}.outbox"), "an empty outbox")
 
 
 def test_caller_of_a_delay_that_no_worker_can_read_is_told(shop):

@@ -55,7 +55,8 @@ def test_only_what_waits_for_a_message_gets_one(runtime, module_sandbox, monkeyp
     sweep(runtime)
     states = {"asked": "due", "due": "due", "later": "due", "reviewed": "parked"}
     assert module_sandbox.sql(MESSAGES) == [(k, f"id of {k}", s) for k, s in states.items()]
-    assert {row.key for row in outbox_writes.take(runtime.database, 9).messages} == {"asked", "due"}
+    taken = outbox_writes.take(runtime.database, 9, 2**20, outbox_writes.Rooms({}, 9))
+    assert {row.key for row in taken.messages} == {"asked", "due"}
     assert found(runtime) == {}
 
     before = module_sandbox.sql("SELECT * FROM {schema}.outbox ORDER BY id")

@@ -39,4 +39,4 @@ def test_row_that_cannot_be_published_is_reported_until_it_is_cancelled(sandbox)
             sandbox.sql("UPDATE {schema}.outbox SET since = now() WHERE key = 'charge:1'")
             assert relay.run_once() == 1
             assert runtime.overview.status().stuck == []
-    assert sandbox.sql("SELECT FROM {schema}.outbox WHERE key = 'charge:1'") == []
+    assert sandbox.sql("SELECT 1 FROM {schema}.outbox WHERE key = 'charge:1'") == []

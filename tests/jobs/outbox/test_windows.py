@@ -46,13 +46,20 @@ def test_a_backlog_holds_up_no_other_queue_or_priority(queued, relay, sandbox):
 
 
 def test_a_window_is_filled_again_in_order_as_it_drains(queued, relay, sandbox):
-    enqueue(queued, "n", FIRST_SIZE + 100)
+    enqueue(queued, "n", FIRST_SIZE + 50)
     publish(relay)
     sandbox.redis.ltrim("celery", 0, 9)
     time.sleep(max(relay.seconds_until_due(), 0))
     publish(relay)
-    assert sandbox.redis.llen("celery") == 110
-    assert f"n{FIRST_SIZE + 99}".encode() in sandbox.redis.lindex("celery", 0)
+    assert sandbox.redis.llen("celery") == 60
+    assert f"n{FIRST_SIZE + 49}".encode() in sandbox.redis.lindex("celery", 0)
+
+
+def test_the_backlog_of_other_senders_does_not_starve_ours(queued, relay, sandbox):
+    sandbox.redis.rpush("celery", *["another's message"] * 1_000)
+    enqueue(queued, "n", 2_000)
+    publish(relay)
+    assert 1_000 + FIRST_SIZE <= sandbox.redis.llen("celery") - 1_000 < 2_000
 
 
 def test_passes_and_windows_are_bounded_by_bytes(queued, relay, sandbox):
@@ -73,3 +80,10 @@ def test_a_sender_publishes_only_while_no_worker_lives(queued, sandbox, monkeypa
     runtime.publish_if_no_worker()
     runtime.close()
     assert sandbox.redis.llen("celery") == 1
+
+
+def test_a_sender_without_workers_fills_one_window_of_each_queue(queued, sandbox):
+    for n in range(FIRST_SIZE + 20):
+        queued.job.delay(f"n{n}", "")
+    queued.job.apply_async(("last", ""), queue="other")
+    assert (sandbox.redis.llen("celery"), sandbox.redis.llen("other")) == (FIRST_SIZE, 1)

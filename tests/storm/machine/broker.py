@@ -78,7 +78,7 @@ class Queue:
         self._losses += 1
 
     def _send(self, calls, publication, taken_at):
-        ticket = Ticket(taken_at, publication.destination.line)
+        ticket = Ticket(taken_at, publication.ids[0], publication.destination.line)
         letter = Letter(calls, ticket, publication.options.get("priority") or 0)
         self._on_publish(letter)
         self.put(letter)

@@ -83,7 +83,7 @@ class World:
         small = partial(windows._Window, size=WINDOW, room=WINDOW)
         sizes = {"_Window": small, "_SMALLEST": WINDOW, "_LARGEST": WINDOW}
         self._patches.enter_context(mock.patch.multiple(windows, **sizes))
-        self._patches.enter_context(mock.patch.object(relay, "FIRST_SIZE", WINDOW))
+        self._patches.enter_context(mock.patch.object(relay, "_MOST_AT_ONCE", WINDOW))
         self.nodes = [self._new_node() for _ in range(NODES)]
 
     def close(self):

@@ -77,7 +77,7 @@ def test_option_that_cannot_be_obeyed_is_refused_at_every_door(shop, module_sand
     ):
         with pytest.raises(InvalidCall, match=name.removesuffix("s")):
             send()
-    assert module_sandbox.sql("SELECT FROM {schema}.outbox") == []
+    assert module_sandbox.sql("SELECT 1 FROM {schema}.outbox") == []
     assert module_sandbox.redis.keys() == []
 
 
@@ -99,7 +99,7 @@ def test_option_that_cannot_be_obeyed_is_refused_at_every_door(shop, module_sand
 def test_call_that_could_not_be_read_back_is_refused(shop, module_sandbox, make, complaint):
     with pytest.raises(InvalidCall, match=complaint):
         shop.once.publish(make(shop.charge))
-    assert module_sandbox.sql("SELECT FROM {schema}.outbox") == []
+    assert module_sandbox.sql("SELECT 1 FROM {schema}.outbox") == []
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_sql_function_has_the_same_limits(shop, module_sandbox, given, complaint
 
 def published(shop):
     runtime = shop.once._runtime
-    [row] = outbox_writes.take(runtime.database, 10, 2**20, {}).messages
+    [row] = outbox_writes.take(runtime.database, 10, 2**20, outbox_writes.Rooms({}, 10)).messages
     return Packer(shop.app, runtime.codec).publication([row]).options
 
 

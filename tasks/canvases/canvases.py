@@ -201,10 +201,12 @@ class Canvases:
         plan.commit(transaction)
         members.replace(transaction, *place, key)
 
-    def fail_chord(self, transaction: Executor, join_id: str, task_id: str, error: Any) -> None:
+    def fail_chord(
+        self, transaction: Executor, join_id: str, task_id: str, error: Any, called: Any = ()
+    ) -> None:
         """For a failure that leaves its place empty. The chord can still end, after a retry."""
         if payload := chords.lock_unfailed(transaction, join_id):
-            self._fail_body(transaction, self.chords.read(payload), error, task_id)
+            self._fail_body(transaction, self.chords.read(payload), error, task_id, called)
             joins.mark_failed(transaction, join_id)
 
     def _call_body(self, transaction: Executor, join: Join, payload: str | None) -> str | None:
@@ -231,19 +233,27 @@ class Canvases:
         error = self._replies.error_for(record)
         self._fail_body(transaction, self.chords.read(payload), error, record.task_id)
 
-    def _fail_body(self, transaction: Executor, chord: Chord, error: Any, culprit: str) -> None:
+    def _fail_body(
+        self, transaction: Executor, chord: Chord, error: Any, culprit: str, called: Any = ()
+    ) -> None:
         if not chord.outlasts_failures:
             plan = self.new_plan()
-            self._add_failure(plan, chord.body, error, culprit, chord.route)
+            self._add_failure(plan, chord.body, error, culprit, chord.route, called)
             plan.commit(transaction)
 
     # Tasks that will not run
 
     def _add_failure(
-        self, plan: Plan, canvas: Any, error: Any, culprit: str | None, route: dict[str, Any]
+        self,
+        plan: Plan,
+        canvas: Any,
+        error: Any,
+        culprit: str | None,
+        route: dict[str, Any],
+        called: Any = (),
     ) -> None:
         """An operation reports it, so that it is reported even if the result backend is away."""
-        found = failures.casualties(canvas)
+        found = failures.sparing(called, failures.casualties(canvas))
         data = failures.error_as_data(self.app, redacted_error(error))
         with plan.expanding(self.app.backend):
             for start in range(0, len(found), _CASUALTIES_AT_ONCE):
@@ -263,7 +273,7 @@ class Canvases:
             told = cause if is_as_it_was else _chord_error(culprit, cause)
             backend.store_result(request.id, told, states.FAILURE, describe(told), request=request)
             if place := place_of(request.chord):
-                places.append((place.join_id, request.id, told))
+                places.append((place.join_id, request.id, told, each["called"]))
             elif request.chord:
                 backend.on_chord_part_return(request, states.FAILURE, told)
             self.add_errbacks(plan, request.errbacks, (request, told, None), None)
@@ -271,8 +281,8 @@ class Canvases:
 
         def commit(transaction: Executor) -> None:
             plan.commit(transaction)
-            for join_id, task_id, told in places:
-                self.fail_chord(transaction, join_id, task_id, told)
+            for failed in places:
+                self.fail_chord(transaction, *failed)
 
         return Continued(commit)
 

@@ -82,6 +82,18 @@ def casualties(canvas: Mapping[str, Any]) -> list[dict[str, Any]]:
     return found + [_casualty(task) for task in trees.tasks_in(options.get("chain"))]
 
 
+def sparing(called: Sequence[Any], found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Celery gives a chord's errback to its inner chords too. One failure calls it once."""
+    for each in found:
+        each["errbacks"] = [one for one in each["errbacks"] if _call_of(one) not in called]
+        each["called"] = [*called, *map(_call_of, each["errbacks"])]
+    return found
+
+
+def _call_of(errback: Mapping[str, Any]) -> list[Any]:
+    return [errback["task"], list(errback.get("args") or ()), errback.get("kwargs") or {}]
+
+
 def _casualty(task: Mapping[str, Any]) -> dict[str, Any]:
     options = trees.options_of(task)
     return {

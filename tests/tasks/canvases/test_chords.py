@@ -80,6 +80,14 @@ def test_a_failure_is_reported_once_and_a_retry_still_ends_the_chord(mill, where
     assert mill.runs("inquest") == [(result.id, "ChordError", [])]
 
 
+def test_one_failure_calls_the_errback_of_nested_chords_once(mill):
+    inner = chord([mill.shaky.s("always")], mill.total.s())
+    outer = chord([chord([inner], mill.total.s()), mill.add.s(1, 1)], mill.total.s())
+    result = outer.on_error(mill.plain.si("told")).delay()
+    drain()
+    assert (mill.runs("plain"), result.state) == ([("told",)], "FAILURE")
+
+
 def test_a_member_may_add_guarded_and_plain_members(mill):
     @mill.once.task(name="more", bind=True)
     def more(self):

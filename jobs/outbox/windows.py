@@ -11,6 +11,7 @@ from ...models.postgres.database import Database
 # Counted in messages, of which a large one counts as several.
 FIRST_SIZE = 100
 _SMALLEST, _LARGEST = 32, 5_000
+_MOST_FOR_OTHERS = 5_000
 _SECONDS_OF_WORK = 4.0
 _MOST_REMEMBERED = 1_000
 
@@ -78,7 +79,7 @@ class Windows:
         now = time.monotonic()
         lasted = now - window.filled_at
         # Without room for as many as others have there, their backlog would starve ours.
-        extra = min(of_others, _LARGEST)
+        extra = min(of_others, _MOST_FOR_OTHERS)
         if inside > window.size // 2 + extra:
             window.look_at = now + min(max(lasted / 4, 0.01), 1.0)
             return

@@ -67,7 +67,7 @@ def test_passes_and_windows_are_bounded_by_bytes(queued, relay, sandbox):
     assert 1 <= relay.run_once() <= 9
     assert relay.has_more
     publish(relay)
-    assert 9 < sandbox.redis.llen("celery") < 30
+    assert 3 < sandbox.redis.llen("celery") <= 9
 
 
 def test_a_sender_publishes_only_while_no_worker_lives(queued, sandbox, monkeypatch):

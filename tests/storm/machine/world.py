@@ -80,10 +80,8 @@ class World:
         for real in (claim, pack, steps, heartbeats, persistence, relay, windows):
             self._patches.enter_context(mock.patch.object(real, "time", self.clock))
         self._patches.enter_context(mock.patch.object(heartbeats, "Loop", _HeldLoop))
-        small = partial(windows._Window, size=WINDOW, room=WINDOW)
-        sizes = {"_Window": small, "_SMALLEST": WINDOW, "_LARGEST": WINDOW}
-        self._patches.enter_context(mock.patch.multiple(windows, **sizes))
-        self._patches.enter_context(mock.patch.object(relay, "_MOST_AT_ONCE", WINDOW))
+        sizes = dict.fromkeys(("FIRST_SIZE", "_SMALLEST", "_LARGEST"), WINDOW)
+        self._patches.enter_context(mock.patch.multiple(windows, **sizes, _MOST_FOR_OTHERS=0))
         self.nodes = [self._new_node() for _ in range(NODES)]
 
     def close(self):

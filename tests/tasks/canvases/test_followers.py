@@ -1,7 +1,10 @@
 """Links, chains and errbacks of a guarded task, and canvases that cannot be sent."""
 
+import time
+
 import pytest
 from celery import chord, group
+from celery.exceptions import Reject
 
 from onceproof import InvalidCall, NotApplied
 from onceproof.testing import drain
@@ -123,13 +126,25 @@ def test_a_published_canvas_is_recorded_in_the_callers_transaction(mill):
     assert mill.runs("total") == [([1, 2],)]
 
 
-def test_a_generator_that_waits_has_its_members_recorded_as_they_come(mill, monkeypatch):
-    monkeypatch.setattr("onceproof.tasks.canvases.entry._STREAMS_PAUSE", -1)
-
+def test_a_generator_that_waits_has_its_members_recorded_as_they_come(mill):
     def members():
-        yield from map(mill.fetch.s, "abcd")
+        yield mill.fetch.s("a")
+        time.sleep(0.8)
+        yield from map(mill.fetch.s, "bcd")
         yield mill.fetch.s("e", mill.once.operations.get("fetch:a").revision)
 
     chord(members())(mill.total.s())
     drain()
     assert mill.runs("total") == [([1] * 5,)]
+
+
+def test_a_request_and_its_result_look_as_they_do_in_celery(mill):
+    @mill.once.task(name="picky", effect="transactional", bind=True, typing=False)
+    def picky(self, order):
+        mill.ran.append((self.request.eta is not None, "onceproof_eta" in self.request.headers))
+        raise Reject("no", requeue=False)
+
+    rejected, misfit = picky.apply_async([1], countdown=5), picky.delay()
+    drain()
+    assert mill.ran == [(True, False)]
+    assert (type(rejected.result), isinstance(misfit.result, TypeError)) == (Reject, True)

@@ -13,7 +13,7 @@ every_page = pytest.mark.parametrize(
     "page", all_pages(), ids=lambda page: str(page.path.relative_to(ROOT))
 )
 
-_GROUPS = "ops|reviews|todos"
+_GROUPS = "ops|groups|reviews|todos"
 _INVOCATION = re.compile(
     rf"(?:(?:^|[;&|(] *)(?:\w+=\S+ +)*(?:\S*bin/)?|\bcelery (?:-A \S+ )?|\./dev run )onceproof( .*)"
     rf"|^((?:{_GROUPS}) [a-z].*)"

@@ -23,7 +23,7 @@ ERRORS = {
 }
 SNAPSHOTS = [
     *(getattr(onceproof, n) for n in ("Operation", "Review", "Todo", "Run", "Assignment", "Event")),
-    *(onceproof.Verdict, onceproof.Evidence),
+    *(onceproof.Verdict, onceproof.Evidence, onceproof.Group),
 ]
 
 
@@ -62,7 +62,7 @@ def surfaces(module_sandbox):
             "Inside a task": public(onceproof.CurrentOperation),
             **{
                 n.title(): public(getattr(once, n))
-                for n in ("operations", "reviews", "todos", "events")
+                for n in ("operations", "groups", "reviews", "todos", "events")
             },
         }
 
@@ -76,6 +76,7 @@ def surfaces(module_sandbox):
         "Onceproof",
         "Inside a task",
         "Operations",
+        "Groups",
         "Reviews",
         "Todos",
         "Events",

@@ -21,7 +21,7 @@ from onceproof.tasks import events
 from onceproof.tasks.cli.entry import main
 from onceproof.tasks.flower import changes, pages
 
-GROUPS = ("operations", "reviews", "todos", "events")
+GROUPS = ("operations", "groups", "reviews", "todos", "events")
 
 
 def shape(function):

@@ -74,7 +74,7 @@ class Servers:
             problem(
                 "eviction",
                 f"Redis at {address} has the eviction policy {policy}. When it is full it drops "
-                "leases, chords, and messages sent with .delay(), which nothing can bring back.",
+                "leases and results, and plain tasks' messages, which nothing can bring back.",
                 "Set maxmemory-policy noeviction in Redis.",
             )
             for address, memory in self._memory.items()

@@ -31,4 +31,5 @@ def work(name, padding=""):
 
 job = once.task(name="job", key="{name}")(work)
 limited = once.task(name="limited", key="{name}", rate_limit="1/s")(work)
+hourly = once.task(name="hourly", key="{name}", rate_limit="1/h")(work)
 plain = app.task(name="plain")(work)

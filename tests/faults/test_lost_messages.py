@@ -9,6 +9,7 @@ from kombu.exceptions import ChannelError
 
 from support.infrastructure import RabbitMQ
 from support.programs import needs
+from support.sending import straight
 from support.waiting import eventually
 
 APP, TTL = "apps.queued", 1.5
@@ -119,6 +120,29 @@ def test_a_message_that_a_later_one_overtakes_is_sent_again_while_its_queue_is_b
         eventually(lambda: site.resends("lost"), "the lost message to be sent again")
         assert site.ledger.count("arrived behind7") == 0
     assert set(site.finish("lost", "later", *names("behind", 8))) == {1}
+
+
+def test_a_message_is_missed_as_soon_as_the_next_of_its_batch_arrives(site):
+    batch = names("batch", 10)
+    with site.ledger.hold("batch1") as second:
+        with site.ledger.hold("ahead0"):
+            fill_the_prefetch(site, "ahead")
+            site.enqueue(*batch)
+            site.wait_until_sent(batch[-1])
+            assert site.lose_next() == "batch0"
+        second.wait_for_arrival()
+        eventually(lambda: site.resends("batch0"), "the lost message to be sent again")
+    assert set(site.finish(*batch)) == {1}
+
+
+def test_a_message_that_begins_no_attempt_uses_up_no_rate_limit(site):
+    site.enqueue("tomorrow", task="hourly", countdown=86_400)
+    straight(site.tasks.hourly.s("tomorrow"))
+    site.ledger.wait_for("arrived tomorrow")
+    site.enqueue("today", task="hourly")
+    site.ledger.wait_for("ran today")
+    site.sandbox.sql("DELETE FROM {schema}.outbox WHERE key = 'tomorrow'")
+    site.sandbox.sql("DELETE FROM {schema}.operations WHERE key = 'tomorrow'")
 
 
 def test_our_last_message_is_missed_though_other_senders_keep_the_queue_busy(site):

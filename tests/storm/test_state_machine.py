@@ -191,7 +191,7 @@ def no_hand_back():
 
 
 def no_windows():
-    return Windows, "rooms", lambda _: {}
+    return Windows, "rooms", lambda _: outbox_writes.Rooms({}, WINDOW)
 
 
 def left_in_a_reserve(machine):

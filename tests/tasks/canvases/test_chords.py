@@ -80,6 +80,7 @@ def test_a_failure_is_reported_once_and_a_retry_still_ends_the_chord(mill, where
     assert mill.runs("inquest") == [(result.id, "ChordError", [])]
 
 
+@pytest.mark.filterwarnings("ignore:task_allow_error_cb_on_chord_header")
 def test_one_failure_calls_the_errback_of_nested_chords_once(mill):
     inner = chord([mill.shaky.s("always")], mill.total.s())
     outer = chord([chord([inner], mill.total.s()), mill.add.s(1, 1)], mill.total.s())

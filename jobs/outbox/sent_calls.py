@@ -94,13 +94,15 @@ class SentCalls:
         conflicts = names != []
 
         is_in_another_canvas = call.is_followed and first.arguments != message.body.text
-        if first.task_id == message.task_id and is_in_another_canvas and not conflicts:
+        refusal = None
+        if first.task_id == message.task_id and conflicts:
+            refusal = self._replies.conflict(first, message.task, definition, names)
+        if first.task_id == message.task_id and is_in_another_canvas:
             # The first message may still be in the outbox, so this one needs an id of its own.
             made_of = hashlib.sha256(message.body.text.encode()).hexdigest()[:16]
             message = message._replace(task_id=f"{first.task_id}{AGAIN}{made_of}")
         if first.task_id == message.task_id:
             if conflicts:
-                refusal = self._replies.conflict(first, message.task, definition, names)
                 return Recorded(first.key, False, True, refusal)
             if first.digests is None:  # its id alone would not find it
                 callers.add_duplicate(executor, Caller(first.task_id, first.key, False), None)
@@ -114,4 +116,4 @@ class SentCalls:
                 outbox_writes.add(
                     transaction, message, key=first.key, delay=new.delay, not_before=new.not_before
                 )
-        return None if is_new is None else Recorded(first.key, False, conflicts)
+        return None if is_new is None else Recorded(first.key, False, conflicts, refusal)

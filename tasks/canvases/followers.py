@@ -1,5 +1,6 @@
 """What follows one answer. It is taken off the request, so that Celery sends none of it itself."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -28,8 +29,10 @@ _LAST_REVISION = 2**31 - 1
 
 def id_in_canvas(delivery: Delivery, answer: Answer) -> str:
     """The id that its sender gave it. In a second canvas, its message has another."""
-    first = answer.record.task_id if answer.record else delivery.task_id
-    return first if delivery.task_id.startswith(first + AGAIN) else delivery.task_id
+    first, _, made_of = delivery.task_id.rpartition(AGAIN)
+    is_again = first and delivery.is_recorded and re.fullmatch("[0-9a-f]{16}", made_of)
+    is_its_own = answer.record and answer.record.task_id != first
+    return first if is_again and not is_its_own else delivery.task_id
 
 
 class Followers:

@@ -65,9 +65,13 @@ class Plan:
     def prepare_backend(self) -> None:
         """Before the commit. If that never comes, the backend has a chord without members."""
         calls, self.backend_calls = self.backend_calls, []
-        with self.sender.collecting() as sends:  # some backends have a task watch the chord
-            for call in calls:
-                _despite_a_repeat(call)
+        reset = _is_preparing.set(True)
+        try:
+            with self.sender.collecting() as sends:  # some backends have a task watch the chord
+                for call in calls:
+                    _despite_a_repeat(call)
+        finally:
+            _is_preparing.reset(reset)
         self.sends += sends
 
     def commit(self, executor: Executor) -> None:
@@ -101,6 +105,7 @@ class Plan:
 
 
 current: ContextVar[Plan | None] = ContextVar("onceproof_plan", default=None)
+_is_preparing: ContextVar[bool] = ContextVar("onceproof_preparing", default=False)
 
 
 def _despite_a_repeat(call: Callable[[], Any]) -> None:
@@ -151,6 +156,8 @@ def _set_chord_size(_backend: Any, theirs: Any, group_id: str, size: int) -> Non
 
 
 def _add_pending_result(_backend: Any, theirs: Any, result: Any, *more: Any, **options: Any) -> Any:
+    if _is_preparing.get():  # nobody waits for the results that a backend makes for itself
+        return result
     if (plan := current.get()) is None:
         return theirs(result, *more, **options)
     plan.subscriptions.append(partial(theirs, result, *more, **options))

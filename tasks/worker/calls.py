@@ -99,7 +99,8 @@ class Calls:
         finally:
             current_slot.reset(reset)
         answer = fit_to_write(copies.unless_answered(self.guard, call, delivery, answer))
-        if answer.verb is Verb.RAISE and (first := id_in_canvas(delivery, answer)) != request.id:
+        is_recorded_error = answer.verb is Verb.RAISE and answer.record is not None
+        if is_recorded_error and (first := id_in_canvas(delivery, answer)) != request.id:
             with suppress(Exception):  # one id has one error, if the backend can still tell it
                 answer = answer._replace(error=self._canvases.stored_error(first) or answer.error)
         if not call.is_due_hooks(answer):

@@ -30,10 +30,10 @@ def test_broken_code_after_the_receipt_repeats_no_follower(customised, module_sa
     assert ledger.count(f"followed {name}") == 1
 
 
-def test_copy_that_gives_way_does_not_leave_a_tracked_task_started(sandbox):
+def test_copy_does_not_leave_a_tracked_task_started(sandbox):
     sandbox.env["ONCEPROOF_LEASE_TTL"] = "600"
     customised = sandbox.load("apps.customised")
-    worker = sandbox.worker("apps.customised", pool="threads", concurrency=2)
+    sandbox.worker("apps.customised", pool="threads", concurrency=2)
     with customised.ledger.hold("failure stored", first=1) as gate:
         signature = customised.tracked.s("a").set(link_error=customised.follow.si("a"))
         made = customised.once.enqueue(signature)
@@ -41,8 +41,8 @@ def test_copy_that_gives_way_does_not_leave_a_tracked_task_started(sandbox):
         sandbox.sql(
             "UPDATE {schema}.outbox SET state = 'due' RETURNING pg_notify(%s, '')", [sandbox.schema]
         )
-        worker.wait_for_log(f"[{made.task_id}] ignored")
-        sandbox.sql("UPDATE {schema}.outbox SET state = 'kept'")  # no later copy mends it
+        kept = "SELECT 1 FROM {schema}.outbox WHERE state = 'kept'"
+        eventually(lambda: sandbox.sql(kept), "the copy's answer")
     customised.ledger.wait_for("followed a")
     eventually(lambda: customised.app.backend.get_state(made.task_id) == "FAILURE")
     assert customised.ledger.count("followed a") == 1

@@ -170,7 +170,7 @@ def test_a_copy_that_the_broker_restores_mid_run_changes_nothing(shop, module_sa
     assert shop.ledger.count("charge:6") == 1
 
 
-def test_the_relay_keeps_no_subscription_for_a_canvas_that_it_applies(shop, module_sandbox):
+def test_nobody_keeps_a_subscription_for_a_published_canvas(shop, module_sandbox):
     members = [shop.plain.s(f"unread {n}").set(task_id=f"unread-{n}") for n in range(2)]
     shop.once.publish(chord(members, shop.follow.s("unread")))
     shop.ledger.wait_for("followed unread")

@@ -99,3 +99,10 @@ def test_a_member_may_add_guarded_and_plain_members(mill):
     chord([more.s(), mill.add.s(0, 1)])(mill.total.s())
     drain()
     assert mill.runs("total") == [([0, 1, 2, 3],)]
+
+
+def test_a_member_whose_id_was_another_calls_fails_its_chord(mill):
+    mill.add.apply_async([1, 1], task_id="same")
+    result = chord([mill.add.s(2, 2).set(task_id="same")])(mill.total.s())
+    drain()
+    assert (result.state, mill.app.AsyncResult("same").get()) == ("FAILURE", 2)

@@ -131,7 +131,7 @@ def test_an_unknown_outcome_reaches_the_caller_and_its_errback(app, once, done):
         done.append(type(error))
 
     result = mail.apply_async([1], link_error=on_error.s())
-    assert states(drain()) == [("mail:1", "outcome_unknown")]
+    assert states(drain())[0] == ("mail:1", "outcome_unknown")  # and then its errback
     assert done == [OutcomeUnknown]
     with pytest.raises(OutcomeUnknown):
         result.get(timeout=5)

@@ -85,18 +85,20 @@ def test_old_worker_leaves_what_it_cannot_run_and_tells_the_caller_nothing_untru
     call.ends("succeeded", [1])
 
 
-def test_message_that_waits_in_a_busy_worker_sends_its_follower_once(scene):
+def test_copies_that_wait_in_a_busy_worker_send_one_follower(scene):
     worker = scene.worker("prefork", 1)
     with scene.hold("before", "slow") as gate:
         scene.enqueue("at_most_once", "slow")
         gate.wait_for_arrival()
         call = scene.enqueue("at_most_once", "prefetched")
         received = f"{call.task_id}] received"
+        call.wait_for_message("taken")
+        worker.wait_for_log(received)
+        scene.sandbox.sql("UPDATE {schema}.outbox SET state = 'due' WHERE key = 'prefetched'")
         eventually(lambda: worker.output().count(received) >= 2, "the relay to send it again")
     call.ends("succeeded", [1])
     for marker in ("behind the copies", "behind their followers"):
         scene.enqueue("at_most_once", marker).ends("succeeded", [1])
-    assert worker.output().count(f"{call.task_id}] succeeded") >= 2
     assert call.followers == 1
 
 

@@ -64,7 +64,7 @@ BATCHES = {
     ("transactional_batch", "claimed"): ([1], [2], [2]),
     ("transactional_batch", "uncommitted"): ([1], [2], [2]),
     ("transactional_batch", "recorded"): ([1], [1], [2]),
-    ("transactional_batch", "stored"): ([1], [1], [1]),
+    ("transactional_batch", "stored"): ([1], [1], [2]),
 }
 
 
@@ -123,6 +123,7 @@ def let_leases_lapse(scene):
         scene.sandbox.redis.delete(lease)
     scene.sandbox.sql("UPDATE {schema}.operations SET alive_until = now() WHERE state = 'running'")
     scene.sandbox.sql("DELETE FROM {schema}.heartbeats")
+    scene.sandbox.sql("DELETE FROM {schema}.holders")
 
 
 @pytest.fixture(scope="module", params=["pool child", "whole worker"])

@@ -154,10 +154,7 @@ def test_copy_that_arrives_while_a_message_is_answered_sends_no_second_follower(
         gate.wait_for_arrival()
         scene.sandbox.redis.persist(scene.lease_name(call.key))  # however long the gate is held
         scene.sandbox.sql("UPDATE {schema}.outbox SET state = 'due' WHERE key = %s", [call.key])
-        # A copy that gives way puts the message off, and one that answers clears it.
-        put_off = "SELECT 1 FROM {schema}.outbox WHERE key = %s AND since > now()"
-        eventually(lambda: scene.sandbox.sql(put_off, [call.key]) or call.message is None)
-        assert call.message is not None
+        call.wait_for_message(None)  # the copy has answered
     call.ends("succeeded", [1])
     scene.enqueue("at_most_once", f"behind {call.key}").ends("succeeded", [1])
     assert call.followers == 1

@@ -2,7 +2,7 @@
 
 import celery
 import pytest
-from celery import chord, group
+from celery import chord
 from celery.result import GroupResult
 from kombu.exceptions import OperationalError
 
@@ -88,7 +88,7 @@ def test_lost_errors_stay_errors(shop, lose):
 
 def test_waiting_group_gets_a_result_that_was_never_stored(shop):
     members = [shop.charge.s(f"member {n}", n).set(ignore_result=True) for n in range(3)]
-    ids = [each.id for each in group(members).delay().results]
+    ids = [each.task_id for each in shop.once.enqueue_many(members)]
     waiting = GroupResult("members", [shop.app.AsyncResult(each) for each in ids], app=shop.app)
     assert waiting.get(timeout=PATIENCE) == [0, 1, 2]
 

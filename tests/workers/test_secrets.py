@@ -1,5 +1,7 @@
 """Every secret in these tests begins with LEAK, and that word must turn up nowhere."""
 
+from unittest import mock
+
 import pytest
 import redis
 
@@ -67,7 +69,7 @@ def test_named_secrets_are_masked_wherever_a_call_is_shown(logins, worker, flowe
 
 
 def test_inspect_shows_no_secret_of_a_waiting_call(logins, worker):
-    logins.login.apply_async(("later", "LEAK-1", {"token": "LEAK-2"}), countdown=3600)
+    straight(logins.login.s("later", "LEAK-1", {"token": "LEAK-2"}).set(countdown=3600))
     inspect = logins.app.control.inspect(limit=1)
     told = eventually(lambda: (inspect.scheduled() or {}).get(worker.hostname), "the call")
     assert told[0]["request"]["args"] == ["later", "[redacted]", {"token": "[redacted]"}]
@@ -112,7 +114,8 @@ def test_an_error_keeps_its_type_and_is_written_without_secrets(
         logins.once.enqueue_many(calls)
         ids = [logins.once.operations.get(f"packed:{n}").task_id for n in range(2)]
     else:
-        ids = [logins.app.send_task(call.task, call.args).id for call in calls]
+        with mock.patch.object(calls[0].type, "durable", False):
+            ids = [logins.app.send_task(call.task, call.args).id for call in calls]
     for task_id in ids:
         error = logins.app.AsyncResult(task_id).get(timeout=PATIENCE, propagate=False)
         assert (type(error).__name__, "pay.test" in str(error)) == (kind, True)

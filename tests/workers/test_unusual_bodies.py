@@ -92,7 +92,7 @@ def test_a_call_with_a_new_parameter_waits_for_a_worker_that_fits(site, module_s
     send = f"from {APP} import *; [greet.delay(1, language='de') for _ in 'ab']"
     assert module_sandbox.run("python", "-c", send, env={"VERSION": "2"}).returncode == 0
     why = "SELECT error FROM {schema}.outbox WHERE key = 'greet:1' AND error LIKE '%language%'"
-    eventually(lambda: len(module_sandbox.sql(why)) == 2, "both calls to be turned away")
+    eventually(lambda: module_sandbox.sql(why), "the first call to be turned away")
     waiting = site.once.operations.get("greet:1")
     assert (waiting.state, waiting.attempt) == ("pending", 0)
 

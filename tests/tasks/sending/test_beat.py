@@ -19,8 +19,8 @@ class Beat:
         self.app = app = Celery("clocked", broker="memory://", set_as_current=False)
         app.conf.timezone = zone
         app.now = lambda: self.now.astimezone(app.timezone)
-        app.send_task = self._send
         once = Onceproof(app)
+        app.send_task = self._send
 
         def job(slot=None):
             pass

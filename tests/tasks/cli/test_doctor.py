@@ -20,7 +20,10 @@ def problems(module, timeout="0.1"):
     report = Commands(module).json("doctor", "--timeout", timeout, status=1)
     found = [each for each in report["checks"] if each["level"] == "problem"]
     assert all(each["fix"] for each in found)
-    return {each["check"]: f"{each['message']} {each['fix']}" for each in reversed(found)}
+    said = {}
+    for each in found:
+        said[each["check"]] = f"{said.get(each['check'], '')} {each['message']} {each['fix']}"
+    return said
 
 
 @pytest.fixture(scope="module")

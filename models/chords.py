@@ -1,5 +1,6 @@
 """What chords need of joins, beyond what groups do."""
 
+from .payload import Payload
 from .postgres.statement import Executor, Statement
 from .states import ENDED_STATES, State
 
@@ -18,6 +19,14 @@ _CULPRIT = Statement(f"""
     ) o
     WHERE join_id = %(id)s::text AND o.state IN ({_FAILED}) ORDER BY place LIMIT 1
 """)
+_WITH_RECEIPT = Statement("""
+    SELECT m.key FROM {schema}.join_members m, LATERAL (
+        SELECT FROM {schema}.operations WHERE key = m.key
+            AND CASE WHEN result_type = %(type)s::text THEN starts_with(result, %(text)s::text) END
+        OFFSET 0
+    ) o
+    WHERE join_id = %(id)s::text ORDER BY place LIMIT 1
+""")
 
 
 def grow(executor: Executor, id_: str) -> int | None:
@@ -30,6 +39,13 @@ def lock_unfailed(transaction: Executor, id_: str) -> str | None:
     """Its payload, unless it has fired or failed."""
     rows = transaction.run(_LOCK_UNFAILED, id=id_)
     return rows[0][0] if rows else None
+
+
+def member_with(executor: Executor, id_: str, prefix: Payload) -> str | None:
+    """The key of a member whose receipt begins so."""
+    content_type, text = prefix
+    rows = executor.run(_WITH_RECEIPT, id=id_, type=content_type, text=text)
+    return str(rows[0][0]) if rows else None
 
 
 def culprit(executor: Executor, id_: str) -> str | None:

@@ -29,6 +29,10 @@ def replaced(task_id: str) -> Payload:
     return Payload(_OMITTED_TYPE, json.dumps({REPLACED: task_id}))
 
 
+# How every such receipt begins.
+REPLACED_PREFIX = Payload(_OMITTED_TYPE, f'{{"{REPLACED}"')
+
+
 def is_replaced(content_type: str | None, text: str | None) -> bool:
     return content_type == _OMITTED_TYPE and REPLACED in json.loads(text or "{}")
 

@@ -45,7 +45,7 @@ class Answers:
             return Answer(Verb.PARK, record=record, debt=debt)
         if delivery.withdrawn and record.state in (State.CANCELLED, State.EXPIRED):
             return Answer(Verb.REVOKE, record=record, debt=debt)
-        if record.state is State.SUCCEEDED:
+        if self._replies.has_value(record):
             return Answer(Verb.RETURN, self._replies.value_of(record), record=record, debt=debt)
         return Answer(Verb.RAISE, error=self._replies.error_for(record), record=record, debt=debt)
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from ...models import callers, operations
 from ...models.postgres.statement import Executor
-from ...models.states import State
 from ..base.codec import is_replaced
 from ..errors import KeyConflict, OnceproofError, OperationFailed
 from .replies import Replies
@@ -47,7 +46,7 @@ def outcomes_of(
                     f"operation, or see the first: {replies.command('ops show', key)}"
                 )
                 outcomes[task_id] = Outcome(None, conflict, record.now)
-            elif is_casualty and record.state is State.SUCCEEDED:  # else it has that one's error
+            elif is_casualty and replies.has_value(record):  # else it has that one's error
                 failure = OperationFailed("It has not run, since its canvas failed before it.")
                 outcomes[task_id] = Outcome(None, failure, record.updated_at)
             elif record.is_concluded:  # a person may have run it again just now

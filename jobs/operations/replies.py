@@ -8,7 +8,7 @@ from ...models import events
 from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.states import State
-from ..base.codec import Receipts
+from ..base.codec import Receipts, is_replaced
 from ..definitions.task import Definition
 from ..errors import KeyConflict, OperationFailed, OutcomeUnknown, Unavailable
 from .matching import is_same_task
@@ -24,15 +24,26 @@ class Replies:
         quoted = f"-- {shlex.quote(key)}" if key.startswith("-") else shlex.quote(key)
         return f"celery -A {shlex.quote(self._app_name)} onceproof {words} {quoted}"
 
+    def has_value(self, record: Record) -> bool:
+        """The receipt of one that was replaced says nothing of how its replacement ends."""
+        is_handed_on = is_replaced(record.result_type, record.result)
+        return record.state is State.SUCCEEDED and not is_handed_on
+
     def value_of(self, record: Record) -> Any:
         """The receipt; or raises the error that stands for the operation's state."""
-        if record.state is State.SUCCEEDED:
+        if self.has_value(record):
             return self._receipts.unpack(record.result_type, record.result)
         raise self.error_for(record)
 
     def error_for(self, record: Record) -> Exception:
         cause = f" ({record.error})" if record.error else ""
         show = self.command("ops show", record.key)
+        if is_replaced(record.result_type, record.result):
+            return OperationFailed(
+                f"{record.key!r} replaced itself, so only its first call has a result. "
+                f"Read it from AsyncResult({record.task_id!r}).",
+                record.state,
+            )
         if record.state is State.OUTCOME_UNKNOWN:
             return OutcomeUnknown(
                 f"{record.key!r} may or may not have been applied{cause}. "

@@ -10,6 +10,7 @@ from celery import Signature, states, uuid
 from celery.app.task import Context
 from celery.exceptions import ChordError
 
+from ...jobs.base.codec import REPLACED_PREFIX
 from ...jobs.base.persistence import persistently
 from ...jobs.base.redacted_errors import redacted_error
 from ...jobs.base.text import describe
@@ -213,6 +214,14 @@ class Canvases:
     def _call_body(self, transaction: Executor, join: Join, payload: str | None) -> str | None:
         assert payload is not None
         chord, plan = self.chords.read(payload), self.new_plan()
+        # Only a duplicate keeps such a place: the first call hands its own to its replacement.
+        key = chords.member_with(transaction, join.id, REPLACED_PREFIX)
+        if key and (record := operations.read(transaction, key)):
+            if not join.failed_at:
+                error = self._replies.error_for(record)
+                self._add_failure(plan, chord.body, _chord_error(key, error), None, chord.route)
+                plan.commit(transaction)
+            return None
         is_wanted = not all(task.get("immutable") for task in trees.tasks_in(chord.body))
         try:
             results = self.chords.results(transaction, join.id, chord) if is_wanted else []

@@ -2,7 +2,9 @@
 
 import pytest
 from celery import chord, group
+from celery.exceptions import ChordError
 
+from onceproof import OperationFailed
 from onceproof.testing import assert_crash_safe, drain
 
 REPLACEMENTS = {
@@ -26,15 +28,51 @@ def test_a_replacement_takes_over_the_id_the_link_and_the_place_in_a_chord(mill,
     assert mill.once.operations.get("first").result == {"onceproof_replaced": "first"}
 
 
-def test_a_duplicate_of_a_replaced_operation_gets_its_receipt(mill):
-    @mill.once.task(name="route", key="route:{order}", bind=True)
-    def route(self, order):
-        raise self.replace(mill.add.s(order, 1))
+@pytest.fixture
+def route(mill):
+    @mill.once.task(name="route", key="route:{how}", bind=True)
+    def route(self, how):
+        raise self.replace(mill.shaky.s("always") if how == "badly" else mill.add.s(1, 1))
 
-    first, second = route.delay(1), route.delay(1)
+    return route
+
+
+FOLLOWED = {
+    "alone": lambda m, head: head.on_error(m.alarm.s()),
+    "link": lambda m, head: head.set(link=m.total.s()).on_error(m.alarm.s()),
+    "chain": lambda m, head: (head | m.total.s()).on_error(m.alarm.s()),
+    "chord": lambda m, head: chord([head, m.add.s(0, 0)], m.total.s().on_error(m.alarm.s())),
+    "immutable": lambda m, head: chord([head, m.add.s(0, 0)], m.total.si(0).on_error(m.alarm.s())),
+    "mixed": lambda m, head: chord([head, m.plain.s(0)], m.total.s().on_error(m.alarm.s())),
+}
+
+
+@pytest.mark.parametrize(("how", "waits"), [("well", True), ("badly", False)])
+@pytest.mark.parametrize("kind", FOLLOWED)
+def test_nothing_follows_a_duplicate_of_a_replaced_operation(mill, route, kind, how, waits):
+    first = route.delay(how)
+    if waits:
+        drain()
+    second = FOLLOWED[kind](mill, route.s(how)).delay()
     drain()
-    assert (first.get(), second.get()) == (2, {"onceproof_replaced": first.id})
-    assert mill.ran == [("add", 1, 1)]
+    assert (mill.runs("total"), len(mill.runs("alarm"))) == ([], 1)
+    with pytest.raises((OperationFailed, ChordError), match=first.id):
+        mill.app.AsyncResult(second.id).get(timeout=30)
+    assert first.state == ("SUCCESS" if how == "well" else "FAILURE")
+
+
+def test_a_direct_duplicate_of_a_replaced_operation_names_the_id_with_the_result(route):
+    first = route.delay("well")
+    drain()
+    with pytest.raises(OperationFailed, match=first.id):
+        route("well")
+
+
+def test_a_named_group_counts_a_replaced_member_and_not_its_replacement(mill, route):
+    mill.once.enqueue_many([route.s("badly")], group="all", then=mill.total.s())
+    drain()
+    [(counts,)] = mill.runs("total")
+    assert (counts["succeeded"], counts["failed"]) == (1, 0)
 
 
 @pytest.mark.parametrize("effect", ["idempotent", "transactional", "steps"])

@@ -132,17 +132,23 @@ class Canvases:
 
     def add(self, plan: Plan, canvas: Any, result: Any, **options: Any) -> None:
         """Plans a follower. One that cannot be sent fails by itself, as if it had been run."""
-        route = options.pop("failing_in", None) or errbacks.here(self.app)
+        route = options.pop("failing_in", None)
         try:
             with plan.expanding(self.app.backend):
                 self.bound(canvas).apply_async((result,), **options)
         except Unavailable:
             raise
         except Exception as error:
-            logger.error("%s cannot be sent: %s", canvas["task"], describe(error))
-            rest = {**trees.options_of(canvas), "chain": options.get("chain")}
-            rest["chain"] = rest["chain"] or trees.options_of(canvas).get("chain")
-            self._add_failure(plan, {**canvas, "options": rest}, error, None, route)
+            self.add_unsent(plan, canvas, options.get("chain"), error, route)
+
+    def add_unsent(
+        self, plan: Plan, canvas: Any, chain: Any, error: Exception, route: Any = None
+    ) -> None:
+        """Fails a follower, and the rest of its chain."""
+        logger.error("%s cannot be sent: %s", canvas["task"], describe(error))
+        options = trees.options_of(canvas)
+        whole = {**canvas, "options": {**options, "chain": chain or options.get("chain")}}
+        self._add_failure(plan, whole, error, None, route or errbacks.here(self.app))
 
     def add_errbacks(self, plan: Plan, given: Any, failure: Sequence[Any], key: str | None) -> None:
         for errback in trees.listed(given):

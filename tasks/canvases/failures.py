@@ -66,7 +66,7 @@ def is_a_failure(args: Sequence[Any]) -> bool:
 def casualties(canvas: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each task that will not run because this canvas will not, with the errbacks that it owes."""
     options = trees.options_of(canvas)
-    errbacks = list(trees.listed(options.get("link_error")))
+    errbacks = _errbacks_of(canvas)
     if trees.kind_of(canvas) == "group":
         found = [each for part in trees.parts_of(canvas) for each in casualties(part)]
         for each in found:
@@ -75,7 +75,7 @@ def casualties(canvas: Mapping[str, Any]) -> list[dict[str, Any]]:
     else:
         found = [_casualty(task) for task in trees.tasks_in(canvas)]
         if trees.kind_of(canvas) == "chord" and (body := canvas["kwargs"].get("body")):
-            errbacks = errbacks or list(trees.listed(trees.options_of(body).get("link_error")))
+            errbacks = errbacks or _errbacks_of(body)
         for last in found[-1:]:
             last["errbacks"] = errbacks
             last["chord"] = last["chord"] or options.get("chord")
@@ -88,6 +88,10 @@ def sparing(called: Sequence[Any], found: list[dict[str, Any]]) -> list[dict[str
         each["errbacks"] = [one for one in each["errbacks"] if _call_of(one) not in called]
         each["called"] = [*called, *map(_call_of, each["errbacks"])]
     return found
+
+
+def _errbacks_of(part: Mapping[str, Any]) -> list[Any]:
+    return list(filter(trees.is_readable, trees.listed(trees.options_of(part).get("link_error"))))
 
 
 def _call_of(errback: Mapping[str, Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """What follows one answer. It is taken off the request, so that Celery sends none of it itself."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from celery.app.task import Context
 from celery.backends.redis import RedisBackend
 
 from ...jobs.base.persistence import persistently
+from ...jobs.errors import InvalidCall
 from ...jobs.execution.delivery import Answer, Delivery, Verb
 from ...jobs.joins import members
 from ...jobs.outbox.sent_calls import AGAIN
@@ -22,6 +24,8 @@ from . import trees
 from .canvases import Canvases
 from .places import place_of, places_in
 from .plan import Plan
+
+logger = logging.getLogger("onceproof")
 
 # No later answer can follow a success.
 _LAST_REVISION = 2**31 - 1
@@ -50,8 +54,10 @@ class Followers:
         self._is_unknown = record is not None and record.state is State.OUTCOME_UNKNOWN
         has_succeeded = answer.verb is Verb.RETURN
         self._revision = _LAST_REVISION if has_succeeded else record.revision if record else 1
-        self._callbacks, self._errbacks = request.callbacks, request.errbacks
-        self._chain, self._chord = request.chain, request.chord
+        self._callbacks = self._readable(request.callbacks)
+        self._errbacks = self._readable(request.errbacks)
+        self._chain, self._chord = self._readable(request.chain) or None, request.chord
+        self._is_chain_broken = len(self._chain or ()) < len(list(trees.listed(request.chain)))
         self._place = place_of(request.chord)
         request.callbacks = request.errbacks = request.chain = request.chord = None
         # Another copy is counting it in Celery's chord, and will clear the message.
@@ -71,7 +77,10 @@ class Followers:
         }
         for callback in self._grouped(value):
             self._canvases.add(plan, callback, value, **origin)
-        if self._chain:
+        if self._chain and self._is_chain_broken:
+            error = InvalidCall(f"A step of the chain after {self._id} is not a signature.")
+            self._canvases.add_unsent(plan, self._chain[-1], self._chain[:-1], error)
+        elif self._chain:
             self._canvases.add(plan, self._chain[-1], value, chain=self._chain[:-1], **origin)
         self._commit(plan, partial(self._take_place, value))
         if self._chord and not self._place and self._may_count(backend):
@@ -95,6 +104,14 @@ class Followers:
             # The message is kept, since a person may run its operation again.
             self._write(partial(outbox_writes.end_counting, **self._row))
         return True
+
+    def _readable(self, given: Any) -> list[Any]:
+        """The others would raise at each delivery, so the message would come back for ever."""
+        parts = list(trees.listed(given))
+        found = list(filter(trees.is_readable, parts))
+        if len(found) < len(parts):
+            logger.error("A follower of %r is not a signature, and cannot be sent.", self._key)
+        return found
 
     def _before_failure(self, backend: Any) -> None:
         """Celery stores the failure for the rest of the chain too, and counts it in its chords."""

@@ -26,7 +26,18 @@ def options_of(part: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def listed(parts: Any) -> Iterable[Any]:
     """Celery takes one signature, or none, wherever it takes several."""
-    return () if parts is None else [parts] if isinstance(parts, Mapping | str) else parts
+    is_several = isinstance(parts, Iterable) and not isinstance(parts, Mapping | str)
+    return parts if is_several else () if parts is None else [parts]  # type: ignore[no-any-return]
+
+
+def is_readable(part: Any) -> bool:
+    """Whether it has the shape of a signature. A sender without Onceproof checks none."""
+    if not isinstance(part, Mapping) or not isinstance(part.get("task"), str):
+        return False
+    kwargs = part.get("kwargs") if kind_of(part) else part.get("kwargs") or {}
+    if not isinstance(kwargs, Mapping) or not isinstance(options_of(part), Mapping):
+        return False
+    return isinstance(part.get("args") or (), list | tuple) and all(map(is_readable, parts_of(part)))
 
 
 def parts_of(canvas: Mapping[str, Any]) -> list[Any]:

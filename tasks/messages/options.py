@@ -125,6 +125,8 @@ _HEADER_RULES = {
 def check(options: Mapping[str, Any]) -> None:
     """One call's own options, without those of what follows it."""
     _obey(_RULES, options, "The option")
+    for name in ("link", "link_error"):
+        _refuse_names_and_tasks(name, options.get(name))
     if headers := options.get("headers"):
         _obey(_HEADER_RULES, headers, "The header")
         slot_of(headers)
@@ -133,6 +135,14 @@ def check(options: Mapping[str, Any]) -> None:
     carried = [headers, *stamps, *labels, *for_kombu(options).values()]
     if surely_exceeds(filter(None, carried), LARGEST_HEADERS, "the headers"):
         raise headers_too_large()
+
+
+def _refuse_names_and_tasks(option: str, links: Any) -> None:
+    """Celery takes these as members of a canvas, but no worker can follow them as links."""
+    for link in links if isinstance(links, list | tuple | set) else (links,):
+        if isinstance(link, str | Task):
+            given = f"the task {link.name} itself" if isinstance(link, Task) else shown(link)
+            raise InvalidCall(f"The option {option} takes signatures, such as notify.s(); not {given}.")
 
 
 def headers_too_large() -> InvalidCall:

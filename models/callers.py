@@ -51,7 +51,8 @@ _ADD_DUPLICATE = Statement(f"""
 # If such a step does run after all, its own operation is newer, and speaks for it.
 _ADD_CASUALTIES = Statement(f"""
     INSERT INTO {{schema}}.duplicates (task_id, key, conflicts, is_casualty, created_at)
-    SELECT given.id, key, false, true, CASE WHEN state = 'succeeded' THEN created_at ELSE {NOW} END
+    SELECT given.id, key, %(conflicts)s::bool, true,
+        CASE WHEN state = 'succeeded' THEN created_at ELSE {NOW} END
     FROM {{schema}}.operations, unnest(%(task_ids)s::text[]) given(id) WHERE key = %(key)s::text
     ON CONFLICT DO NOTHING
 """)
@@ -95,10 +96,14 @@ def add_duplicate(executor: Executor, caller: Caller, followers: str | None) -> 
     return bool(rows[0][0]) if rows else None
 
 
-def add_casualties(executor: Executor, key: str, task_ids: Sequence[str]) -> None:
-    """`key` is the operation that failed before them, or the one that reports their failure."""
+def add_casualties(
+    executor: Executor, key: str, task_ids: Sequence[str], *, conflicts: bool = False
+) -> None:
+    """`key` is the operation that failed before them, the one that reports their failure, or the
+    one with which the step before them conflicts.
+    """
     if task_ids:
-        executor.run(_ADD_CASUALTIES, key=key, task_ids=sorted(task_ids))
+        executor.run(_ADD_CASUALTIES, key=key, task_ids=sorted(task_ids), conflicts=conflicts)
 
 
 def is_equal(executor: Executor, key: str, task_id: str) -> bool:

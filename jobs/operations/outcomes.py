@@ -13,6 +13,7 @@ from .replies import Replies
 # A worker's own answer is worth waiting for: it has the body's exception, and its traceback.
 _PATIENCE = 5.0
 _PAGE = 1000
+_REPORTER = "onceproof.report_failure"  # its receipt says why the tasks did not run
 _RECEIPTS_AT_ONCE = 50
 
 
@@ -47,7 +48,10 @@ def outcomes_of(
                 )
                 outcomes[task_id] = Outcome(None, conflict, record.now)
             elif is_casualty and replies.has_value(record):  # else it has that one's error
-                failure = OperationFailed("It has not run, since its canvas failed before it.")
+                why = replies.value_of(record) if record.task == _REPORTER else None
+                failure = OperationFailed(
+                    f"It has not run, since its canvas failed before it{f': {why}' if why else '.'}"
+                )
                 outcomes[task_id] = Outcome(None, failure, record.updated_at)
             elif record.is_concluded:  # a person may have run it again just now
                 try:

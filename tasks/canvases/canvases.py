@@ -304,7 +304,16 @@ class Canvases:
             for failed in places:
                 self.fail_chord(transaction, *failed)
 
-        return Continued(commit)
+        return Continued(commit, self._codec.dump_result(self._why(error, culprit)))
+
+    def _why(self, error: Any, culprit: str | None) -> str:
+        """The report's receipt, which `get()` tells if the result backend loses their failure."""
+        cause = describe(failures.error_from(self.app, error))
+        if culprit is None:
+            return cause
+        with self.own_commit() as database:
+            known = callers.with_outcome(database, [culprit], 0.0)
+        return f"{known[0].key if known else culprit!r} raised {cause}"
 
     def stored_error(self, task_id: str) -> Any:
         """Postgres has only its text. The member's worker is about to store the error itself."""

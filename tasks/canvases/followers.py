@@ -12,7 +12,7 @@ from celery.app.task import Context
 from celery.backends.redis import RedisBackend
 
 from ...jobs.base.persistence import persistently
-from ...jobs.errors import InvalidCall
+from ...jobs.errors import InvalidCall, KeyConflict
 from ...jobs.execution.delivery import Answer, Delivery, Verb
 from ...jobs.joins import members
 from ...jobs.outbox.sent_calls import AGAIN
@@ -161,10 +161,11 @@ class Followers:
 
     def _fail_chords(self, error: BaseException, transaction: Executor) -> None:
         place = self._place
-        if self._answer.record:  # for `get()`, should the result backend lose their failure
+        conflicts = self._answer.record is None and isinstance(self._answer.error, KeyConflict)
+        if self._answer.record or conflicts:  # for `get()`, should the backend lose their failure
             rest = (t for t in trees.tasks_in(self._chain) if trees.guarded(self._canvases.app, t))
             ids = [id_ for task in rest if (id_ := trees.options_of(task).get("task_id"))]
-            callers.add_casualties(transaction, self._key, ids)
+            callers.add_casualties(transaction, self._key, ids, conflicts=conflicts)
         if place and self._answer.record:
             members.add(transaction, place.join_id, [(self._key, place.number)])
         if not self._is_unknown:

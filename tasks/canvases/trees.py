@@ -27,7 +27,7 @@ def options_of(part: Mapping[str, Any]) -> Mapping[str, Any]:
 def listed(parts: Any) -> Iterable[Any]:
     """Celery takes one signature, or none, wherever it takes several."""
     is_several = isinstance(parts, Iterable) and not isinstance(parts, Mapping | str)
-    return parts if is_several else () if parts is None else [parts]  # type: ignore[no-any-return]
+    return parts if is_several else () if parts is None else [parts]
 
 
 def is_readable(part: Any) -> bool:
@@ -37,7 +37,9 @@ def is_readable(part: Any) -> bool:
     kwargs = part.get("kwargs") if kind_of(part) else part.get("kwargs") or {}
     if not isinstance(kwargs, Mapping) or not isinstance(options_of(part), Mapping):
         return False
-    return isinstance(part.get("args") or (), list | tuple) and all(map(is_readable, parts_of(part)))
+    return isinstance(part.get("args") or (), list | tuple) and all(
+        map(is_readable, parts_of(part))
+    )
 
 
 def parts_of(canvas: Mapping[str, Any]) -> list[Any]:

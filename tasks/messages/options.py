@@ -142,7 +142,9 @@ def _refuse_names_and_tasks(option: str, links: Any) -> None:
     for link in links if isinstance(links, list | tuple | set) else (links,):
         if isinstance(link, str | Task):
             given = f"the task {link.name} itself" if isinstance(link, Task) else shown(link)
-            raise InvalidCall(f"The option {option} takes signatures, such as notify.s(); not {given}.")
+            raise InvalidCall(
+                f"The option {option} takes signatures, such as notify.s(); not {given}."
+            )
 
 
 def headers_too_large() -> InvalidCall:

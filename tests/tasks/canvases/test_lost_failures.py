@@ -3,7 +3,7 @@
 import pytest
 from celery import chord
 
-from onceproof import OperationFailed, OutcomeUnknown
+from onceproof import KeyConflict, OperationFailed, OutcomeUnknown
 from onceproof.testing import drain
 
 
@@ -26,7 +26,7 @@ def test_the_last_step_tells_of_a_failure_before_it_until_it_has_run(mill, faili
     canvas, value = failing(mill)
     result = canvas.delay()
     drain()
-    with pytest.raises(OperationFailed):
+    with pytest.raises(OperationFailed, match=r"shaky:refused.*closed"):
         get_after_a_loss(mill, result)
     mill.retry("shaky:refused")
     drain()
@@ -38,3 +38,23 @@ def test_the_last_step_of_a_chain_tells_of_an_unknown_outcome_before_it(mill):
     drain()
     with pytest.raises(OutcomeUnknown):
         get_after_a_loss(mill, result)
+
+
+def test_the_last_step_of_a_chain_tells_of_a_conflict_before_it(mill):
+    mill.fetch.delay("a", 1)
+    result = (mill.fetch.s("a", 2) | mill.add.s(1)).delay()
+    drain()
+    with pytest.raises(KeyConflict, match="fetch:a"):
+        get_after_a_loss(mill, result)
+
+
+def test_a_chain_tells_that_its_head_was_a_duplicate_of_a_replaced_operation(mill):
+    @mill.once.task(name="route", key="route:{n}", bind=True)
+    def route(self, n):
+        raise self.replace(mill.add.s(1, 1))
+
+    first, second = route.delay(1), (route.s(1) | mill.add.s(1)).delay()
+    drain()
+    for result in (second, second.parent):
+        with pytest.raises(OperationFailed, match=first.id):
+            get_after_a_loss(mill, result)

@@ -19,7 +19,13 @@ def test_a_link_that_is_not_a_signature_is_refused_by_name(mill, option):
     assert drain() == []
 
 
-UNREADABLE = ["total", 7, {}, {"task": "total", "options": 1}, {"task": "x", "subtask_type": "group"}]
+UNREADABLE = [
+    "total",
+    7,
+    {},
+    {"task": "total", "options": 1},
+    {"task": "x", "subtask_type": "group"},
+]
 
 
 def send_unchecked(mill, name, args, **options):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from ...models import callers, operations
 from ...models.postgres.statement import Executor
-from ...models.states import State
 from ..base.codec import is_replaced
 from ..errors import KeyConflict, OnceproofError, OperationFailed
 from .replies import Replies
@@ -14,6 +13,7 @@ from .replies import Replies
 # A worker's own answer is worth waiting for: it has the body's exception, and its traceback.
 _PATIENCE = 5.0
 _PAGE = 1000
+_REPORTER = "onceproof.report_failure"  # its receipt says why the tasks did not run
 _RECEIPTS_AT_ONCE = 50
 
 
@@ -47,8 +47,11 @@ def outcomes_of(
                     f"operation, or see the first: {replies.command('ops show', key)}"
                 )
                 outcomes[task_id] = Outcome(None, conflict, record.now)
-            elif is_casualty and record.state is State.SUCCEEDED:  # else it has that one's error
-                failure = OperationFailed("It has not run, since its canvas failed before it.")
+            elif is_casualty and replies.has_value(record):  # else it has that one's error
+                why = replies.value_of(record) if record.task == _REPORTER else None
+                failure = OperationFailed(
+                    f"It has not run, since its canvas failed before it{f': {why}' if why else '.'}"
+                )
                 outcomes[task_id] = Outcome(None, failure, record.updated_at)
             elif record.is_concluded:  # a person may have run it again just now
                 try:

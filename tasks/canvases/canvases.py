@@ -10,6 +10,7 @@ from celery import Signature, states, uuid
 from celery.app.task import Context
 from celery.exceptions import ChordError
 
+from ...jobs.base.codec import REPLACED_PREFIX
 from ...jobs.base.persistence import persistently
 from ...jobs.base.redacted_errors import redacted_error
 from ...jobs.base.text import describe
@@ -131,17 +132,23 @@ class Canvases:
 
     def add(self, plan: Plan, canvas: Any, result: Any, **options: Any) -> None:
         """Plans a follower. One that cannot be sent fails by itself, as if it had been run."""
-        route = options.pop("failing_in", None) or errbacks.here(self.app)
+        route = options.pop("failing_in", None)
         try:
             with plan.expanding(self.app.backend):
                 self.bound(canvas).apply_async((result,), **options)
         except Unavailable:
             raise
         except Exception as error:
-            logger.error("%s cannot be sent: %s", canvas["task"], describe(error))
-            rest = {**trees.options_of(canvas), "chain": options.get("chain")}
-            rest["chain"] = rest["chain"] or trees.options_of(canvas).get("chain")
-            self._add_failure(plan, {**canvas, "options": rest}, error, None, route)
+            self.add_unsent(plan, canvas, options.get("chain"), error, route)
+
+    def add_unsent(
+        self, plan: Plan, canvas: Any, chain: Any, error: Exception, route: Any = None
+    ) -> None:
+        """Fails a follower, and the rest of its chain."""
+        logger.error("%s cannot be sent: %s", canvas["task"], describe(error))
+        options = trees.options_of(canvas)
+        whole = {**canvas, "options": {**options, "chain": chain or options.get("chain")}}
+        self._add_failure(plan, whole, error, None, route or errbacks.here(self.app))
 
     def add_errbacks(self, plan: Plan, given: Any, failure: Sequence[Any], key: str | None) -> None:
         for errback in trees.listed(given):
@@ -213,6 +220,14 @@ class Canvases:
     def _call_body(self, transaction: Executor, join: Join, payload: str | None) -> str | None:
         assert payload is not None
         chord, plan = self.chords.read(payload), self.new_plan()
+        # Only a duplicate keeps such a place: the first call hands its own to its replacement.
+        key = chords.member_with(transaction, join.id, REPLACED_PREFIX)
+        if key and (record := operations.read(transaction, key)):
+            if not join.failed_at:
+                error = self._replies.error_for(record)
+                self._add_failure(plan, chord.body, _chord_error(key, error), None, chord.route)
+                plan.commit(transaction)
+            return None
         is_wanted = not all(task.get("immutable") for task in trees.tasks_in(chord.body))
         try:
             results = self.chords.results(transaction, join.id, chord) if is_wanted else []
@@ -289,7 +304,16 @@ class Canvases:
             for failed in places:
                 self.fail_chord(transaction, *failed)
 
-        return Continued(commit)
+        return Continued(commit, self._codec.dump_result(self._why(error, culprit)))
+
+    def _why(self, error: Any, culprit: str | None) -> str:
+        """The report's receipt, which `get()` tells if the result backend loses their failure."""
+        cause = describe(failures.error_from(self.app, error))
+        if culprit is None:
+            return cause
+        with self.own_commit() as database:
+            known = callers.with_outcome(database, [culprit], 0.0)
+        return f"{known[0].key if known else culprit!r} raised {cause}"
 
     def stored_error(self, task_id: str) -> Any:
         """Postgres has only its text. The member's worker is about to store the error itself."""

@@ -294,7 +294,9 @@ def define(
 ) -> Definition:
     """Checks a task's options, which are in `given` or else on its class."""
     if options.runs_later(inspect.unwrap(function)):
-        raise SetupError(f"{name} must be an ordinary function: Celery would never run its body.")
+        raise SetupError(
+            f"{name} must be an ordinary function. It may return a coroutine or a generator."
+        )
     if given.get("acks_late", getattr(base, "acks_late", True)) is False:
         raise SetupError(f"{name}: a guarded task needs acks_late. Leave that option out.")
     _refuse_a_way_around_the_guard(name, base)

@@ -3,25 +3,100 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import AsyncIterator, Awaitable
+import itertools
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-_DONE = frozenset({type(None), str, int, float, bool, dict, list})
+from ..errors import SetupError
+
+MOST_ITEMS = 1_000_000
+_SCALARS = frozenset({type(None), str, int, float, bool, bytes})
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 
 
 def finished(value: Any) -> Any:
-    """An awaitable is awaited, and a generator becomes a list. Anything else stays as it is."""
-    while type(value) not in _DONE:
-        if inspect.isawaitable(value):
-            value = _run(_awaited(value))
-        elif inspect.isasyncgen(value):
-            value = _run(_listed(value))
-        elif inspect.isgenerator(value):
-            value = list(value)
-        else:
-            break
-    return value
+    """Awaitables are awaited and iterators become lists, also inside containers.
+
+    What holds neither is the very same object afterwards.
+    """
+    return _Finisher().finish(value) if _holds_work(value) else value
+
+
+def _holds_work(value: Any) -> bool:
+    """Without recursion, since a plain result may be deep or hold itself."""
+    waiting, seen = [value], {}
+    while waiting:
+        value = waiting.pop()
+        if type(value) in _SCALARS or id(value) in seen:
+            continue
+        if isinstance(value, _CONTAINERS):
+            seen[id(value)] = value
+            waiting += [part for part in _parts(value) if type(part) not in _SCALARS]
+        elif _is_work(value):
+            return True
+    return False
+
+
+def _parts(container: Any) -> Iterable[Any]:
+    parts: Iterable[Any] = container.values() if isinstance(container, dict) else container
+    return parts
+
+
+def _is_work(value: Any) -> bool:
+    if inspect.isawaitable(value):
+        return True
+    if not isinstance(value, Iterator | AsyncIterator) or type(value) is itertools.count:
+        return False
+    # A file, a stream or a database's cursor has only data left, and may be closed or block.
+    return not any(hasattr(value, name) for name in ("read", "recv", "fetchone"))
+
+
+class _Finisher:
+    def __init__(self) -> None:
+        self._items = 0
+        # With the original, so that nothing else gets its id.
+        self._met: dict[int, tuple[Any, Any]] = {}
+
+    def finish(self, value: Any) -> Any:
+        is_container = isinstance(value, _CONTAINERS)
+        if type(value) in _SCALARS or not (is_container or _is_work(value)):
+            return value
+        if id(value) not in self._met:
+            self._met[id(value)] = value, value
+            self._met[id(value)] = value, self._rebuilt(value) if is_container else self._do(value)
+        return self._met[id(value)][1]
+
+    def _do(self, work: Any) -> Any:
+        if inspect.isawaitable(work):
+            return self.finish(_run(_awaited(work)))
+        if isinstance(work, AsyncIterator):
+            return self.finish(_run(self._listed(work)))
+        return [self.finish(self._counted(item)) for item in work]
+
+    def _rebuilt(self, container: Any) -> Any:
+        before = list(_parts(container))
+        after = [self.finish(part) for part in before]
+        if all(new is old for new, old in zip(after, before, strict=True)):
+            return container
+        if isinstance(container, dict):
+            return dict(zip(container, after, strict=True))
+        if isinstance(container, tuple):
+            return getattr(container, "_make", tuple)(after)
+        return after
+
+    async def _listed(self, iterator: AsyncIterator[Any]) -> list[Any]:
+        return [self._counted(item) async for item in iterator]
+
+    def _counted(self, item: Any) -> Any:
+        self._items += 1
+        if self._items > MOST_ITEMS:
+            raise SetupError(
+                f"The iterators that were returned had not ended after {MOST_ITEMS:,} items. "
+                "Do the work in a loop, and return plain data."
+            )
+        return item
 
 
 def _run(coroutine: Any) -> Any:
@@ -39,7 +114,3 @@ def _run(coroutine: Any) -> Any:
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaitable
-
-
-async def _listed(generator: AsyncIterator[Any]) -> list[Any]:
-    return [item async for item in generator]

@@ -137,7 +137,8 @@ def serve(
     operation._session, operation._step = session, step
     reset = _current.set(operation)
     try:
-        return finished(function(operation))
+        value = finished(function(operation))
+        return Applied(finished(value.result)) if isinstance(value, Applied) else value
     finally:
         _current.reset(reset)
         operation._session = operation._step = None

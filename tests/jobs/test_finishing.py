@@ -1,0 +1,60 @@
+import io
+import itertools
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from onceproof import Applied, SetupError
+from onceproof.jobs.base import finishing
+from onceproof.jobs.base.finishing import finished
+from onceproof.jobs.execution.context import CurrentOperation, serve
+
+
+async def later(send, n):
+    return send(n)
+
+
+async def stream(send):
+    yield later(send, 1)
+    yield send(2)
+
+
+@pytest.mark.parametrize(
+    ("body", "result"),
+    [
+        (lambda send: map(send, (1, 2)), [1, 2]),
+        (lambda send: filter(send, (1, 2)), [1, 2]),
+        (lambda send: zip(map(send, (1, 2)), "ab", strict=True), [(1, "a"), (2, "b")]),
+        (lambda send: [later(send, 1), (later(send, 2),)], [1, (2,)]),
+        (lambda send: (later(send, n) for n in (1, 2)), [1, 2]),
+        (lambda send: {"x": [(send(n) for n in (1, 2))]}, {"x": [[1, 2]]}),
+        (lambda send: [later(send, 1)] * 2 + [later(send, 2)], [1, 1, 2]),
+        (stream, [1, 2]),
+    ],
+)
+def test_lazy_work_is_run_once_wherever_it_lies(body, result):
+    sent = []
+    assert finished(body(lambda n: sent.append(n) or n)) == result
+    assert sorted(sent) == [1, 2]
+
+
+def test_what_holds_no_work_is_left_alone():
+    circle, deep = [], []
+    circle.append(circle)
+    for _ in range(5000):
+        deep = [deep]
+    with closing(sqlite3.connect(":memory:")) as database:
+        for value in (circle, deep, io.StringIO("a"), itertools.count(), database.cursor()):
+            assert finished(value) is value
+
+
+def test_an_endless_iterator_is_an_error(monkeypatch):
+    monkeypatch.setattr(finishing, "MOST_ITEMS", 100)
+    with pytest.raises(SetupError, match="had not ended"):
+        finished({"x": map(str, itertools.count())})
+
+
+def test_the_result_that_reconcile_finds_is_finished():
+    operation = CurrentOperation("key", 1, 0, bool, None)
+    assert serve(operation, lambda _: Applied(map(str, [1]))) == Applied(["1"])

@@ -233,7 +233,9 @@ class Claims:
                 return Answer(Verb.RAISE, error=error, debt=Debt.OWED)
             if names == []:
                 return None
-        conflict = self._replies.conflict(record, definition.name, definition, names)
+        conflict = self._replies.conflict(
+            record, definition.name, definition, names, (delivery.args, delivery.kwargs)
+        )
         return Answer(Verb.RAISE, error=conflict, debt=delivery.debt)
 
     def _is_for_another_version(self, delivery: Delivery, record: Record) -> bool:

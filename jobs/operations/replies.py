@@ -9,9 +9,9 @@ from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.states import State
 from ..base.codec import Receipts
-from ..definitions.task import Definition
+from ..definitions.task import Call, Definition
 from ..errors import KeyConflict, OperationFailed, OutcomeUnknown, Unavailable
-from .matching import is_same_task
+from .matching import is_same_task, retyped
 
 
 class Replies:
@@ -46,17 +46,26 @@ class Replies:
         )
 
     def conflict(
-        self, first: Record, task: str, definition: Definition | None, differing: list[str] | None
+        self,
+        first: Record,
+        task: str,
+        definition: Definition | None,
+        differing: list[str] | None,
+        call: Call | None = None,
     ) -> KeyConflict:
         """Also logs the conflict, outside any transaction of the caller's."""
-        how = "with other arguments"
+        how, advice = "with other arguments", "Use a new key for a new operation"
         if not is_same_task(first, task, definition):
             how = f"for {'a step of ' if first.parent else ''}the task {first.task}"
         elif differing:
-            how += f" ({', '.join(differing)} differ{'s' * (len(differing) == 1)})"
+            which = f"{', '.join(differing)} differ{'s' * (len(differing) == 1)}"
+            if definition and call and retyped(first, definition, call, differing, self._receipts):
+                which += " only in type"
+                advice = "Pass the same types as the first call did"
+            how += f" ({which})"
         with suppress(Unavailable):
             events.append(self._database, "operation.conflict", first.key, {"task": task})
         return KeyConflict(
-            f"{first.key!r} was first used {how}.\nUse a new key for a new operation, "
+            f"{first.key!r} was first used {how}.\n{advice}, "
             f"or see the first: {self.command('ops show', first.key)}"
         )

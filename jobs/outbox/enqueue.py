@@ -130,7 +130,7 @@ class Enqueuer:
             call = args, kwargs
             names = matching.differences(first, definition, call, new.digests, self._receipts)
         if names != []:
-            raise self._replies.conflict(first, task, definition, names)
+            raise self._replies.conflict(first, task, definition, names, (args, kwargs))
         return snapshot(first, self._receipts)
 
 

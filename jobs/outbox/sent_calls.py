@@ -96,7 +96,7 @@ class SentCalls:
         is_in_another_canvas = call.is_followed and first.arguments != message.body.text
         refusal = None
         if first.task_id == message.task_id and conflicts:
-            refusal = self._replies.conflict(first, message.task, definition, names)
+            refusal = self._replies.conflict(first, message.task, definition, names, (args, kwargs))
         if first.task_id == message.task_id and is_in_another_canvas:
             # The first message may still be in the outbox, so this one needs an id of its own.
             made_of = hashlib.sha256(message.body.text.encode()).hexdigest()[:16]

@@ -128,3 +128,18 @@ def test_an_alias_cannot_be_another_tasks_name(deploy):
     with pytest.raises(SetupError, match="another task's name"):  # noqa: PT012
         define(once, name="new", aliases=["old"], body=lambda: None)
         once.app.finalize()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [(7, "7"), (0.1, Decimal("0.10")), (NOON, NOON.isoformat()), ([{"a": 7}], [{"a": "7"}])],
+)
+def test_a_conflict_of_types_alone_does_not_advise_a_new_key(deploy, values):
+    once = deploy()
+    task = define(once, name="typed", key="typed:{n}", body=lambda n, value: None)
+    task(1, values[0])
+    for call in (task, lambda *args: once.enqueue(task.s(*args))):
+        with pytest.raises(KeyConflict, match=r"value differs only in type\)\.\nPass the same"):
+            call(1, values[1])
+        with pytest.raises(KeyConflict, match=r"value differs\)\.\nUse a new key"):
+            call(1, 8)

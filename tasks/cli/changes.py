@@ -54,6 +54,8 @@ def carry_out(
     target, tally = current_target(), EventCounter()
     found = selection.find(target, change.states, with_steps=change.with_steps)
     chosen = _fitting(change, selection, found, tally)
+    if change.action == "resolve" and not selection.is_bulk:
+        _refuse_parents(target, chosen)
     asks = change.always_asks or selection.is_bulk
     if chosen and (asks or dry_run):
         _preview(change, chosen, len(tally.refused), is_whole=dry_run, err=as_json)
@@ -89,6 +91,14 @@ def _fitting(
         for each in chosen
         if not (change.with_steps and each.key in stems and stems[each.key].task_id == each.task_id)
     ]
+
+
+def _refuse_parents(target: Target, chosen: list[Operation]) -> None:
+    """Before the preview, which would promise what cannot be done."""
+    for each in chosen:
+        if steps := target.runtime.overview.history(each.key).unknown_steps:
+            names = ", ".join(repr(step.key) for step in steps)
+            raise InvalidCall(f"Settle the step {names}, and {each.key!r} goes on by itself.")
 
 
 def _marks(key: str) -> list[int]:

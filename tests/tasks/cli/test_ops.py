@@ -181,6 +181,15 @@ def test_bulk_resolve_settles_a_step_and_leaves_its_parent_to_go_on(shop, run):
     assert shop.ledger.count("ship:stuck#notify") == 1
 
 
+def test_resolving_the_parent_of_an_unknown_step_is_refused_before_any_preview(shop, run):
+    ended(shop, shop.ship.s("early", notify=["timeout"]))
+    done = run("ops resolve ship:early applied -y", status=1)
+    assert "Settle the step 'ship:early#notify'" in done.stderr
+    assert "for good" not in done.stdout + done.stderr
+    run("ops resolve ship:early#notify applied -y")
+    assert shop.once.operations.wait("ship:early", PATIENCE).state == "succeeded"
+
+
 def test_retry_in_bulk_takes_only_failures_that_match(shop, run):
     ended(shop, shop.mail.s("again-1", ["refused", "ok"]), shop.mail.s("again-2", ["unreachable"]))
     run("ops retry --prefix mail:again- --error DECLINED --by on-call", answer="yes\n")

@@ -50,8 +50,10 @@ def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: 
     whole = (record.parent and operations.read(executor, record.parent)) or record
     steps = search.steps(executor, key)
     events, total = search.latest_events(executor, key, _EVENTS_TOLD)
+    itself = snapshot(record, receipts)
     operation, *its_steps = secrets.hide(
-        [snapshot(record, receipts), *(listed(step, receipts) for step in steps)]
+        [itself, *(listed(step, receipts) for step in steps)],
+        itself if whole is record else snapshot(whole, receipts),
     )
     return History(
         operation=operation,

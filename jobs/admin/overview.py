@@ -108,7 +108,16 @@ class Overview:
         if criteria.group is not None:
             self.group(criteria.group)
         found = search.matching(self._database, _checked(criteria), limit, after)
-        return self._secrets.hide([_showable(listed(each, self._receipts)) for each in found])
+        page = [_showable(listed(each, self._receipts)) for each in found]
+        return [
+            self._hidden(each, record.parent) if record.parent and each.result else shown
+            for (record, *_), each, shown in zip(found, page, self._secrets.hide(page), strict=True)
+        ]
+
+    def _hidden(self, operation: Operation, parent: str | None) -> Operation:
+        """A step's result may repeat a secret among its parent's arguments."""
+        record = operations.read(self._database, parent) if parent else None
+        return self._secrets.hide([operation], record and snapshot(record, self._receipts))[0]
 
     def in_full(self, found: Iterable[Operation]) -> Iterator[Operation]:
         """One at a time, with what a list has left out."""
@@ -116,7 +125,7 @@ class Overview:
             if LEFT_OUT in (each.kwargs, each.result) and (
                 record := operations.read(self._database, each.key)
             ):
-                [whole] = self._secrets.hide([_showable(snapshot(record, self._receipts))])
+                whole = self._hidden(_showable(snapshot(record, self._receipts)), record.parent)
                 result = whole.result if each.result == LEFT_OUT else each.result
                 yield replace(each, args=whole.args, kwargs=whole.kwargs, result=result)
             else:

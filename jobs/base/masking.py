@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from .redaction import MASK, Redactor
+from .redaction import MASK, SHORTEST_SECRET, Redactor
 from .secret_shapes import SECRET_WORDS, may_hold_secret
 
 _DEEPEST = 100
@@ -121,6 +121,20 @@ def masked_repr(text: str, positions: Container[int] = ()) -> str:
             hidden_at = depth
         name = piece
     return "".join(shown)
+
+
+def masked_result(text: str, secrets: Iterable[str]) -> str:
+    """Celery's repr of a result, which escapes only quotes and may cut a secret in two."""
+    spellings = {each for secret in secrets for each in (secret, secret.replace("'", "\\'"))}
+    if spellings and (cut := text.rfind("...")) >= 0:
+        for end in {cut, text.rfind("...'")} - {-1}:
+            spellings |= {
+                secret[:length]
+                for secret in spellings
+                for length in range(SHORTEST_SECRET, min(len(secret), end + 1))
+                if text.endswith(secret[:length], 0, end)
+            }
+    return Redactor(spellings)(masked_repr(text)) if spellings else masked_repr(text)
 
 
 def secrets_among(

@@ -37,7 +37,7 @@ from ..sending.compose import Composer
 from ..task import OnceTask, is_in_body
 from . import announcements, copies, false_failures
 from .call import Arguments, Call
-from .log_records import key_of_request
+from .log_records import key_of_request, secrets_of_request
 
 logger = logging.getLogger("onceproof")
 
@@ -91,6 +91,7 @@ class Calls:
     def _in_worker(self, call: Call) -> Any:
         task, request, delivery = call.task, call.request, call.delivery(Mode.WORKER)
         key_of_request.set(call.key)
+        secrets_of_request.set(partial(secrets_of, task, (request,)))
         reset = current_slot.set(call.slot)
         try:
             answer = self.guard.run(delivery)
@@ -197,6 +198,7 @@ def _has_had_its_call(task: OnceTask) -> bool:
 def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> None:
     if not task.request.is_eager:
         key_of_request.set(None)
+        secrets_of_request.set(tuple)
     answered = _answered.get()
     if answered is None or answered.call.request is not task.request:
         return

@@ -4,12 +4,13 @@ Those that were written in an operation, and all of our own, also lose their sec
 """
 
 import logging
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from ...jobs.base.masking import masked_repr
+from ...jobs.base.masking import masked_result
 from ...jobs.base.redacted_errors import redacted_error
 from ...jobs.base.redaction import known_secrets, redact
 from ...jobs.execution.context import current_key
@@ -17,6 +18,9 @@ from ...jobs.execution.context import current_key
 _NO_KEY = "-"
 # For the lines around the body, such as Celery's own "succeeded" and "raised".
 key_of_request: ContextVar[str | None] = ContextVar("onceproof_key_of_request", default=None)
+secrets_of_request: ContextVar[Callable[[], Iterable[str]]] = ContextVar(
+    "onceproof_secrets_of_request", default=tuple
+)
 
 
 @cache
@@ -44,7 +48,7 @@ def _redact(record: logging.LogRecord) -> None:
     if record.name == "celery.app.trace" and isinstance(told := record.args, dict):
         # Celery also attaches this very dict to the record. Its errors have been redacted.
         if isinstance(told.get("return_value"), str):
-            told["return_value"] = masked_repr(told["return_value"])
+            told["return_value"] = masked_result(told["return_value"], secrets_of_request.get()())
         return
     with suppress(Exception):  # logging reports a message that cannot be formatted
         text = record.getMessage()

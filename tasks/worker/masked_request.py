@@ -5,7 +5,7 @@ The sender may have lacked the task's code, so the worker, which has it, masks t
 
 from typing import Any
 
-from ...jobs.base.masking import masked, masked_args, masked_repr
+from ...jobs.base.masking import masked, masked_args, masked_repr, masked_result
 from ...jobs.base.redaction import redact
 from ..messages import secret_parameters
 from ..messages.packs import is_pack
@@ -23,7 +23,8 @@ class MaskedRequest(HookedRequest):
 
     def send_event(self, type: str, **fields: Any) -> None:  # noqa: A002 - Celery's name
         if isinstance(result := fields.get("result"), str):
-            fields["result"] = masked_repr(result)
+            secrets = secret_parameters.secrets_of(self.task, [self])
+            fields["result"] = masked_result(result, secrets)
         super().send_event(type, **fields)
 
     def info(self, safe: bool = False) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import logging
 
 from celery import Celery
 
-from onceproof import Onceproof
+from onceproof import Onceproof, current_operation
 
 app = Celery("logins")
 once = Onceproof(app)
@@ -61,3 +61,8 @@ def packed(n, password):
 @once.task(key=lambda n, password: int(f"{URL} {password}"))
 def keyless(n, password):
     pass
+
+
+@once.task(key="echo:{n}", effect="steps")
+def echo(n, password, padding=""):
+    return {"echo": current_operation().step("say", lambda step: f"said {password}")}

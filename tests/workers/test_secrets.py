@@ -120,3 +120,21 @@ def test_an_error_keeps_its_type_and_is_written_without_secrets(
     with redis.Redis.from_url(logins.app.conf.result_backend) as backend:
         stored = [backend.get(f"celery-task-meta-{task_id}").decode() for task_id in ids]
     assert "LEAK" not in f"{stored} {worker.output()} {shown(stranger, 'ops list', 'events')}"
+
+
+@pytest.mark.parametrize(
+    ("n", "password", "padding"),
+    [(1, "LEAK-it's", 0), (2, "LEAK " * 300, 0), (3, "LEAK-word", 100_000)],
+    ids=["short", "cut", "large_call"],
+)
+def test_a_secret_that_a_result_repeats_is_not_shown(
+    logins, worker, flower, stranger, n, password, padding
+):
+    eventually(lambda: flower.row(logins.login.delay("first", "LEAK-1").id), "Flower to listen")
+    call, key = logins.echo.delay(n, password, "." * padding), f"echo:{n}"
+    assert call.get(PATIENCE) == {"echo": f"said {password}"}
+    assert logins.once.operations.get(key).result == {"echo": f"said {password}"}
+    assert "said [redacted]" in eventually(lambda: flower.row(call.id).get("result"), "the row")
+    assert stranger.json("ops", "show", key)["result"] == {"echo": "said [redacted]"}
+    told = shown(stranger, "ops list", f"ops show {key}", f"ops show {key}#say")
+    assert "LEAK" not in told + flower.get("/operation", key=key).text + worker.output()

@@ -1,5 +1,6 @@
 """Opening connections to Postgres, and saying what went wrong with one."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,9 @@ from ...config.errors import OnceproofError, SetupError, Unavailable
 
 MIGRATE = "Run: celery -A <your app> onceproof migrate"
 _PAST_A_LIMIT = "54"
+# An error while connecting has no SQLSTATE.
+_WRONG_LOGIN = re.compile(r'authentication failed|no password supplied|" does not exist')
+_UNKNOWN_OPTION = re.compile(r'invalid URI query parameter: "(\w+)"')
 # Without these, a partition leaves a statement waiting for a quarter of an hour.
 _DEFAULTS = {
     "connect_timeout": 5,
@@ -98,9 +102,10 @@ class Server:
                 connection.close()
                 raise
         except psycopg.Error as error:
+            fix = "Correct" if _WRONG_LOGIN.search(first_line(error)) else "Start it, or correct"
             raise Unavailable(
                 f"Cannot connect to Postgres at {self.address}: {first_line(error)}. "
-                "Start it, or correct the database_url setting."
+                f"{fix} the database_url setting."
             ) from None
         return connection
 
@@ -177,7 +182,14 @@ def too_large(why: str) -> SetupError:
 def _parsed(conninfo: str) -> dict[str, Any]:
     try:
         given = conninfo_to_dict(conninfo)
-    except (psycopg.Error, UnicodeError):
+    except (psycopg.Error, UnicodeError) as error:
+        # Before an @, what looks like an option may be a part of the password.
+        unknown = _UNKNOWN_OPTION.search(str(error))
+        if unknown and "@" not in conninfo.partition("?")[2]:
+            raise SetupError(
+                f"The Postgres URL cannot be read: libpq lacks the option {unknown[1]!r}. "
+                "Correct or remove it."
+            ) from None
         given = None
     # A password with a bare @ or / is parsed into the host or the port, which errors show.
     if given is None or not _is_plausible(given):

@@ -53,6 +53,7 @@ class Steps:
         self._used: set[str] = set()
         self._failures: list[Failure] = []
         self._refusal: GivenUp | None = None
+        self._doubt: Exception | None = None
 
     def watch(self, body: Body) -> Body:
         """A body that was refused a step has not done its work, even if it catches the error."""
@@ -67,6 +68,9 @@ class Steps:
 
     def classify(self, error: BaseException) -> Failure:
         """An error that left a step unapplied, or lost it, means the same for the parent."""
+        if error is self._doubt:
+            # It stays unknown with its step, unless that has been settled since the body looked.
+            return endings.classify(endings.Requeued(error, 0.0), ())
         for failure in self._failures:
             if failure.error is error and failure.ending in _ALSO_THE_PARENTS:
                 return failure
@@ -98,7 +102,9 @@ class Steps:
             if record.state is State.SUCCEEDED:
                 return self._result(key, record.result_type, record.result)
             if record.state is not State.RUNNING:
-                raise self._replies.error_for(record)
+                error = self._replies.error_for(record)
+                self._doubt = error if record.state is State.OUTCOME_UNKNOWN else None
+                raise error
             work = Work(function, lambda error: endings.classify(error, not_applied_on))
             with self._attempts.open(Claim.of(record, policy), work) as attempt:
                 outcome = attempt.record(attempt.run())

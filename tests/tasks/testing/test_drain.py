@@ -243,3 +243,22 @@ def test_bad_seconds_are_refused(seconds):
 def test_draining_without_isolation_says_how_to_get_it():
     with pytest.raises(SetupError, match="onceproof_isolation fixture"):
         drain()
+
+
+def test_a_step_that_is_settled_before_its_parent_has_ended_lets_it_go_on(once):
+    def notify(_step):
+        raise TimeoutError
+
+    @once.task(key="ship:{order}", effect="steps")
+    def ship(order):
+        try:
+            return current_operation().step("notify", notify)
+        except OutcomeUnknown:
+            step = once.operations.get(f"ship:{order}#notify")
+            once.operations.resolve(step, "applied", by="on-call", result="sent")
+            raise
+
+    result = ship.delay(1)
+    drain()
+    assert result.get(timeout=5) == "sent"
+    assert once.operations.get("ship:1#notify").attempt == 1

@@ -135,16 +135,6 @@ def test_a_message_is_missed_as_soon_as_the_next_of_its_batch_arrives(site):
     assert set(site.finish(*batch)) == {1}
 
 
-def test_a_message_that_begins_no_attempt_uses_up_no_rate_limit(site):
-    site.enqueue("tomorrow", task="hourly", countdown=86_400)
-    straight(site.tasks.hourly.s("tomorrow"))
-    site.ledger.wait_for("arrived tomorrow")
-    site.enqueue("today", task="hourly")
-    site.ledger.wait_for("ran today")
-    site.sandbox.sql("DELETE FROM {schema}.outbox WHERE key = 'tomorrow'")
-    site.sandbox.sql("DELETE FROM {schema}.operations WHERE key = 'tomorrow'")
-
-
 def test_our_last_message_is_missed_though_other_senders_keep_the_queue_busy(site):
     with site.ledger.hold("full0"):
         fill_the_prefetch(site, "full")
@@ -196,3 +186,12 @@ def test_what_a_killed_worker_held_goes_to_the_next(site):
         site.running.kill()
     site.running = site.worker()
     site.finish(*names("held", 2))
+
+
+def test_a_message_that_begins_no_attempt_uses_up_no_rate_limit(site):
+    """Comes last, since it leaves a call waiting."""
+    site.enqueue("tomorrow", task="hourly", countdown=86_400)
+    straight(site.tasks.hourly.s("tomorrow"))
+    site.ledger.wait_for("arrived tomorrow")
+    site.enqueue("today", task="hourly")
+    site.ledger.wait_for("ran today")

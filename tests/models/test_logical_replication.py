@@ -95,7 +95,8 @@ def test_senders_that_race_on_restarted_sequences_lose_nothing(module_sandbox):
 
     ages = ["new"] * 8 + ["old"] * 8
     assert [todo.key[:3] for todo in once.todos.list()] == ages
-    assert [event.key[:3] for event in once.events.list()][::-2] == ages
+    of_todos = [event for event in once.events.list() if event.type.startswith("todo.")]
+    assert [event.key[:3] for event in of_todos][::-2] == ages
     assert module_sandbox.sql("SELECT count(*) FROM {schema}.outbox") == [(16,)]
 
 

@@ -155,7 +155,8 @@ def test_prune_erases_todos_that_ended_and_passes_over_the_rest(
     finish(once, "unsettled", "export", params={"worker": "raise"})
     done = finish(once, "old", "export", title="Treat rubella")
     failed = finish(once, "old failure", "export", params={"verifier": "failing"})
-    busy = "SELECT 1 FROM {schema}.operations WHERE state IN ('pending', 'running')"
+    busy = """SELECT 1 FROM {schema}.operations
+        WHERE state IN ('pending', 'running') AND task <> 'onceproof.prepare'"""
     eventually(lambda: not sql(busy), "the validator's receipt")
     assert run.json("prune --older-than 1d --yes")["todos_erased"] == 0
     sql("DELETE FROM {schema}.events")  # as the first release's prune left them

@@ -38,6 +38,7 @@ def exposures(tasks: Mapping[str, Any]) -> tuple[list[Exposure], int, int]:
         name: task
         for name, task in sorted(tasks.items())
         if not str(_body(task).__module__).startswith(_BUILT_IN)
+        and not name.startswith("onceproof.")
     }
     plain = {name: task for name, task in own.items() if not isinstance(task, OnceTask)}
     found = [

@@ -35,6 +35,8 @@ def test_a_request_that_is_handed_on_is_applied_once_unless_tokens_are_shared(
         send("first")
         kill = partial(kill_pair, post, diary, gate.wait_for_arrival())
         kill(hand_out=hand_out, wait_for=lambda gate: gate.wait_for_arrival())
-    diary.wait_for("ended")  # only the process that it was handed to lives to end a delivery
+    # Only the process that it was handed to lives to end its delivery. The first job's may end too.
+    diary.wait_for("ended")
+    outside.provider.wait_for("second", effects)
     assert handed_on(diary.entries()) == 1
     assert outside.provider.count("second") == effects

@@ -19,7 +19,12 @@ from ..task import OnceTask
 REASON_OPTION = "unguarded"
 
 # Celery's own tasks, and ours.
-_BUILT_IN = ("celery.app.", "onceproof.tasks.app", "onceproof.tasks.pipelines.")
+_BUILT_IN = (
+    "celery.app.",
+    "onceproof.tasks.app",
+    "onceproof.tasks.canvases.",
+    "onceproof.tasks.pipelines.",
+)
 _CALLS_FOLLOWED = 3
 
 
@@ -38,7 +43,6 @@ def exposures(tasks: Mapping[str, Any]) -> tuple[list[Exposure], int, int]:
         name: task
         for name, task in sorted(tasks.items())
         if not str(_body(task).__module__).startswith(_BUILT_IN)
-        and not name.startswith("onceproof.")
     }
     plain = {name: task for name, task in own.items() if not isinstance(task, OnceTask)}
     found = [

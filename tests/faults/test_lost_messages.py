@@ -2,7 +2,6 @@
 
 import json
 import time
-from contextlib import suppress
 
 import pytest
 from kombu.exceptions import ChannelError
@@ -42,6 +41,13 @@ class Site:
     @property
     def queue(self):
         return self.tasks.app.conf.task_default_queue
+
+    def depth(self):
+        with self.tasks.app.connection() as connection:
+            try:
+                return connection.default_channel.queue_declare(self.queue, passive=True)[1]
+            except ChannelError:  # how Redis says that it is empty
+                return 0
 
     def resends(self, name):
         return self.sandbox.sql("SELECT resends FROM {schema}.outbox WHERE key = %s", [name])[0][0]
@@ -140,11 +146,10 @@ def test_our_last_message_is_missed_though_other_senders_keep_the_queue_busy(sit
         fill_the_prefetch(site, "full")
         site.enqueue("last")
         site.wait_until_sent("last")
+        site.tasks.plain.delay("theirs")
+        site.tasks.plain.delay("theirs")
         assert site.lose_next() == "last"
-        site.tasks.plain.delay("theirs")
-        site.tasks.plain.delay("theirs")
-        marked = "SELECT 1 FROM {schema}.outbox WHERE key = 'last' AND marked_at IS NOT NULL"
-        eventually(lambda: site.sandbox.sql(marked), "a marker")
+        eventually(lambda: site.depth() > 2, "a marker")
         blocking = site.ledger.hold("blocking")
         for _ in range(8):
             site.tasks.plain.delay("blocking")
@@ -161,14 +166,8 @@ def test_a_worker_that_is_told_to_stop_hands_back_what_it_has_not_begun(site):
         gate.wait_for_arrival()
         stopping = site.running
         stopping.begin_warm_stop()
-        with site.tasks.app.connection() as connection:
-
-            def depth():
-                with suppress(ChannelError):  # how Redis says that it is empty
-                    return connection.default_channel.queue_declare(site.queue, passive=True)[1]
-
-            # No other worker lives, so it has published them itself.
-            eventually(lambda: depth() == 3)
+        # No other worker lives, so it has published them itself.
+        eventually(lambda: site.depth() == 3)
         site.running = site.worker()
         site.ledger.wait_for("ran stop3")
         assert stopping.running

@@ -1,4 +1,7 @@
-"""Drives a relay: at once on a notification, else when the next message is due."""
+"""Drives a relay: on a notification, else when the next message is due.
+
+One relay leads, and looks at once. The others look a moment later, in case it is busy or frozen.
+"""
 
 import time
 
@@ -7,6 +10,7 @@ from .relay import Relay
 
 _POLL_WHILE_LISTENING = 2.0
 _POLL = 0.4
+_FOLLOW_AFTER = 0.1
 # A steady stream of single enqueues is gathered into batches; a lone one is not held up.
 _BUSY_WITHIN = 0.005
 _GATHER_FOR = 0.02
@@ -29,9 +33,10 @@ class RelayLoop:
             self._search_at = time.monotonic() + self._relay.search_period
             self._relay.search()
         found = self._relay.run_once() if self._should_look else 0
-        if not (self._should_look and self._relay.has_more):
-            self._should_look = self._is_busy(found) or self._wait()
-        return 0.0
+        if self._should_look and self._relay.has_more:
+            return 0.0
+        self._should_look = self._is_busy(found) or self._wait()
+        return _FOLLOW_AFTER if self._should_look and self._listener.follows() else 0.0
 
     def _is_busy(self, found: int) -> bool:
         if not (self._should_look and self._listener.wait(_BUSY_WITHIN)):

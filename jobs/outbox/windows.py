@@ -81,7 +81,7 @@ class Windows:
         # Without room for as many as others have there, their backlog would starve ours.
         extra = min(of_others, _MOST_FOR_OTHERS)
         if inside > window.size // 2 + extra:
-            window.look_at = now + min(max(lasted / 4, 0.01), 1.0)
+            window.look_at = now + min(max(lasted / 2, 0.01), 1.0)
             return
         # One that has run dry hides how fast the workers could have gone.
         if lasted < (1.0 if inside else 5.0):

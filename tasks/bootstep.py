@@ -67,7 +67,7 @@ class OnceproofStep(bootsteps.StartStopStep):
             Loop("relay", RelayLoop(relay, self._listener).run_once, retry_after, self._disconnect),
             Loop("recovery", self._recovery.run_once, retry_after),
             Loop("sweeper", self._sweeper.run_once, retry_after),
-            Loop("holdings", self._holdings.holder.run_once, retry_after),
+            Loop("holdings", self._holdings.report, retry_after),
         ]
         self._pool_watch = PoolWatch(
             runtime.database,

@@ -1,9 +1,8 @@
 """Leases in Redis. Each names its attempt, and only that attempt can renew or release it."""
 
-import secrets
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -37,7 +36,7 @@ _RELEASE = _FOR_EACH % (
 
 
 def new_token() -> str:
-    return secrets.token_hex(12)
+    return os.urandom(12).hex()
 
 
 def own_token(request: str) -> str:
@@ -46,7 +45,7 @@ def own_token(request: str) -> str:
     The pool may hand a request to a second process, which must not take the first one's claim for
     its own. The worker's main process knows only the request's token, and that speaks for both.
     """
-    return f"{request}.{secrets.token_hex(6)}"
+    return f"{request}.{os.urandom(6).hex()}"
 
 
 def request_token(token: str) -> str:
@@ -77,9 +76,10 @@ class Leases:
     def acquire(self, key: str, token: str) -> bool:
         command = "SET", self._own + key, token, "NX", "PX", self._milliseconds
         # The ordinary way connects again, and explains what is wrong.
-        with suppress(redis.RedisError, OSError):
+        try:
             return bool(self._ask_quickly(command))
-        return self.hold([(key, token)])[0]
+        except (redis.RedisError, OSError):
+            return self.hold([(key, token)])[0]
 
     def hold(self, leases: Sequence[Lease]) -> list[bool]:
         """Writes each lease unless somebody else has it."""

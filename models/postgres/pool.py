@@ -4,8 +4,8 @@ Every job makes two statements, so these go to libpq prepared and without a curs
 the worker about a third of what each costs through SQLAlchemy's pool and a psycopg cursor.
 """
 
+import queue
 import select
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -175,19 +175,24 @@ class Pool:
         self._connect = connect
         self._schema = schema
         self._idle: deque[PooledConnection] = deque()
-        self._room = threading.Semaphore(size)
+        # A semaphore, at a tenth of the cost of `threading`'s.
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(size):
+            self._room.put(None)
         self._is_closed = False
 
     def take(self) -> PooledConnection:
-        if not self._room.acquire(timeout=_WAIT_FOR_A_CONNECTION):
+        try:
+            self._room.get(timeout=_WAIT_FOR_A_CONNECTION)
+        except queue.Empty:
             raise Unavailable(
                 f"All connections to Postgres at {self._server.address} stayed busy. "
                 "Look for locks that are held for long, or raise the pool_size setting."
-            )
+            ) from None
         try:
             return self._idle_connection() or self._new_connection()
         except BaseException:
-            self._room.release()
+            self._room.put(None)
             raise
 
     def give_back(self, pooled: PooledConnection, error: BaseException | None) -> None:
@@ -201,7 +206,7 @@ class Pool:
             self._idle.append(pooled)
         else:
             pooled.connection.close()
-        self._room.release()
+        self._room.put(None)
 
     def lend(self) -> Connection | None:
         """An idle connection, which is no longer this pool's."""

@@ -1,6 +1,7 @@
 """Arguments and results, through the application's own serialisers and within its limits."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from celery.result import ResultBase
@@ -40,9 +41,15 @@ class KombuCodec:
         )
 
     def dump_result(self, value: object) -> Payload:
+        if value is None:
+            return self._no_result
         if isinstance(value, ResultBase) and self._result_serializer != "pickle":
             value = value.as_tuple()  # as Celery's backends store it
         return dump(value, self._result_serializer)
+
+    @cached_property
+    def _no_result(self) -> Payload:
+        return dump(None, self._result_serializer)
 
     def load_result(self, payload: Payload) -> Any:
         return serialization.loads(*payload.unpack(), accept=self._accepted_results)

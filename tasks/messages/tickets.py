@@ -14,8 +14,12 @@ def written(ticket: Ticket) -> str:
 
 
 def ticket_of(headers: Mapping[str, Any]) -> Ticket | None:
+    return read(headers.get(TICKET_HEADER))
+
+
+def read(text: object) -> Ticket | None:
     with suppress(ValueError):
-        moment, first_id, line = str(headers.get(TICKET_HEADER, "")).split(" ", 2)
+        moment, first_id, line = str(text).split(" ", 2)
         if (taken_at := datetime.fromisoformat(moment)).tzinfo and 0 <= int(first_id) < 2**63:
             return Ticket(taken_at, int(first_id), line)
     return None

@@ -99,28 +99,33 @@ class Calls:
             raise redelivery(error) from None
         finally:
             current_slot.reset(reset)
-        answer = fit_to_write(copies.unless_answered(self.guard, call, delivery, answer))
-        is_recorded_error = answer.verb is Verb.RAISE and answer.record is not None
-        if is_recorded_error and (first := id_in_canvas(delivery, answer)) != request.id:
-            with suppress(Exception):  # one id has one error, if the backend can still tell it
-                answer = answer._replace(error=self._canvases.stored_error(first) or answer.error)
-        if not call.is_due_hooks(answer):
-            hooks.silence(request)
+        if not answer.is_plain_success:
+            answer = self._as_told(call, delivery, answer)
         error_for_celery = None if answer.verb is Verb.RETURN else as_celery_error(answer)
-        answered = answer._replace(error=error_for_celery)
-        followers = None
+        answered = answer if error_for_celery is None else answer._replace(error=error_for_celery)
+        backend, followers = task.backend, None
         if delivery.is_followed and answer.verb not in (Verb.PARK, Verb.RETRY):
             followers = Followers(self._canvases, request, delivery, answer, self.guard.claims.ttl)
+            around(backend, "mark_as_done", _mark_as_done)
         _answered.set(_Answered(self.guard, followers, call, delivery, answered, sys.exception()))
-        around(task.backend, "mark_as_done", _mark_as_done)
-        around(task.backend, "mark_as_failure", _mark_as_failure)
-        false_failures.prevent(task.backend, request, answer)  # outermost, so it comes last
+        around(backend, "mark_as_failure", _mark_as_failure)
+        false_failures.expect(request, answer)
         announcements.announce(call, answer)
         if error_for_celery is None:
             return answer.value
         if answer.verb is Verb.REVOKE:
             _store_revoked(call, followers)
         raise error_for_celery
+
+    def _as_told(self, call: Call, delivery: Delivery, answer: Answer) -> Answer:
+        answer = fit_to_write(copies.unless_answered(self.guard, call, delivery, answer))
+        is_recorded_error = answer.verb is Verb.RAISE and answer.record is not None
+        if is_recorded_error and (first := id_in_canvas(delivery, answer)) != call.request.id:
+            with suppress(Exception):  # one id has one error, if the backend can still tell it
+                answer = answer._replace(error=self._canvases.stored_error(first) or answer.error)
+        if not call.is_due_hooks(answer):
+            hooks.silence(call.request)
+        return answer
 
     def _inline(self, call: Call, mode: Mode) -> Any:
         delivery = call.delivery(mode)
@@ -181,6 +186,8 @@ def _mark_as_failure(
     *more: Any,
     **how: Any,
 ) -> None:
+    if not false_failures.is_the_answer(request, exc):
+        return
     followers, answered = _followers_of(request), _answered.get()
     if answered and exc is answered.answer.error and isinstance(exc.__cause__, Reject):
         exc = exc.__cause__ if isinstance(exc, OperationFailed) else exc  # as Celery stores it
@@ -196,11 +203,12 @@ def _has_had_its_call(task: OnceTask) -> bool:
 
 @signals.task_postrun.connect(weak=False)
 def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> None:
-    if not task.request.is_eager:
+    request = task.request
+    if not request.is_eager:
         key_of_request.set(None)
         secrets_of_request.set(tuple)
     answered = _answered.get()
-    if answered is None or answered.call.request is not task.request:
+    if answered is None or answered.call.request is not request:
         return
     _answered.set(None)
     guard, followers, _call, delivery, answer, handled = answered

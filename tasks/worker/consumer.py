@@ -96,28 +96,25 @@ def _turn_away(consumer: Any, message: Any, obstacle: Obstacle, cause: str) -> N
 
 @signals.task_received.connect(weak=False)
 def _receive(request: Any, **_: Any) -> None:
-    if pool_watch := PoolWatch.of(request.app):
-        if isinstance(request, GuardedRequest):
-            pool_watch.holdings.take(request)
-        channel.adapt(request.message.channel, _is_in_outbox)
+    if (pool_watch := PoolWatch.of(request.app)) is None:
+        return
+    channel.adapt(request.message.channel, _is_in_outbox)
+    if is_guarded := isinstance(request, GuardedRequest):
+        pool_watch.holdings.take(request)
+    would_miss_the_guard = not (is_guarded and isinstance(request.kwargs, (dict, Mapping)))
+    if would_miss_the_guard and is_from_outbox(request.request_dict):
+        _stop(request, pool_watch)
 
 
 def _is_in_outbox(headers: Mapping[str, Any]) -> bool:
     return is_from_outbox(headers) or is_pack(headers)
 
 
-@signals.task_received.connect(weak=False)
-def _stop_what_would_miss_the_guard(request: Any, **_: Any) -> None:
+def _stop(request: Any, pool_watch: PoolWatch) -> None:
     """It would leave no receipt, so the relay would send it again and again."""
-    is_guarded = isinstance(request, GuardedRequest)
-    if is_guarded and isinstance(request.kwargs, (dict, Mapping)):
-        return
-    pool_watch = PoolWatch.of(request.app)
-    if pool_watch is None or not is_from_outbox(request.request_dict):
-        return
     key = request.request_dict[KEY_HEADER]
     never_execute(request)
-    if is_guarded:
+    if isinstance(request, GuardedRequest):
         cause = f"its keyword arguments are a {type(request.kwargs).__name__}"
         logger.error("%r cannot be read: %s", key, cause)
         pool_watch.report_turned_away(key, request.id, Obstacle.UNREADABLE.preamble + cause)

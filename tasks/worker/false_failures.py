@@ -10,34 +10,18 @@ from weakref import WeakKeyDictionary
 from kombu.exceptions import EncodeError
 
 from ...jobs.execution.delivery import Answer, Verb
-from ..patches.backend_hooks import around
 
 # Celery reports after its last signal, so an entry lasts as long as its request does.
 _may_fail: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
-def prevent(backend: Any, request: Any, answer: Answer) -> None:
-    if not (answer.in_outbox or answer.verb in (Verb.RETRY, Verb.PARK)):
-        return  # nothing would answer again, and an error is better than silence
-    _may_fail[request] = answer.verb is Verb.RAISE
-    around(backend, "mark_as_failure", _mark_if_true)
+def expect(request: Any, answer: Answer) -> None:
+    # Else nothing would answer again, and an error is better than silence.
+    if answer.in_outbox or answer.verb in (Verb.RETRY, Verb.PARK):
+        _may_fail[request] = answer.verb is Verb.RAISE
 
 
-def _mark_if_true(
-    _backend: Any,
-    mark: Any,
-    task_id: str,
-    exc: BaseException,
-    traceback: Any = None,
-    request: Any = None,
-    *more: Any,
-    **options: Any,
-) -> None:
-    if _is_the_answer(request, exc):
-        mark(task_id, exc, traceback, request, *more, **options)
-
-
-def _is_the_answer(request: Any, error: BaseException) -> bool:
+def is_the_answer(request: Any, error: BaseException) -> bool:
     if request is None or request not in _may_fail:
         return True
     may_fail, _may_fail[request] = _may_fail[request], False

@@ -1,6 +1,7 @@
 """The outbox's messages that this worker has received, and has yet to acknowledge."""
 
 import logging
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -11,12 +12,14 @@ from ...jobs.base.text import describe
 from ...jobs.outbox.holder import Holder
 from ...models.outbox import Held
 from ...models.postgres.database import Database
-from ..messages.envelope import KEY_HEADER, is_from_outbox
+from ..messages import tickets
+from ..messages.envelope import KEY_HEADER, TICKET_HEADER, is_from_outbox
 from ..messages.packs import is_pack
-from ..messages.tickets import ticket_of
 from ..patches.channel import acknowledge_now
 
 logger = logging.getLogger("onceproof")
+
+_MOST_UNREAD = 10_000
 
 
 class Holdings:
@@ -25,14 +28,20 @@ class Holdings:
         self._worker = worker
         # Each with the connection that brought it. Celery forgets those of one that has broken.
         self._requests: dict[Any, Any] = {}
+        self._unread_tickets: deque[object] = deque(maxlen=_MOST_UNREAD)
 
     @property
     def consumer(self) -> Any:
         return self._worker.consumer
 
     def note_arrival(self, headers: Mapping[str, Any]) -> None:
-        if ticket := ticket_of(headers):
-            self.holder.note_arrival(ticket)
+        self._unread_tickets.append(headers.get(TICKET_HEADER))
+
+    def report(self) -> float:
+        while self._unread_tickets:
+            if ticket := tickets.read(self._unread_tickets.popleft()):
+                self.holder.note_arrival(ticket)
+        return self.holder.run_once()
 
     def take(self, request: Any) -> None:
         headers = request.request_dict
@@ -67,7 +76,7 @@ class Holdings:
 def held_in(request: Any) -> list[Held]:
     """Empty for a message that the outbox does not have."""
     headers = request.request_dict
-    taken_at = ticket.taken_at if (ticket := ticket_of(headers)) else None
+    taken_at = ticket.taken_at if (ticket := tickets.ticket_of(headers)) else None
     if is_from_outbox(headers):
         return [Held(str(headers[KEY_HEADER]), request.id, taken_at)]
     if is_pack(headers):

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...jobs.base.masking import masked, masked_args, masked_repr, masked_result
 from ...jobs.base.redaction import redact
+from ...jobs.base.secret_shapes import may_hold_secret
 from ..messages import secret_parameters
 from ..messages.packs import is_pack
 from ..patches.request import HookedRequest
@@ -15,9 +16,10 @@ from ..patches.request import HookedRequest
 class MaskedRequest(HookedRequest):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if is_pack(self.request_dict):
+        headers, positions = self.request_dict, secret_parameters.positions(self.task)
+        shown = headers.get("argsrepr"), headers.get("kwargsrepr")
+        if is_pack(headers) or (not positions and _are_harmless(*shown)):
             return
-        positions = secret_parameters.positions(self.task)
         self.show_args_as(self._masked("argsrepr", self.args, positions))
         self.show_kwargs_as(self._masked("kwargsrepr", self.kwargs, ()))
 
@@ -44,3 +46,9 @@ class MaskedRequest(HookedRequest):
             text = redact(text, secret_parameters.secrets_of(self.task, [self]))
         shown = self.request_dict[header] = masked_repr(text, positions)
         return shown
+
+
+def _are_harmless(args: object, kwargs: object) -> bool:
+    if not (args and kwargs and isinstance(args, str) and isinstance(kwargs, str)):
+        return False
+    return "\\" not in (both := args + kwargs) and not may_hold_secret(both)

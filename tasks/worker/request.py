@@ -54,7 +54,8 @@ class GuardedRequest(MaskedRequest):
         }
         if self._notes["sends_events"]:
             self.show_kwargs_as(announcements.kwargs_with_key(self))
-        self.request_dict["properties"] = {**self.request_dict["properties"], PROPERTY: self._notes}
+        headers = self.request_dict
+        headers["properties"] = {**headers["properties"], PROPERTY: self._notes}
 
     def revoked(self) -> bool:
         if "withdrawn" not in self._notes:

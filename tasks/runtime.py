@@ -53,6 +53,7 @@ from .sending.publisher import KombuBroker
 from .sending.sender import Sender
 from .sending.thens import SignatureThens
 from .task import OnceTask, definition_named, definition_of
+from .worker import coroutines
 from .worker.calls import Calls
 
 
@@ -90,6 +91,7 @@ class Runtime:
             self.replies,
             self.by_itself,
         )
+        coroutines.attach(has_django=self.django is not None)
         self.calls = Calls(self.guard, self.composer, self.canvases)
         self.retention = Retention(database, CeleryCopies(app, codec))
         self.operations = Operations(database, self.receipts, settings.max_page, self.retention)

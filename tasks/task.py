@@ -15,11 +15,14 @@ from celery.local import Proxy
 from celery.utils.imports import symbol_by_name
 
 from ..jobs.base.finishing import finished
+from ..jobs.coroutines.event_loop import running_loop, why_not_here
+from ..jobs.coroutines.scope import current_scope
 from ..jobs.definitions import options
 from ..jobs.definitions.options import as_delay
 from ..jobs.definitions.parameters import signature_of
 from ..jobs.definitions.task import Definition
-from ..jobs.errors import SetupError
+from ..jobs.errors import NotApplied, SetupError
+from ..jobs.execution.context import current_operation
 from . import django_project, hooks
 from .messages.envelope import KEY_HEADER
 from .messages.notes import notes_of
@@ -30,6 +33,7 @@ from .patches.tasks import (
     default_options,
     is_on_celerys_behalf,
     with_models_dumped,
+    wrap_inside_pydantic,
 )
 
 _CELERY_OPTIONS = (
@@ -67,6 +71,7 @@ class _Body(NamedTuple):
     task: "OnceTask"
     task_id: str
     unthrown: list[DeferredRetry]  # what `retry(throw=False)` has asked for
+    scope: object  # the coroutines around the call, if any
 
 
 _bodies: ContextVar[tuple[_Body, ...]] = ContextVar("onceproof_bodies", default=())
@@ -104,12 +109,11 @@ class OnceTask(WatchedTask):
         self._define(self.name)  # before Celery registers it
         for name in hooks.NAMES - self.__dict__.keys():
             self.__dict__[name] = hooks.gated(self, name)
-        if getattr(self, "autoretry_for", None):
-            # Celery wraps `run` next, and must see the errors of a coroutine that it returns.
-            run = self.run
-            self.__dict__["run"] = wraps(run)(
-                lambda *args, **kwargs: finished(run(*args, **kwargs))
-            )
+        if is_async := _is_async(self.run):
+            wrap_inside_pydantic(self.run, partial(_finishing, self))
+        if is_async or getattr(self, "autoretry_for", None):
+            # Celery's autoretry and a `__call__` of the app's own must be around the work itself.
+            self.__dict__["run"] = _finishing(self, self.run)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in hooks.NAMES and not hooks.is_gated(value):
@@ -248,7 +252,39 @@ def definition_named(app: Any, name: str) -> Definition | None:
 def run_body(task: OnceTask, request: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Without the guard. The app's own task class may wrap the body, as Flask's does."""
     with _as_current(task, request):
-        return finished(super(OnceTask, task).__call__(*args, **kwargs))
+        return finished(super(OnceTask, task).__call__(*args, **kwargs), _is_cancelled)
+
+
+def _finishing(task: OnceTask, function: Callable[..., Any]) -> Callable[..., Any]:
+    is_async = _is_async(function)
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        body = _body_of(task)
+        if body is None or body.scope is not current_scope():
+            return function(*args, **kwargs)  # a bare `task.run()`, whose caller awaits it
+        if is_async and (refusal := why_not_here(task.name)):
+            raise NotApplied(refusal, retry=False)
+        return finished(function(*args, **kwargs), _is_cancelled)
+
+    return run
+
+
+def refuse_to_block_the_loop(task: OnceTask) -> None:
+    """A direct call waits, and its own coroutine would need the loop that it has stopped."""
+    if running_loop() and _is_async(type(task).run):
+        raise SetupError(
+            f"{task.name} is called directly from an async body. Send it with "
+            "`await once.enqueue_async(...)`, or write `await asyncio.to_thread(task, ...)`."
+        )
+
+
+def _is_cancelled() -> bool:
+    return current_operation().cancel_requested
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return options.is_async(function) or options.is_async(inspect.unwrap(function))
 
 
 def run_before_start(
@@ -261,7 +297,7 @@ def run_before_start(
 
 @contextmanager
 def _as_current(task: OnceTask, request: Any) -> Iterator[None]:
-    body = _Body(task, request.id, [])
+    body = _Body(task, request.id, [], current_scope())
     reset = _bodies.set((*_bodies.get(), body))
     if is_pushed := task.request_stack.top is not request:
         task.request_stack.push(request)
@@ -293,10 +329,12 @@ def define(
     is_method: bool,
 ) -> Definition:
     """Checks a task's options, which are in `given` or else on its class."""
-    if options.runs_later(inspect.unwrap(function)):
+    if options.yields(function) or options.yields(inspect.unwrap(function)):
         raise SetupError(
-            f"{name} must be an ordinary function. It may return a coroutine or a generator."
+            f"{name} has a `yield`, which makes it a generator. A task must be an ordinary "
+            "function or an `async def`: do the work in a loop, and return a list."
         )
+    _refuse_async_hooks(name, base, given)
     if given.get("acks_late", getattr(base, "acks_late", True)) is False:
         raise SetupError(f"{name}: a guarded task needs acks_late. Leave that option out.")
     _refuse_a_way_around_the_guard(name, base)
@@ -351,6 +389,15 @@ def _refuse_a_way_around_the_guard(name: str, base: type) -> None:
                 f"{name}: {kind.__name__}.__call__ calls run() itself, which would skip the guard. "
                 "Call super().__call__(*args, **kwargs) there, or put that __call__ in a class "
                 "that comes after OnceTask among the bases."
+            )
+
+
+def _refuse_async_hooks(name: str, base: type, given: Mapping[str, Any]) -> None:
+    for hook in (*sorted(hooks.NAMES | {"on_retry"}), "__call__"):
+        if options.is_async(given.get(hook) or getattr(base, hook, None)):
+            raise SetupError(
+                f"{name}: {hook} is an `async def`, which Celery would never await. "
+                "Make it an ordinary function, or do that work in the body."
             )
 
 

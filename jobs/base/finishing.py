@@ -1,14 +1,12 @@
 """Runs the work that a function has handed back undone, so that its return proves something."""
 
-import asyncio
-import contextvars
 import inspect
 import itertools
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
+from ..coroutines import awaiting
 from ..errors import SetupError
 
 MOST_ITEMS = 1_000_000
@@ -16,17 +14,17 @@ _SCALARS = frozenset({type(None), str, int, float, bool, bytes})
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 
 
-def finished(value: Any) -> Any:
+def finished(value: Any, is_cancelled: Callable[[], bool] | None = None) -> Any:
     """Awaitables are awaited and iterators become lists, also inside containers.
 
     What holds neither is the very same object afterwards.
     """
-    return _Finisher().finish(value) if _holds_work(value) else value
+    return _Finisher(is_cancelled).finish(value) if _work_in(value) else value
 
 
-def _holds_work(value: Any) -> bool:
+def _work_in(value: Any) -> list[Any]:
     """Without recursion, since a plain result may be deep or hold itself."""
-    waiting, seen = [value], {}
+    waiting, seen, work = [value], {}, []
     while waiting:
         value = waiting.pop()
         if type(value) in _SCALARS or id(value) in seen:
@@ -35,8 +33,8 @@ def _holds_work(value: Any) -> bool:
             seen[id(value)] = value
             waiting += [part for part in _parts(value) if type(part) not in _SCALARS]
         elif _is_work(value):
-            return True
-    return False
+            work.append(value)
+    return work
 
 
 def _parts(container: Any) -> Iterable[Any]:
@@ -54,7 +52,8 @@ def _is_work(value: Any) -> bool:
 
 
 class _Finisher:
-    def __init__(self) -> None:
+    def __init__(self, is_cancelled: Callable[[], bool] | None) -> None:
+        self._is_cancelled = is_cancelled
         self._items = 0
         # With the original, so that nothing else gets its id.
         self._met: dict[int, tuple[Any, Any]] = {}
@@ -70,9 +69,9 @@ class _Finisher:
 
     def _do(self, work: Any) -> Any:
         if inspect.isawaitable(work):
-            return self.finish(_run(_awaited(work)))
+            return self.finish(awaiting.wait(work, _work_in, self._is_cancelled))
         if isinstance(work, AsyncIterator):
-            return self.finish(_run(self._listed(work)))
+            return self.finish(awaiting.wait(self._listed(work), _work_in, self._is_cancelled))
         return [self.finish(self._counted(item)) for item in work]
 
     def _rebuilt(self, container: Any) -> Any:
@@ -97,20 +96,3 @@ class _Finisher:
                 "Do the work in a loop, and return plain data."
             )
         return item
-
-
-def _run(coroutine: Any) -> Any:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # a direct call from a coroutine, whose loop cannot be entered twice
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(contextvars.copy_context().run, _run, coroutine).result()
-    # With a factory, it leaves alone any loop that the application has set for this thread.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(coroutine)
-
-
-async def _awaited(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable

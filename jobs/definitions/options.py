@@ -128,8 +128,8 @@ class Options:
 
     def function(self, name: str) -> Callable[..., Any] | None:
         function: Callable[..., Any] | None = self[name]
-        if function is not None and (not callable(function) or runs_later(function)):
-            raise self.refuse(name, "an ordinary function")
+        if function is not None and (not callable(function) or yields(function)):
+            raise self.refuse(name, "a function or an `async def`, with no `yield`")
         return function
 
     def error_types(self, name: str) -> tuple[type[BaseException], ...]:
@@ -160,10 +160,25 @@ def as_delay(value: Any) -> float | None:
     return None if math.isnan(seconds) else min(max(seconds, 0.0), LONGEST_WAIT)
 
 
+def yields(function: object) -> bool:
+    """A generator, async or not, has no one result to keep as a receipt."""
+    return any(
+        inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each)
+        for each in _layers(function)
+    )
+
+
+def is_async(function: object) -> bool:
+    return any(inspect.iscoroutinefunction(each) for each in _layers(function))
+
+
 def runs_later(function: object) -> bool:
     """Calling such a function does none of its work, so its return would prove nothing."""
-    return (
-        inspect.iscoroutinefunction(function)
-        or inspect.isgeneratorfunction(function)
-        or inspect.isasyncgenfunction(function)
-    )
+    return is_async(function) or yields(function)
+
+
+def _layers(function: object) -> tuple[object, ...]:
+    """An object is called through its class."""
+    if inspect.isroutine(function) or not callable(function):
+        return (function,)
+    return function, type(function).__call__

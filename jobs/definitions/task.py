@@ -11,7 +11,7 @@ from ..errors import InvalidKey, KeyConflict, SetupError
 from . import digests
 from .fingerprint import Simplify
 from .keys import KeyTemplate, Spelling, valid_key
-from .options import Options
+from .options import Options, runs_later
 from .parameters import VARIADIC, Arguments, Parameters, signature_of
 from .spelling import plain
 
@@ -141,8 +141,8 @@ class Definition:
             return None
         if isinstance(options[option], str):
             return KeyTemplate(options[option], self.parameters.signature.parameters.keys())
-        if not callable(options[option]):
-            raise InvalidKey(str(options.refuse(option, "a template or a function")))
+        if not callable(options[option]) or runs_later(options[option]):
+            raise InvalidKey(str(options.refuse(option, "a template or a function that is not async")))
         call = self._caller(options[option], option)
 
         def make(arguments: Arguments, spelling: Spelling) -> Any:

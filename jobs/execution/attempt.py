@@ -10,11 +10,12 @@ from ...models.states import State
 from ..base.codec import Receipts
 from ..base.persistence import persistently
 from ..base.text import describe
+from ..coroutines.awaiting import before_awaiting
 from ..definitions.policy import Effect
 from ..errors import Unavailable
 from ..operations import endings
 from ..operations.endings import Ending, Failure
-from .context import CurrentOperation, serve
+from .context import CurrentOperation, current_key, serve
 from .receipt import Claim, Continued, Ended, Recorder, Returned
 from .transaction import BodyTransaction, SessionTransaction
 
@@ -116,6 +117,17 @@ class _TransactionalAttempt(Attempt):
     def __exit__(self, *_: object) -> None:
         if self._is_open:
             self._transaction.close()
+
+    def run(self) -> Returned | Failure:
+        reset = before_awaiting.set(self._share_with_loop)
+        try:
+            return super().run()
+        finally:
+            before_awaiting.reset(reset)
+
+    def _share_with_loop(self) -> None:
+        if current_key() == self._claim.key:  # and not a task that the body calls
+            self._transaction.share_with_loop()
 
     def _record(self, result: Returned | Failure) -> Returned | Ended:
         claim = self._claim

@@ -11,6 +11,7 @@ from ..definitions.keys import idempotency_key
 from ..errors import InvalidCall, NotFound, SetupError
 
 if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
 
@@ -25,6 +26,7 @@ class CurrentOperation:
     """What `current_operation()` returns, and what a step is given. Only the guard makes one."""
 
     __slots__ = (
+        "_async_session",
         "_cancel_requested",
         "_concurrency_key",
         "_generation",
@@ -51,6 +53,7 @@ class CurrentOperation:
         self._concurrency_key = concurrency_key
         self._cancel_requested = cancel_requested
         self._session: Callable[[], Session] | None = None
+        self._async_session: AsyncSession | None = None
         self._step: Callable[..., Any] | None = None
         self._outer = _current.get()
 
@@ -65,6 +68,15 @@ class CurrentOperation:
         if self._session is None:
             raise SetupError(f'{self.key!r} has no session. Declare effect="transactional".')
         return self._session()
+
+    @property
+    def async_session(self) -> "AsyncSession":
+        """The same session, for a coroutine."""
+        from .async_session import async_session_of
+
+        if self._async_session is None or self._session is None:
+            self._async_session = async_session_of(self.session)
+        return self._async_session
 
     @property
     def cancel_requested(self) -> bool:

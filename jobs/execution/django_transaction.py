@@ -64,6 +64,9 @@ class DjangoTransaction:
             self._session = new_session(self._bridge.connection)
         return self._session
 
+    def share_with_loop(self) -> None:
+        _refuse_a_coroutine()
+
     def finish_body(self) -> Executor:
         if self._session is not None:
             end_session(self._session, self._bridge)
@@ -139,6 +142,9 @@ class _Fenced:
     def session(self) -> Any:
         return self._inner.session()
 
+    def share_with_loop(self) -> None:
+        _refuse_a_coroutine()
+
     def finish_body(self) -> Executor:
         self._fences.close()
         return self._inner.finish_body()
@@ -149,6 +155,13 @@ class _Fenced:
     def close(self) -> bool:
         self._fences.close()
         return self._inner.close()
+
+
+def _refuse_a_coroutine() -> None:
+    raise SetupError(
+        "In a Django project, a transactional body or step cannot be async: the ORM would write "
+        "on another connection, and commit apart from the receipt. Make it an ordinary function."
+    )
 
 
 def _refuse_writes(

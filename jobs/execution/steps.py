@@ -13,7 +13,7 @@ from ...models.transitions import Claimant
 from ..base.codec import OMITTED
 from ..base.persistence import persistently
 from ..definitions.keys import step_key
-from ..definitions.options import Options, runs_later
+from ..definitions.options import Options, yields
 from ..definitions.parameters import signature_of
 from ..definitions.policy import Effect, Policy, stored_policy
 from ..errors import InvalidCall, KeyConflict, OnceproofError, SetupError
@@ -160,8 +160,8 @@ class Steps:
             raise SetupError(
                 f"step() has no option {unknown[0]!r}. It has: {', '.join(_STEP_OPTIONS)}."
             )
-        if not callable(function) or runs_later(function):
-            raise SetupError(f"The step {key!r} needs an ordinary function that takes the step.")
+        if not callable(function) or yields(function):
+            raise SetupError(f"The step {key!r} needs a function of the step, with no `yield`.")
         if given.get("effect") == Effect.STEPS:
             raise SetupError(f"The step {key!r} cannot have steps of its own.")
         return Options(f"The step {key!r}", given)

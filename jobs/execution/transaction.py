@@ -11,11 +11,15 @@ from ...models.postgres.database import Database
 from ...models.postgres.sessions import PsycopgExecutor
 from ...models.postgres.statement import Executor
 from ..errors import SetupError
+from .async_session import OffLoopCursor
 
 
 class BodyTransaction(Protocol):
     def session(self) -> Any:
         """For the body. Its `commit()` is only a savepoint."""
+
+    def share_with_loop(self) -> None:
+        """A coroutine of the body's is about to start."""
 
     def finish_body(self) -> Executor:
         """Flushes what the body left unwritten, and returns where to write the receipt."""
@@ -46,6 +50,7 @@ class SessionTransaction:
                 self._connection.close()
                 raise
         self._driver = driver
+        self._cursor_factory = driver.cursor_factory
         self._session: Any = None
         self._ours_to_commit = False
         event.listen(self._connection, "commit", self._refuse_early_commit)
@@ -54,6 +59,9 @@ class SessionTransaction:
         if self._session is None:
             self._session = new_session(self._connection)
         return self._session
+
+    def share_with_loop(self) -> None:
+        self._driver.cursor_factory = OffLoopCursor
 
     def finish_body(self) -> Executor:
         if self._session is not None:
@@ -65,6 +73,7 @@ class SessionTransaction:
         self._transaction.commit()
 
     def close(self) -> bool:
+        self._driver.cursor_factory = self._cursor_factory
         try:
             if self._session is not None:
                 self._session.reset()

@@ -11,6 +11,7 @@ from ...models.moves import Move
 from ...models.operations import Record
 from ...models.states import State
 from ..base.text import describe
+from ..coroutines.scope import Interrupted
 from ..definitions.options import as_delay
 from ..definitions.policy import Effect, Policy
 from ..errors import NotApplied
@@ -85,6 +86,8 @@ def classify(error: BaseException, not_applied_on: tuple[type[BaseException], ..
         # `autoretry_for` also catches errors that prove that nothing was applied.
         countdown: float | None = error.countdown if cause.countdown is None else cause.countdown
         return replace(cause, countdown=countdown, within_max_retries=True)
+    if isinstance(error, Interrupted):
+        return replace(lost(str(error)), error=error)
     if _is_another_tasks(error):
         return Failure(Ending.ERROR, describe(error), error)
     if isinstance(error, NotApplied):

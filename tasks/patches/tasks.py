@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 _CELERYS_SENDERS = (
@@ -47,6 +47,14 @@ def is_refusal_by_pydantic(task: Any, error: Exception) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     raised_in_celery = any(f.f_globals.get("__name__") == "celery.app.base" for f in frames[-2:])
     return raised_in_celery and all(frame.f_code is not body for frame in frames)
+
+
+def wrap_inside_pydantic(run: Any, wrap: Callable[[Any], Any]) -> None:
+    """`pydantic=True` dumps the model that the function returns, so it must get no coroutine."""
+    function = getattr(run, "__func__", run)
+    if inspect.isfunction(function) and function.__globals__["__name__"] == "celery.app.base":
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        cells["task_fun"].cell_contents = wrap(cells["task_fun"].cell_contents)
 
 
 def is_on_celerys_behalf(*, is_in_a_signature: bool = False) -> bool:

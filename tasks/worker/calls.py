@@ -34,7 +34,7 @@ from ..canvases.followers import Followers, id_in_canvas
 from ..messages.secret_parameters import secrets_of
 from ..patches.backend_hooks import around
 from ..sending.compose import Composer
-from ..task import OnceTask, is_in_body
+from ..task import OnceTask, is_in_body, refuse_to_block_the_loop
 from . import announcements, copies, false_failures
 from .call import Arguments, Call
 from .log_records import key_of_request, secrets_of_request
@@ -70,6 +70,7 @@ class Calls:
     def handle(self, task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         request = task.request
         if is_direct := request.called_directly or _has_had_its_call(task):
+            refuse_to_block_the_loop(task)
             request = _direct_request(task, args, kwargs)
         reset = secrets_of_call.set(partial(secrets_of, task, (request,)))
         try:

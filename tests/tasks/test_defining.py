@@ -50,7 +50,8 @@ def test_a_bad_option_is_refused_on_the_line_that_defines_the_task(once, options
 
 
 def test_a_body_that_celery_would_not_run_is_refused(once):
-    async def charge(order): ...
+    async def charge(order):
+        yield
 
     with pytest.raises(SetupError, match="ordinary function"):
         once.task(charge)

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -72,6 +73,8 @@ class _Body(NamedTuple):
     task_id: str
     unthrown: list[DeferredRetry]  # what `retry(throw=False)` has asked for
     scope: object  # the coroutines around the call, if any
+    request: Any
+    began: float
 
 
 _bodies: ContextVar[tuple[_Body, ...]] = ContextVar("onceproof_bodies", default=())
@@ -275,7 +278,7 @@ def refuse_to_block_the_loop(task: OnceTask) -> None:
     if running_loop() and _is_async(type(task).run):
         raise SetupError(
             f"{task.name} is called directly from an async body. Send it with "
-            "`await once.enqueue_async(...)`, or write `await asyncio.to_thread(task, ...)`."
+            ".delay(), or write `await asyncio.to_thread(task, ...)`."
         )
 
 
@@ -297,7 +300,7 @@ def run_before_start(
 
 @contextmanager
 def _as_current(task: OnceTask, request: Any) -> Iterator[None]:
-    body = _Body(task, request.id, [], current_scope())
+    body = _Body(task, request.id, [], current_scope(), request, time.monotonic())
     reset = _bodies.set((*_bodies.get(), body))
     if is_pushed := task.request_stack.top is not request:
         task.request_stack.push(request)
@@ -314,6 +317,11 @@ def _as_current(task: OnceTask, request: Any) -> Iterator[None]:
 def is_in_body(task: OnceTask) -> bool:
     """Whether the body of the task's current request is running."""
     return _body_of(task) is not None
+
+
+def outermost_body() -> tuple[OnceTask, Any, float] | None:
+    """The task whose time limits are in force, its request, and when its body began."""
+    return next(((body.task, body.request, body.began) for body in _bodies.get()), None)
 
 
 def _body_of(task: OnceTask) -> _Body | None:

@@ -1,9 +1,12 @@
 """Runs the work that a function has handed back undone, so that its return proves something."""
 
+import dataclasses
 import inspect
 import itertools
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import suppress
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, MemberDescriptorType
 from typing import Any
 
 from ..coroutines import awaiting
@@ -12,10 +15,11 @@ from ..errors import SetupError
 MOST_ITEMS = 1_000_000
 _SCALARS = frozenset({type(None), str, int, float, bool, bytes})
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_SURELY_WORK = (CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 def finished(value: Any, is_cancelled: Callable[[], bool] | None = None) -> Any:
-    """Awaitables are awaited and iterators become lists, also inside containers.
+    """Awaitables are awaited and iterators become lists, also inside containers and objects.
 
     What holds neither is the very same object afterwards.
     """
@@ -34,12 +38,40 @@ def _work_in(value: Any) -> list[Any]:
             waiting += [part for part in _parts(value) if type(part) not in _SCALARS]
         elif _is_work(value):
             work.append(value)
+        else:
+            seen[id(value)] = value
+            waiting += _fields(value).values()
     return work
 
 
 def _parts(container: Any) -> Iterable[Any]:
     parts: Iterable[Any] = container.values() if isinstance(container, dict) else container
     return parts
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """All of a record's. Another object's state is its own affair, but for a plain coroutine.
+
+    They are read as stored, since a property or an ORM's attribute could run anything.
+    """
+    kind, fields = type(value), {}
+    if isinstance(value, type):
+        return {}
+    if kind.__dictoffset__:
+        with suppress(Exception):
+            fields = dict(object.__getattribute__(value, "__dict__"))
+    is_record = dataclasses.is_dataclass(kind) or any(
+        hasattr(kind, mark)
+        for mark in ("__pydantic_fields_set__", "__fields_set__", "__attrs_attrs__")
+    )
+    if not is_record:
+        return {name: part for name, part in fields.items() if type(part) in _SURELY_WORK}
+    for owner in kind.__mro__:
+        for name, slot in vars(owner).items():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    fields[name] = slot.__get__(value)
+    return fields
 
 
 def _is_work(value: Any) -> bool:
@@ -59,12 +91,16 @@ class _Finisher:
         self._met: dict[int, tuple[Any, Any]] = {}
 
     def finish(self, value: Any) -> Any:
-        is_container = isinstance(value, _CONTAINERS)
-        if type(value) in _SCALARS or not (is_container or _is_work(value)):
+        if type(value) in _SCALARS:
             return value
         if id(value) not in self._met:
             self._met[id(value)] = value, value
-            self._met[id(value)] = value, self._rebuilt(value) if is_container else self._do(value)
+            if isinstance(value, _CONTAINERS):
+                self._met[id(value)] = value, self._rebuilt(value)
+            elif _is_work(value):
+                self._met[id(value)] = value, self._do(value)
+            else:
+                self._fill_in(value)
         return self._met[id(value)][1]
 
     def _do(self, work: Any) -> Any:
@@ -84,6 +120,15 @@ class _Finisher:
         if isinstance(container, tuple):
             return getattr(container, "_make", tuple)(after)
         return after
+
+    def _fill_in(self, holder: Any) -> None:
+        """In place, as a copy would run its constructor or validators again."""
+        for name, before in _fields(holder).items():
+            if (after := self.finish(before)) is not before:
+                if name in getattr(holder, "__dict__", ()):
+                    vars(holder)[name] = after
+                else:
+                    object.__setattr__(holder, name, after)
 
     async def _listed(self, iterator: AsyncIterator[Any]) -> list[Any]:
         return [self._counted(item) async for item in iterator]

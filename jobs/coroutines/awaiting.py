@@ -5,12 +5,14 @@ import contextvars
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext, suppress
+from typing import Any
 
 from ..errors import SetupError
 from . import event_loop
+from .host import Host, Limit
+from .lines import continue_line, current_line
 from .scope import Force, Interrupted, Scope, current_scope, enter
 
 WAIT_FOR_LEFT_TASKS = 5.0
@@ -18,24 +20,9 @@ WAIT_FOR_LEFT_TASKS = 5.0
 WAIT_BEFORE_CANCEL = 3.0
 ASK_EVERY = 1.0
 _WAIT_FOR_CLEANUP = 1.0  # after a hard stop
+WAIT_BEFORE_EXIT = 3.0
 _LOOK_EVERY = 0.25
-
-
-class Limit(NamedTuple):
-    seconds: float
-    error: BaseException
-    force: Force
-
-
-class Host:
-    """What the layer above adds to each hand-over."""
-
-    # Called in the coroutine's context, on the thread that is about to wait.
-    carry_over: Callable[[], None] = staticmethod(lambda: None)
-    limits: Callable[[], Sequence[Limit]] = staticmethod(tuple)
-    # Around the outermost coroutine, and around the work of a step's thread.
-    around_coroutine: Callable[[], AbstractAsyncContextManager[None]] = staticmethod(nullcontext)
-    around_thread: Callable[[], AbstractContextManager[None]] = staticmethod(nullcontext)
+_CANCELLED = "it was cancelled"
 
 
 # Gets a transaction ready for the loop, or refuses it.
@@ -55,9 +42,12 @@ def wait(
             raise SetupError(refusal)
         if prepare := before_awaiting.get():
             prepare()
-    except SetupError:
+    except BaseException:
         _discard(awaitable)
         raise
+    if asyncio.isfuture(awaitable) and not (awaitable.done() or awaitable.get_loop().is_running()):
+        # An ordinary function has called `asyncio.gather`, which took its thread's idle loop.
+        return awaitable.get_loop().run_until_complete(awaitable)
     parent = current_scope()
     limits = [] if parent else list(Host.limits())  # inside a scope, that one's are in force
     run = _Run(awaitable, work_in, Scope(event_loop.loop_to_wait_for(), parent))
@@ -67,7 +57,9 @@ def wait(
 class _Run:
     """The loop's side."""
 
-    def __init__(self, awaitable: Awaitable[Any], work_in: Callable[[Any], Iterable[Any]], scope: Scope) -> None:
+    def __init__(
+        self, awaitable: Awaitable[Any], work_in: Callable[[Any], Iterable[Any]], scope: Scope
+    ) -> None:
         self.scope = scope
         self.value: Any = None
         self.error: BaseException | None = None
@@ -76,8 +68,10 @@ class _Run:
         self.bell.acquire()
         self._awaitable = awaitable
         self._work_in = work_in
+        self._line = current_line()
         self._context = contextvars.copy_context()
-        self._context.run(Host.carry_over)
+        for carry_over in Host.carry_over:
+            self._context.run(carry_over)
         self._context.run(enter, scope)
         self._supervisor: asyncio.Task[None] | None = None
         self._hard_since: float | None = None
@@ -112,7 +106,8 @@ class _Run:
         scope.main, scope.is_ending = None, True
         was_cancelled = main.cancelled() or isinstance(self.error, asyncio.CancelledError)
         if was_cancelled or (scope.reason and self._is_broken_off):
-            cause, self.error = self.error, scope.reason or Interrupted("it was cancelled")
+            # asyncio's own error would cancel a caller that is a coroutine itself.
+            cause, self.error = self.error, scope.reason or Interrupted(_CANCELLED)
             if cause and self.error.__traceback__ is None:  # shows where it was waiting
                 self.error.__traceback__ = cause.__traceback__
 
@@ -122,6 +117,7 @@ class _Run:
                 await self._work()
 
     async def _work(self) -> None:
+        continue_line(self._line)
         try:
             self.value = await self._awaitable
             while inspect.isawaitable(self.value):
@@ -158,7 +154,7 @@ class _Run:
                     f"It returned while {_name(running.pop())} was still running, which was "
                     f"cancelled after {WAIT_FOR_LEFT_TASKS:g} s. Await or cancel each task that "
                     "you start. Start one that should outlive the job with "
-                    "context=contextvars.Context()."
+                    "asyncio.create_task(..., context=contextvars.Context())."
                 )
             left |= running
             await asyncio.wait(running, timeout=_LOOK_EVERY, return_when=asyncio.FIRST_COMPLETED)
@@ -195,40 +191,46 @@ class _Waiter:
         self._run = run
         self._limits = limits
         self._is_cancelled = is_cancelled
-        self._since = time.monotonic()
-        self._ask_after = ASK_EVERY
+        self._ask_at = time.monotonic() + ASK_EVERY
+        self._told_to_end_at: float | None = None
 
     def wait(self) -> Any:
         run, scope = self._run, self._run.scope
         struck: BaseException | None = None
         while not run.is_over:
             try:
-                if struck:
-                    scope.stop(struck, Force.SOFT if isinstance(struck, Exception) else Force.HARD)
+                if isinstance(struck, Exception):  # a soft time limit
+                    scope.stop(struck, Force.SOFT)
+                elif struck is not None:  # the process is to end
+                    self._told_to_end_at = self._told_to_end_at or time.monotonic()
+                    scope.stop(struck, Force.HARD)
                 scope.loop.call_soon_threadsafe(run.begin)
                 while not run.is_over:
                     run.bell.acquire(timeout=self._enforce())
             except BaseException as error:
-                struck = error
-        if struck and not isinstance(struck, Exception):  # the process is to end
+                struck = error if isinstance(struck, Exception | None) else struck
+        if struck is not None and not isinstance(struck, Exception):
             raise struck
-        if run.error:
+        if run.error is not None:
             raise run.error
         return run.value
 
     def _enforce(self) -> float:
         """Returns the seconds until there may be more to do."""
-        age = time.monotonic() - self._since
-        if self._is_cancelled and age >= self._ask_after:
-            self._ask_after = age + ASK_EVERY
+        now = time.monotonic()
+        for limit in self._limits:
+            if limit.deadline <= now:
+                self._run.scope.stop(limit.error, limit.force)
+        if self._told_to_end_at and now - self._told_to_end_at >= WAIT_BEFORE_EXIT:
+            Host.when_stuck()
+        if self._is_cancelled and now >= self._ask_at and self._run.scope.reason is None:
+            self._ask_at = now + ASK_EVERY
             if self._is_cancelled():
                 self._is_cancelled = None
-                reason = Interrupted("it was cancelled")
-                self._limits.append(Limit(age + WAIT_BEFORE_CANCEL, reason, Force.GENTLE))
-        for limit in self._limits:
-            if limit.seconds <= age:
-                self._run.scope.stop(limit.error, limit.force)
-        return min([ASK_EVERY, *(each.seconds - age for each in self._limits if each.seconds > age)])
+                deadline = now + WAIT_BEFORE_CANCEL
+                self._limits.append(Limit(deadline, Interrupted(_CANCELLED), Force.GENTLE))
+        coming = [limit.deadline - now for limit in self._limits if limit.deadline > now]
+        return min([ASK_EVERY, *coming])
 
 
 def _discard(awaitable: object) -> None:

@@ -23,7 +23,7 @@ class EventLoop(asyncio.SelectorEventLoop):
         super().__init__()
         self._executor: Executor = ThreadPoolExecutor(_MOST_THREADS, "onceproof-async")
         # Each attempt bounds its own steps. A shared bound would let one job starve the others.
-        self.guard_threads = ThreadPoolExecutor(sys.maxsize, "onceproof-step")
+        self.step_threads = ThreadPoolExecutor(sys.maxsize, "onceproof-step")
         # For a synchronous call that this loop makes, and so cannot serve: an eager `.delay()`.
         self.spare = PerProcess(EventLoop)
         self.pid = os.getpid()
@@ -46,7 +46,7 @@ class EventLoop(asyncio.SelectorEventLoop):
             scope.adopt(task)
         return task
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         executor, scope = executor or self._executor, current_scope()
         return super().run_in_executor(_Owned(executor, scope) if scope else executor, func, *args)
 

@@ -37,10 +37,10 @@ class Scope:
         self.reason: BaseException | None = None
         self.is_ending = False
         self.has_ended = False
-        self._children: set[Scope] = set()
+        self.children: set[Scope] = set()
         self._cancelled_by_failure: list[asyncio.Task[Any]] | None = []
         if parent:
-            parent._children.add(self)
+            parent.children.add(self)
             if parent.reason and parent.force >= Force.SOFT:
                 self.stop(parent.reason, parent.force)
 
@@ -58,7 +58,7 @@ class Scope:
         self.reason, self.force = reason, force
         self.loop.call_soon_threadsafe(self._cancel)
         if force >= Force.SOFT:
-            for child in self._children.copy():
+            for child in self.children.copy():
                 child.stop(reason, force)
 
     def note_failure(self) -> None:
@@ -68,8 +68,11 @@ class Scope:
             self.loop.call_soon(self._note_cancelled)
 
     def is_unwinding(self) -> bool:
+        """Whether a cancellation now is only the wake of the body's end, or of a failure."""
+        if self.is_ending or self.reason is not None:
+            return True
         cancelled = self._cancelled_by_failure
-        return self.is_ending or any(
+        return any(
             task.cancelling() and not task.done()
             for task in (self.tasks if cancelled is None else cancelled)
         )
@@ -77,12 +80,12 @@ class Scope:
     def end(self) -> None:
         self.has_ended = True
         if self.parent:
-            self.parent._children.discard(self)
+            self.parent.children.discard(self)
 
     def break_off(self, task: "asyncio.Task[Any]") -> None:
         """For one that swallows every cancellation."""
         with suppress(Exception):
-            task.get_coro().close()  # type: ignore[union-attr]
+            task.get_coro().close()
         task.cancel()
 
     def _cancel(self) -> None:

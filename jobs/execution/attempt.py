@@ -113,6 +113,7 @@ class _TransactionalAttempt(Attempt):
         self._transaction = transaction
         self._session = transaction.session
         self._is_open = True
+        self._is_impatient = False
 
     def __exit__(self, *_: object) -> None:
         if self._is_open:
@@ -127,7 +128,7 @@ class _TransactionalAttempt(Attempt):
 
     def _share_with_loop(self) -> None:
         if current_key() == self._claim.key:  # and not a task that the body calls
-            self._transaction.share_with_loop()
+            self._is_impatient = self._transaction.share_with_loop()
 
     def _record(self, result: Returned | Failure) -> Returned | Ended:
         claim = self._claim
@@ -140,7 +141,7 @@ class _TransactionalAttempt(Attempt):
             return result
         failure = committed
         if failure.ending in (Ending.ERROR, Ending.LOST):
-            failure = endings.conflict(failure.error) or failure
+            failure = endings.conflict(failure.error, is_impatient=self._is_impatient) or failure
         if not is_intact and failure.ending is Ending.ERROR:
             broke = endings.lost(f"the connection broke ({failure.text})")
             failure = replace(broke, error=failure.error)

@@ -7,11 +7,14 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from ..base.finishing import finished
+from ..coroutines.event_loop import running_loop, why_not_here
+from ..coroutines.lines import current_line
+from ..coroutines.off_the_loop import off_the_loop, where_it_can_run
 from ..definitions.keys import idempotency_key
+from ..definitions.options import is_async
 from ..errors import InvalidCall, NotFound, SetupError
 
 if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
 
@@ -26,10 +29,10 @@ class CurrentOperation:
     """What `current_operation()` returns, and what a step is given. Only the guard makes one."""
 
     __slots__ = (
-        "_async_session",
         "_cancel_requested",
         "_concurrency_key",
         "_generation",
+        "_line",
         "_outer",
         "_session",
         "_step",
@@ -53,8 +56,8 @@ class CurrentOperation:
         self._concurrency_key = concurrency_key
         self._cancel_requested = cancel_requested
         self._session: Callable[[], Session] | None = None
-        self._async_session: AsyncSession | None = None
         self._step: Callable[..., Any] | None = None
+        self._line: object = None
         self._outer = _current.get()
 
     @property
@@ -68,15 +71,6 @@ class CurrentOperation:
         if self._session is None:
             raise SetupError(f'{self.key!r} has no session. Declare effect="transactional".')
         return self._session()
-
-    @property
-    def async_session(self) -> "AsyncSession":
-        """The same session, for a coroutine."""
-        from .async_session import async_session_of
-
-        if self._async_session is None or self._session is None:
-            self._async_session = async_session_of(self.session)
-        return self._async_session
 
     @property
     def cancel_requested(self) -> bool:
@@ -93,7 +87,14 @@ class CurrentOperation:
                 f'{self.key!r} cannot have steps. Call step() in the body of an effect="steps" '
                 "task, and not inside another step."
             )
+        _refuse_what_cannot_be_awaited(name, fn, options.get("reconcile"))
         return self._step(name, fn, options)
+
+    async def step_async(
+        self, name: str, fn: Callable[["CurrentOperation"], Any], **options: Any
+    ) -> Any:
+        """`step()` for an `async def` body. Several may run at once."""
+        return await off_the_loop(name, self.step, where_it_can_run(fn), **options)
 
     def __repr__(self) -> str:
         return f"<CurrentOperation {self.key!r}, attempt {self.attempt}>"
@@ -126,6 +127,24 @@ def is_inside(key: str) -> bool:
     return operation is not None
 
 
+def is_on_the_bodys_line() -> bool:
+    """Whether a `steps` body called from its own thread or top asyncio task, and so in order."""
+    operation = _current.get()
+    return operation is not None and operation._line is current_line()
+
+
+def _refuse_what_cannot_be_awaited(name: str, *functions: object) -> None:
+    if not any(map(is_async, functions)):
+        return
+    if refusal := why_not_here(f"The step {name!r}"):
+        raise SetupError(refusal)
+    if running_loop():
+        raise SetupError(
+            f"The step {name!r} is async, and op.step() would block the event loop that it needs. "
+            "Write `await op.step_async(...)`."
+        )
+
+
 def refuse_to_wait_for_own_seat(key: str, concurrency_key: str | None) -> None:
     operation = _current.get() if concurrency_key is not None else None
     while operation is not None:
@@ -147,10 +166,11 @@ def serve(
 ) -> Any:
     """Calls the function with this operation as the current one."""
     operation._session, operation._step = session, step
+    if step is not None:
+        operation._line = current_line()
     reset = _current.set(operation)
     try:
-        value = finished(function(operation))
-        return Applied(finished(value.result)) if isinstance(value, Applied) else value
+        return finished(function(operation))
     finally:
         _current.reset(reset)
         operation._session = operation._step = None

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from django.conf import settings as django_settings
 from django.db import Error, connections, transaction
@@ -64,7 +64,7 @@ class DjangoTransaction:
             self._session = new_session(self._bridge.connection)
         return self._session
 
-    def share_with_loop(self) -> None:
+    def share_with_loop(self) -> bool:
         _refuse_a_coroutine()
 
     def finish_body(self) -> Executor:
@@ -142,7 +142,7 @@ class _Fenced:
     def session(self) -> Any:
         return self._inner.session()
 
-    def share_with_loop(self) -> None:
+    def share_with_loop(self) -> bool:
         _refuse_a_coroutine()
 
     def finish_body(self) -> Executor:
@@ -157,7 +157,7 @@ class _Fenced:
         return self._inner.close()
 
 
-def _refuse_a_coroutine() -> None:
+def _refuse_a_coroutine() -> NoReturn:
     raise SetupError(
         "In a Django project, a transactional body or step cannot be async: the ORM would write "
         "on another connection, and commit apart from the receipt. Make it an ordinary function."

@@ -1,5 +1,6 @@
 """The transaction that a transactional body shares with its receipt."""
 
+import threading
 from functools import cache
 from typing import Any, Protocol
 
@@ -11,15 +12,18 @@ from ...models.postgres.database import Database
 from ...models.postgres.sessions import PsycopgExecutor
 from ...models.postgres.statement import Executor
 from ..errors import SetupError
-from .async_session import OffLoopCursor
+
+# A coroutine's statement blocks the loop, and with it any other job there that holds the lock.
+_LOCK_WAIT_ON_THE_LOOP = "SET LOCAL lock_timeout = '200ms'"
 
 
 class BodyTransaction(Protocol):
     def session(self) -> Any:
         """For the body. Its `commit()` is only a savepoint."""
 
-    def share_with_loop(self) -> None:
-        """A coroutine of the body's is about to start."""
+    def share_with_loop(self) -> bool:
+        """A coroutine of the body's is about to start. True if lock waits are now cut short."""
+        ...
 
     def finish_body(self) -> Executor:
         """Flushes what the body left unwritten, and returns where to write the receipt."""
@@ -50,7 +54,7 @@ class SessionTransaction:
                 self._connection.close()
                 raise
         self._driver = driver
-        self._cursor_factory = driver.cursor_factory
+        self._is_impatient = False
         self._session: Any = None
         self._ours_to_commit = False
         event.listen(self._connection, "commit", self._refuse_early_commit)
@@ -60,12 +64,20 @@ class SessionTransaction:
             self._session = new_session(self._connection)
         return self._session
 
-    def share_with_loop(self) -> None:
-        self._driver.cursor_factory = OffLoopCursor
+    def share_with_loop(self) -> bool:
+        # The main thread is that of the prefork or solo pool, whose job has the loop to itself.
+        if threading.current_thread() is not threading.main_thread():
+            self._driver.execute(_LOCK_WAIT_ON_THE_LOOP)
+            self._is_impatient = True
+        return self._is_impatient
 
     def finish_body(self) -> Executor:
         if self._session is not None:
             end_session(self._session, self._transaction)
+        if self._is_impatient and self._driver.pgconn.transaction_status == (
+            TransactionStatus.INTRANS
+        ):
+            self._driver.execute("SET LOCAL lock_timeout TO DEFAULT")
         return PsycopgExecutor(self._driver, self._database.schema)
 
     def commit(self) -> None:
@@ -73,7 +85,6 @@ class SessionTransaction:
         self._transaction.commit()
 
     def close(self) -> bool:
-        self._driver.cursor_factory = self._cursor_factory
         try:
             if self._session is not None:
                 self._session.reset()

@@ -19,6 +19,7 @@ from ..errors import NotApplied
 CELERY_RETRY_DELAY = 180.0
 ASK_FOR = 3600.0
 _CONFLICTS = ("40001", "40P01", "25006")
+_LOCK_TIMEOUT = "55P03"
 _DEEPEST_CAUSE = 20
 # Conflicts spend no retry, until there have been so many attempts that they are no accident.
 _FREE_ATTEMPTS = 100
@@ -99,11 +100,15 @@ def classify(error: BaseException, not_applied_on: tuple[type[BaseException], ..
     return Failure(ending, describe(error), error)
 
 
-def conflict(error: BaseException | None) -> Failure | None:
-    """For a transactional body that met a serialisation failure, a deadlock or a standby."""
+def conflict(error: BaseException | None, *, is_impatient: bool = False) -> Failure | None:
+    """For a transactional body that met a serialisation failure, a deadlock or a standby.
+
+    An impatient one was given a short `lock_timeout` by the guard.
+    """
+    codes = (*_CONFLICTS, _LOCK_TIMEOUT) if is_impatient else _CONFLICTS
     cause, depth = error, 0
     while cause is not None and (depth := depth + 1) < _DEEPEST_CAUSE:
-        if (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in _CONFLICTS:
+        if (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in codes:
             return Failure(Ending.CONFLICT, describe(cause), error)
         cause = cause.__cause__ or cause.__context__
     return None

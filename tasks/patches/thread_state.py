@@ -19,7 +19,7 @@ def _carried(stack: object) -> list[Any]:
     return (_stacks.get() or {}).get(id(stack), [])
 
 
-class _Stack(LocalStack):  # type: ignore[misc]
+class _Stack(LocalStack):
     """What this thread has pushed lies on top of what was carried over."""
 
     @property

@@ -3,13 +3,15 @@
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
+from ...jobs.coroutines.host import Host
+from ...jobs.coroutines.scope import current_scope
 from ...jobs.errors import Unavailable
 from ...jobs.execution.context import is_inside
 from ..runtime import Runtime
@@ -60,14 +62,37 @@ class Executioner:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        tracer = sys.gettrace()  # a debugger's, or coverage's
-        with patch.object(self._runtime.guard.attempts, "at_checkpoint", self._at_checkpoint):
-            sys.settrace(self._at_call)
+        around_coroutine, around_thread = Host.around_coroutine, Host.around_thread
+
+        @asynccontextmanager
+        async def on_the_loop() -> AsyncIterator[None]:
+            async with around_coroutine():
+                with self._tracing():
+                    yield
+
+        @contextmanager
+        def on_a_steps_thread() -> Iterator[None]:
+            with around_thread(), self._tracing():
+                yield
+
+        with (
+            patch.object(self._runtime.guard.attempts, "at_checkpoint", self._at_checkpoint),
+            patch.multiple(Host, around_coroutine=on_the_loop, around_thread=on_a_steps_thread),
+            self._tracing(),
+        ):
             try:
                 yield
             finally:
-                sys.settrace(tracer)
                 self.revive()
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        tracer = sys.gettrace()  # a debugger's, or coverage's
+        sys.settrace(self._at_call)
+        try:
+            yield
+        finally:
+            sys.settrace(tracer)
 
     def revive(self) -> None:
         self._while_dead.close()
@@ -105,7 +130,8 @@ class Executioner:
         raise Death
 
     def _die(self, *_: object, **__: object) -> NoReturn:
+        is_an_attempts = current_scope() is not None
         # A loop may be in mid-pass, and pytest reports a thread that ends with an exception.
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and not is_an_attempts:
             raise Unavailable("This process was made to crash.")
         raise Death

@@ -1,63 +1,58 @@
 """What a coroutine gets from the Celery thread that waits for it."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+import logging
+import os
+import time
 
+from billiard import current_process
 from celery import current_task
 from celery.exceptions import SoftTimeLimitExceeded
+from celery.platforms import EX_FAILURE
 
-from ...jobs.coroutines.awaiting import Host, Limit
+from ...jobs.coroutines.host import Host, Limit
 from ...jobs.coroutines.scope import Force, Interrupted
 from ..patches.thread_state import carry_over
+from ..task import outermost_body
 from .pool_watch import PoolWatch
+
+logger = logging.getLogger("onceproof")
 
 
 def attach(*, has_django: bool) -> None:
-    Host.carry_over, Host.limits = carry_over, _time_limits
+    Host.limits, Host.when_stuck = _time_limits, _end_a_pool_process
+    Host.carry_over.add(carry_over)
     if has_django:
-        Host.around_coroutine, Host.around_thread = _with_a_thread_for_django, _closing_django
+        from . import django_threads
 
-
-@contextmanager
-def _closing_django() -> Iterator[None]:
-    """Celery closes only its own thread's connections. These would outlive a failover."""
-    try:
-        yield
-    finally:
-        _close_connections()
-
-
-@asynccontextmanager
-async def _with_a_thread_for_django() -> AsyncIterator[None]:
-    """As for a request: the async ORM gets one thread and connection, which end with the job."""
-    from asgiref.sync import ThreadSensitiveContext, sync_to_async
-
-    async with ThreadSensitiveContext():  # type: ignore[no-untyped-call]
-        try:
-            yield
-        finally:
-            await sync_to_async(_close_connections)()
-
-
-def _close_connections() -> None:
-    from django.db import connections
-
-    with suppress(Exception):  # the work has its outcome
-        connections.close_all()
+        Host.around_coroutine = django_threads.around_coroutine
+        Host.around_thread = django_threads.around_thread
+        Host.carry_over.add(django_threads.carry_over)
 
 
 def _time_limits() -> list[Limit]:
     """For the threads and solo pools, in which Celery enforces none."""
-    task = current_task
-    pool_watch = PoolWatch.of(task.app) if task else None
+    now = time.monotonic()
+    body = outermost_body()
+    if body is None and not current_task:
+        return []
+    task, request, began = body or (current_task, current_task.request, now)
+    pool_watch = PoolWatch.of(task.app)
     if pool_watch is None or pool_watch.pool_has_processes:
         return []
     worker = pool_watch.holdings.consumer.controller
-    hard, soft = task.request.timelimit or (None, None)
-    found = []
-    if soft := soft or task.soft_time_limit or worker.soft_time_limit:
-        found.append(Limit(float(soft), SoftTimeLimitExceeded(), Force.SOFT))
+    hard, soft = request.timelimit or (None, None)
+    limits = []
+    soft = soft or task.soft_time_limit or worker.soft_time_limit
+    if soft and began + float(soft) > now:  # it strikes once, so that a body can clean up
+        limits.append(Limit(began + float(soft), SoftTimeLimitExceeded(), Force.SOFT))
     if hard := hard or task.time_limit or worker.time_limit:
         reason = Interrupted(f"it passed its time limit of {float(hard):g} s")
-        found.append(Limit(float(hard), reason, Force.HARD))
-    return found
+        limits.append(Limit(began + float(hard), reason, Force.HARD))
+    return limits
+
+
+def _end_a_pool_process() -> None:
+    """Its worker gives the attempt up once it is gone, and starts another."""
+    if getattr(current_process(), "index", None) is not None:
+        logger.error("An async task blocks its event loop or a thread, so its process is ended.")
+        os._exit(EX_FAILURE)

@@ -1,8 +1,14 @@
+import asyncio
+import dataclasses
 import io
 import itertools
 import sqlite3
 from contextlib import closing
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
 
+import pydantic
 import pytest
 
 from onceproof import Applied, SetupError
@@ -37,6 +43,45 @@ def test_lazy_work_is_run_once_wherever_it_lies(body, result):
     sent = []
     assert finished(body(lambda n: sent.append(n) or n)) == result
     assert sorted(sent) == [1, 2]
+
+
+@dataclasses.dataclass
+class Report:
+    sent: Any
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Sealed:
+    sent: Any
+
+
+class Model(pydantic.BaseModel, frozen=True):
+    sent: Any
+
+
+class Typed(pydantic.BaseModel):
+    sent: Iterable[int]
+
+
+class Loose(pydantic.BaseModel, extra="allow"):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Report, Sealed, Model, Typed, Loose, SimpleNamespace])
+def test_lazy_work_in_an_object_is_run(kind):
+    sent = []
+    record = finished([kind(sent=(sent.append(n) or n for n in (1, 2)))])[0]
+    assert (type(record), record.sent, sent) == (kind, [1, 2], [1, 2])
+
+
+def test_a_coroutine_deep_in_records_is_awaited():
+    report = Report({"a": Sealed([Model(sent=later(str, 1))])})
+    assert finished(report) == Report({"a": Sealed([Model(sent="1")])})
+
+
+def test_a_future_of_the_callers_idle_loop_is_awaited():
+    with closing(asyncio.new_event_loop()) as loop:
+        assert finished(asyncio.gather(loop.create_task(later(str, 1)))) == ["1"]
 
 
 def test_what_holds_no_work_is_left_alone():

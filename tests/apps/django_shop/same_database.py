@@ -304,3 +304,18 @@ def test_a_failure_in_a_test_case_is_recorded_and_replayed(n):
     with pytest.raises(OperationFailed):
         run(n, script)
     assert not Credit.objects.exists()
+
+
+@pytest.mark.parametrize(
+    "_", [pytest.param("commits", marks=commits), pytest.param("held", marks=never_commits)]
+)
+def test_an_async_task_and_its_steps_see_the_tests_rows(n, _):
+    Credit.objects.create(refund_id=n, cents=1)
+    assert tasks.audit(n) == [2, 2, False]
+
+
+@commits
+def test_a_transactional_coroutine_is_refused_before_it_writes(n):
+    with pytest.raises(SetupError, match="cannot be async"):
+        run(n, lambda: Credit.objects.acreate(refund_id=n, cents=1))
+    assert committed_cents(n) == []

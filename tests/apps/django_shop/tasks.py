@@ -51,3 +51,14 @@ def credit_by_session(refund_id, cents):
 
 
 once.pipeline("count", workers=[lambda assignment: None], verifier=lambda assignment, work: [])
+
+
+@once.task(key="audit:{refund_id}", effect="steps")
+async def audit(refund_id):
+    op, mine = current_operation(), Credit.objects.filter(refund_id=refund_id)
+
+    def add(step):
+        Credit.objects.create(refund_id=refund_id, cents=2)
+
+    await op.step_async("add", add, effect="transactional")
+    return [await mine.acount(), await op.step_async("count", lambda step: mine.acount()), op.cancel_requested]

@@ -142,9 +142,7 @@ class Definition:
         if isinstance(options[option], str):
             return KeyTemplate(options[option], self.parameters.signature.parameters.keys())
         if not callable(options[option]) or runs_later(options[option]):
-            raise InvalidKey(
-                str(options.refuse(option, "a template or a function, not async"))
-            )
+            raise InvalidKey(str(options.refuse(option, "a template or a function, not async")))
         call = self._caller(options[option], option)
 
         def make(arguments: Arguments, spelling: Spelling) -> Any:

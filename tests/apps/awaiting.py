@@ -74,6 +74,7 @@ async def stubborn(name):
 
 @once.task(key="blocking:{name}")
 async def blocking(name):
+    awaiting.WAIT_BEFORE_EXIT = 0.1
     ledger.record(f"tick:{name}")
     time.sleep(600)  # noqa: ASYNC251
 
@@ -119,6 +120,5 @@ async def count(n):
 
 if os.environ.get("WORKER_READY_FILE"):
     awaiting.ASK_EVERY = awaiting.WAIT_BEFORE_CANCEL = 0.1
-    awaiting.WAIT_BEFORE_EXIT = 0.5
     if not why_not_here("This"):  # so that a pool forks from a process whose loop is running
         awaiting.wait(asyncio.sleep(0), lambda _: (), None)

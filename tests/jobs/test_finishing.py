@@ -3,8 +3,8 @@ import dataclasses
 import io
 import itertools
 import sqlite3
-from contextlib import closing
 from collections.abc import Iterable
+from contextlib import closing
 from types import SimpleNamespace
 from typing import Any
 

@@ -61,4 +61,8 @@ async def audit(refund_id):
         Credit.objects.create(refund_id=refund_id, cents=2)
 
     await op.step_async("add", add, effect="transactional")
-    return [await mine.acount(), await op.step_async("count", lambda step: mine.acount()), op.cancel_requested]
+    return [
+        await mine.acount(),
+        await op.step_async("count", lambda step: mine.acount()),
+        op.cancel_requested,
+    ]

@@ -30,7 +30,7 @@ def run_steps(once):
     """Runs a body as a `steps` task, and returns the states of the task and of the named steps."""
 
     def run(body, *names):
-        @once.task(key="job", effect="steps", max_retries=0)
+        @once.task(key=lambda: "job", effect="steps", max_retries=0)
         async def job():
             return await body(current_operation())
 
@@ -90,7 +90,9 @@ def test_autoretry_and_pydantic_are_around_the_work(once):
     class Order(pydantic.BaseModel):
         cents: int
 
-    @once.task(key="x", effect="idempotent", autoretry_for=(TimeoutError,), pydantic=True)
+    @once.task(
+        key=lambda order: "x", effect="idempotent", autoretry_for=(TimeoutError,), pydantic=True
+    )
     async def double(order: Order) -> Order:
         if await echo(current_operation().attempt) == 1:
             raise TimeoutError
@@ -259,7 +261,11 @@ async def nothing(*_): ...
 
 @pytest.mark.parametrize(
     ("options", "named"),
-    [({"reconcile": stream}, "reconcile"), ({"key": nothing}, "key"), ({"on_success": nothing}, "on_success")],
+    [
+        ({"reconcile": stream}, "reconcile"),
+        ({"key": nothing}, "key"),
+        ({"on_success": nothing}, "on_success"),
+    ],
 )
 def test_an_option_that_cannot_be_awaited_is_refused(once, options, named):
     with pytest.raises((SetupError, ValueError), match=named):
@@ -270,7 +276,7 @@ def test_a_step_that_cannot_be_awaited_is_refused_before_its_claim(run_steps):
     async def body(op):
         with pytest.raises(SetupError, match="no `yield`"):
             await op.step_async("a", stream)
-        with pytest.raises(SetupError, match="await op.step_async"):
+        with pytest.raises(SetupError, match=r"await op\.step_async"):
             op.step("a", nothing)
         with pytest.raises(SetupError, match="outside its body's event loop"):
             await asyncio.to_thread(asyncio.run, op.step_async("a", nothing))

@@ -319,9 +319,9 @@ def is_in_body(task: OnceTask) -> bool:
     return _body_of(task) is not None
 
 
-def outermost_body() -> tuple[OnceTask, Any, float] | None:
-    """The task whose time limits are in force, its request, and when its body began."""
-    return next(((body.task, body.request, body.began) for body in _bodies.get()), None)
+def running_bodies() -> list[tuple[OnceTask, Any, float]]:
+    """From the outermost in: each one's task, its request, and when it began."""
+    return [(body.task, body.request, body.began) for body in _bodies.get()]
 
 
 def _body_of(task: OnceTask) -> _Body | None:

@@ -7,6 +7,7 @@ from .redaction import known_secrets, redact
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _LONGEST_ERROR = 2_000
+_MOST_MEMBERS = 5
 # Redaction reads this far past the cut, so that no secret is cut in two and missed.
 _MARGIN = 10_000
 
@@ -22,9 +23,18 @@ def shortened(text: str, longest: int = _LONGEST_ERROR) -> str:
     return clean if len(clean) <= longest else f"{clean[:longest]}..."
 
 
+def members(error: BaseException) -> list[BaseException]:
+    """What a group holds, at any depth; or else the error itself."""
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    return [member for inner in error.exceptions for member in members(inner)]
+
+
 def describe(error: BaseException) -> str:
     try:
         detail = str(error)
+        if isinstance(error, BaseExceptionGroup):  # its own text only counts them
+            detail += ": " + "; ".join(map(describe, members(error)[:_MOST_MEMBERS]))
     except Exception:
         detail = ""
     name = type(error).__name__

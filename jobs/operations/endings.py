@@ -2,6 +2,7 @@
 
 import random
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
@@ -32,6 +33,16 @@ class Ending(Enum):
     ERROR = "error"
     LOST = "lost"
     CONFLICT = "conflict"  # Postgres rolled its transaction back, and would take it later
+
+
+_BY_GRAVITY = (
+    Ending.ERROR,
+    Ending.REFUSED,
+    Ending.LOST,
+    Ending.RETRY,
+    Ending.NOT_APPLIED,
+    Ending.CONFLICT,
+)
 
 
 class RetryRequested(Exception):
@@ -98,6 +109,11 @@ def classify(error: BaseException, not_applied_on: tuple[type[BaseException], ..
         return replace(lost(describe(error)), error=error)
     ending = Ending.NOT_APPLIED if isinstance(error, not_applied_on) else Ending.ERROR
     return Failure(ending, describe(error), error)
+
+
+def gravest(failures: Iterable[Failure]) -> Failure:
+    """Of steps that failed side by side. The body runs again only if each of them allows it."""
+    return min(failures, key=lambda failure: _BY_GRAVITY.index(failure.ending))
 
 
 def conflict(error: BaseException | None, *, is_impatient: bool = False) -> Failure | None:

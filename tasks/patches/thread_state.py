@@ -4,7 +4,7 @@
 loop's. A process that awaits nothing is left as it is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -41,10 +41,10 @@ class _CarriedApp:
         return _app.get()
 
 
-def carry_over() -> None:
-    """Into the current context."""
+def carry_over(running: Iterable[Any]) -> None:
+    """Into the current context. A pack's member is `running`, but not on Celery's stack."""
     tasks = _state._task_stack
-    stacks = [tasks, *(task.request_stack for task in tasks.stack)]
+    stacks = [tasks, *(task.request_stack for task in (*tasks.stack, *running))]
     _stacks.set({**(_stacks.get() or {}), **{id(stack): list(stack.stack) for stack in stacks}})
     for stack in stacks:
         if type(stack) is LocalStack:

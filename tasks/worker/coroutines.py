@@ -12,7 +12,7 @@ from celery.platforms import EX_FAILURE
 from ...jobs.coroutines.host import Host, Limit
 from ...jobs.coroutines.scope import Force, Interrupted
 from ..patches.thread_state import carry_over
-from ..task import outermost_body
+from ..task import running_bodies
 from .pool_watch import PoolWatch
 
 logger = logging.getLogger("onceproof")
@@ -20,7 +20,7 @@ logger = logging.getLogger("onceproof")
 
 def attach(*, has_django: bool) -> None:
     Host.limits, Host.when_stuck = _time_limits, _end_a_pool_process
-    Host.carry_over.add(carry_over)
+    Host.carry_over.add(_carry_over)
     if has_django:
         from . import django_threads
 
@@ -29,10 +29,14 @@ def attach(*, has_django: bool) -> None:
         Host.carry_over.add(django_threads.carry_over)
 
 
+def _carry_over() -> None:
+    carry_over(task for task, _, _ in running_bodies())
+
+
 def _time_limits() -> list[Limit]:
     """For the threads and solo pools, in which Celery enforces none."""
     now = time.monotonic()
-    body = outermost_body()
+    body = next(iter(running_bodies()), None)
     if body is None and not current_task:
         return []
     task, request, began = body or (current_task, current_task.request, now)

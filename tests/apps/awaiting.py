@@ -48,6 +48,11 @@ async def flaky(self):
     return self.request.retries
 
 
+@once.task(key="packed:{n}", effect="idempotent", batch=3, bind=True)
+async def packed(self, n):
+    return self.request.args
+
+
 async def tick(name):
     try:
         while True:

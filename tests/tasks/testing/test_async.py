@@ -9,7 +9,7 @@ import pydantic
 import pytest
 from sqlalchemy import text
 
-from onceproof import OutcomeUnknown, SetupError, current_operation
+from onceproof import NotApplied, OutcomeUnknown, SetupError, current_operation
 from onceproof.jobs.coroutines import awaiting
 from onceproof.jobs.execution.context import CurrentOperation, is_on_the_bodys_line, serve
 from onceproof.testing import assert_crash_safe, drain
@@ -183,6 +183,31 @@ def test_a_step_is_not_cut_off_because_another_fails(run_steps, together):
             group.create_task(failing(op))
 
     assert run_steps(body, "slow", "next") == ["failed", "succeeded", None]
+
+
+def test_a_step_that_was_not_applied_is_retried_from_a_task_group(once, sent):
+    @once.task(key="order:{n}", effect="steps")
+    async def order(n):
+        async def busy(step):
+            if step.attempt == 1:
+                raise NotApplied("busy")
+            sent.append(n)
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(current_operation().step_async("a", busy))
+
+    order.delay(1)
+    drain()
+    assert (once.operations.get("order:1").state, sent) == ("succeeded", [1])
+
+
+def test_one_member_of_a_group_does_not_speak_for_a_body_and_is_named(once):
+    @once.task
+    async def two_effects():
+        raise ExceptionGroup("some", [NotApplied("busy")])
+
+    with pytest.raises(OutcomeUnknown, match="NotApplied: busy"):
+        two_effects()
 
 
 def test_a_step_that_a_timeout_cuts_off_is_unknown(run_steps):

@@ -13,6 +13,7 @@ from support.waiting import PATIENCE, eventually
 APP = "apps.awaiting"
 WORKERS = {
     "prefork": ("prefork", 2),
+    "recycled": ("prefork", 1, "--max-tasks-per-child=2"),
     "threads": ("threads", 3),
     "solo": ("solo", 1),
     "gevent": ("gevent", 1),
@@ -22,7 +23,7 @@ on_each_pool = pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
 
 @pytest.fixture(scope="module")
 def site(module_sandbox):
-    """Each worker serves the queue that is named after its pool."""
+    """Each worker serves the queue of its name."""
     module_sandbox.sql("CREATE TABLE counter AS SELECT 0 AS n")
     site = module_sandbox.load(APP)
     site.workers = {
@@ -30,10 +31,10 @@ def site(module_sandbox):
             APP,
             pool=pool,
             concurrency=concurrency,
-            args=["-Q", queue, "--max-tasks-per-child=3"],
+            args=["-Q", queue, *more],
             wait=False,
         )
-        for queue, (pool, concurrency) in WORKERS.items()
+        for queue, (pool, concurrency, *more) in WORKERS.items()
     }
     for worker in site.workers.values():
         worker.wait_ready()
@@ -72,18 +73,16 @@ def assert_it_had_stopped(site, name):
     assert (mine[0], mine[-1]) == (f"tick:{name}", f"ended:{name}")
 
 
-@on_each_pool
+@pytest.mark.parametrize("pool", ["recycled", "threads", "solo"])
 def test_a_client_is_kept_between_jobs_and_each_job_knows_itself(site, url, pool):
     seen = set()
-    for n in range(7):
+    for n in range(3):
         sent = site.fetch.apply_async([f"{pool}{n}", url], queue=pool)
         told = sent.get(PATIENCE)
         assert (told["ids"], told["key"]) == ([sent.id] * 2, f"fetch:{pool}{n}")
         site.workers[pool].wait_for_log(f"[fetch:{pool}{n}] fetched")
         seen.add((told["pid"], told["port"]))
-    processes = {pid for pid, _ in seen}
-    assert len(seen) == len(processes)
-    assert len(processes) > 2 if pool == "prefork" else len(processes) == 1
+    assert len(seen) == len({pid for pid, _ in seen}) == (2 if pool == "recycled" else 1)
 
 
 def test_jobs_share_the_loop_and_nothing_else(site):

@@ -29,6 +29,8 @@ class Transition(Enum):
     CANCEL = (_PENDING, _REVIEW, _RUNNING), State.CANCELLED
     EXPIRE = (_PENDING, _REVIEW), State.EXPIRED
     DENY = (_REVIEW,), State.DENIED
+    BEGIN_UNDOING = (_PENDING, _RUNNING), _PENDING
+    ABORT = (_PENDING, _RUNNING, _UNKNOWN), State.ABORTED
 
     def __init__(self, sources: tuple[State, ...], target: State) -> None:
         self.sources = sources
@@ -48,6 +50,12 @@ class Move:
     restarts_window: bool = False
     overrules: bool = False
     new_generation: bool = False
+    waits_for: str | None = None
+    signals: tuple[str, ...] = ()  # any of these ends the wait
+    undoing: str | None = None
+    keeps_steps: bool = False  # as they are: none is stopped, and none undone
+    raised: str | None = None
+    passes: bool = False
     data: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -81,6 +89,20 @@ def succeed_late(result: Payload) -> Move:
 
 def retry(delay: float, error: str, *, in_doubt: bool, spends_retry: bool = True) -> Move:
     return Move(Transition.RETRY, delay, error, in_doubt=in_doubt, spends_retry=spends_retry)
+
+
+def suspend(delay: float, waits_for: str | None, signals: tuple[str, ...] = ()) -> Move:
+    """Its attempt ends, with no retry spent and no doubt raised."""
+    data = {"waits_for": waits_for} if waits_for else {}
+    return Move(Transition.RETRY, delay, waits_for=waits_for, signals=signals, data=data)
+
+
+def begin_undoing(reason: str) -> Move:
+    return Move(Transition.BEGIN_UNDOING, 0.0, reason, undoing=reason, data={"undoing": True})
+
+
+def abort(error: str | None) -> Move:
+    return Move(Transition.ABORT, error=error, in_doubt=False)
 
 
 def fail(error: str | None, *, in_doubt: bool | None = None) -> Move:

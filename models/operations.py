@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from enum import StrEnum
 from typing import NamedTuple
 
 from sqlalchemy import (
@@ -70,6 +71,12 @@ operations = Table(
     Column("result_type", Text),
     Column("result", Text),
     Column("error", Text),
+    Column("waits_for", Text),
+    Column("undoing", Text),
+    Column("role", Text),
+    Column("raised", Text),
+    Column("is_passed", Boolean, nullable=False),
+    Column("is_concurrent", Boolean, nullable=False),
     Column("created_at", _Time, nullable=False),
     Column("updated_at", _Time, nullable=False),
     Index("operations_in_order", "id"),
@@ -111,6 +118,13 @@ operations = Table(
 )
 
 
+class Role(StrEnum):
+    """Of a step. One that cannot be taken back has none."""
+
+    UNDOABLE = "undoable"
+    UNDO = "undo"
+
+
 class Record(NamedTuple):
     key: str
     task: str
@@ -141,6 +155,14 @@ class Record(NamedTuple):
     result_type: str | None
     result: str | None
     error: str | None
+    # Of a workflow:
+    waits_for: str | None  # why it was suspended; then empty. None if it never was
+    undoing: str | None  # why its steps are being undone. Once it is set, only undos start
+    # Of a step:
+    role: str | None
+    raised: str | None  # its latest error, for a replay to raise again
+    is_passed: bool  # its body, or for an undo a person, has gone on without it, for good
+    is_concurrent: bool  # started by another thread or asyncio task, and so in no fixed order
     created_at: datetime
     updated_at: datetime
     now: datetime  # when this was read
@@ -210,6 +232,10 @@ _HAS_FINISHED_STEP = Statement(f"""
     SELECT 1 FROM {{schema}}.operations o
     WHERE parent = %(parent)s::text AND {has_state(State.SUCCEEDED)} LIMIT 1
 """)
+_KINDS_OF_STEPS = Statement(f"""
+    SELECT count(*) > 0, coalesce(bool_or(role = '{Role.UNDOABLE}' AND state = 'succeeded'), false)
+    FROM {{schema}}.operations WHERE parent = %(parent)s::text
+""")
 _CLAIMED_WITH = Statement(f"SELECT {RECORD} FROM {{schema}}.operations WHERE {IS_CLAIMED_BY}")
 _CANCEL_REQUESTED = Statement(
     "SELECT cancel_requested FROM {schema}.operations WHERE key = %(key)s::text"
@@ -251,6 +277,15 @@ def unfinished_steps(executor: Executor, parent: str) -> list[Record]:
 
 def has_finished_step(executor: Executor, parent: str) -> bool:
     return bool(executor.run(_HAS_FINISHED_STEP, parent=parent))
+
+
+class Progress(NamedTuple):
+    has_begun_a_step: bool
+    has_step_to_undo: bool
+
+
+def progress(executor: Executor, parent: str) -> Progress:
+    return Progress(*executor.run(_KINDS_OF_STEPS, parent=parent)[0])
 
 
 def claimed_with(executor: Executor, token: str) -> list[Record]:

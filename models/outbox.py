@@ -55,7 +55,7 @@ _PREAMBLES = {
 # As SQL. Partial indexes and prepared plans need them in the text, not as parameters.
 DUE, SENT, TAKEN, PARKED, KEPT = (f"'{state}'" for state in MessageState)
 WAITING_STATES = ("'awaiting_review'", "'outcome_unknown'", "'pending'")  # in the index's order
-WITHDRAWN = "'cancelled', 'denied', 'expired'"
+WITHDRAWN = "'cancelled', 'denied', 'expired', 'aborted'"
 # The operation `o` waits for a message of its first caller, and none is on its way.
 IS_STRANDED = f"""
     o.parent IS NULL AND (o.due_at IS NOT NULL OR o.state = 'awaiting_review') AND NOT EXISTS (

@@ -39,6 +39,10 @@ OUTLINE = ", ".join(columns())
 
 _OF_KEYS = f"FROM {{schema}}.operations WHERE key = ANY({opaque('keys', 'text[]')})"
 _BY_KEYS = Statement(f"SELECT {OUTLINE} {_OF_KEYS}")
+_STEPS = Statement(f"""
+    WITH steps AS MATERIALIZED (SELECT * FROM {{schema}}.operations WHERE parent = %(key)s::text)
+    SELECT {OUTLINE} FROM steps ORDER BY id
+""")
 _IN_USE = Statement(f"SELECT key {_OF_KEYS}")
 _LEFT_BEHIND = Statement(f"""
     SELECT key, arguments_type, CASE WHEN key = ANY(%(for_arguments)s::text[]) THEN arguments END,
@@ -49,6 +53,11 @@ _LEFT_BEHIND = Statement(f"""
 
 def in_use(executor: Executor, keys: list[str]) -> set[str]:
     return {key for (key,) in executor.run(_IN_USE, keys=keys)} if keys else set()
+
+
+def steps(executor: Executor, key: str) -> list[Outline]:
+    """In the order in which they began."""
+    return [Outline.of(row) for row in executor.run(_STEPS, key=key)]
 
 
 def each_record(executor: Executor, keys: list[str]) -> Iterator[Record]:

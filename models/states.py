@@ -13,8 +13,11 @@ class State(StrEnum):
     DENIED = "denied"
     EXPIRED = "expired"
     CANCELLED = "cancelled"
+    ABORTED = "aborted"
 
 
-FINAL_STATES = frozenset({State.SUCCEEDED, State.DENIED, State.EXPIRED, State.CANCELLED})
+FINAL_STATES = frozenset(
+    {State.SUCCEEDED, State.DENIED, State.EXPIRED, State.CANCELLED, State.ABORTED}
+)
 ENDED_STATES = FINAL_STATES | {State.FAILED}
 LIVE_STATES = frozenset({State.PENDING, State.AWAITING_REVIEW, State.RUNNING})

@@ -9,7 +9,7 @@ from psycopg.errors import UniqueViolation
 
 from .heartbeats import IS_SILENT
 from .moves import Move
-from .operations import COLUMNS, RECORD, Record, has_state
+from .operations import COLUMNS, RECORD, Record, Role, has_state
 from .outbox import Message
 from .outbox_writes import fill_from, follow, insert_from
 from .payload import Payload
@@ -27,6 +27,13 @@ class NewOperation(NamedTuple):
     message: Message
     delay: float = 0.0
     not_before: str | None = None  # an ISO 8601 time
+
+
+class NewStep(NamedTuple):
+    key: str
+    parent: str
+    role: str | None
+    is_concurrent: bool
 
 
 class Claimant(NamedTuple):
@@ -298,17 +305,20 @@ _CLAIM_STEP = Statement(f"""
     WITH parent AS (
         SELECT key, task, task_id, generation FROM {{schema}}.operations o
         WHERE key = %(parent)s::text AND claim = %(token)s::text AND {has_state(State.RUNNING)}
+            AND CASE WHEN %(role)s::text = '{Role.UNDO}' THEN undoing IS NOT NULL
+                ELSE undoing IS NULL AND NOT cancel_requested END
         FOR SHARE
     ), claimed AS (
         INSERT INTO {{schema}}.operations AS o (
             key, parent, task, task_id, generation, fingerprint, state, attempt, claim, policy,
-            window_from
+            window_from, role, is_concurrent
         )
         SELECT %(key)s::text, key, task, task_id, generation, 'step', 'running', 1,
-            %(token)s::text, %(policy)s::text, {NOW}
+            %(token)s::text, %(policy)s::text, {NOW}, %(role)s::text, %(is_concurrent)s::bool
         FROM parent
         ON CONFLICT (key) DO UPDATE SET
             state = 'running', claim = excluded.claim, policy = excluded.policy,
+            role = excluded.role, is_concurrent = excluded.is_concurrent,
             attempt = o.attempt + 1, due_at = NULL, window_from = coalesce(o.window_from, {NOW}),
             revision = o.revision + 1, updated_at = {NOW}
         WHERE o.revision = %(revision)s::int AND o.state = 'pending' AND o.parent = excluded.parent
@@ -364,12 +374,10 @@ def claim(
 
 
 def claim_step(
-    executor: Executor, key: str, parent: str, revision: int, claimant: Claimant
+    executor: Executor, step: NewStep, revision: int, claimant: Claimant
 ) -> Record | None:
-    """Only while the claimant still holds the parent. A new step has revision 0."""
-    rows = executor.run(
-        _CLAIM_STEP, key=key, parent=parent, revision=revision, **claimant._asdict()
-    )
+    """Only while the claimant holds the parent, and that goes on. A new step has revision 0."""
+    rows = executor.run(_CLAIM_STEP, revision=revision, **step._asdict(), **claimant._asdict())
     return Record.of(rows[0]) if rows else None
 
 
@@ -387,6 +395,15 @@ _RECEIPT_SQL = f"""
     SELECT has_waiters, lane FROM ended
 """
 _RECEIPT = Statement(_RECEIPT_SQL)
+_RECEIPT_OF_PARENT = Statement(
+    _RECEIPT_SQL.replace(
+        _FENCE,
+        f"""{_FENCE} AND NOT EXISTS (
+            SELECT FROM {{schema}}.operations
+            WHERE parent = %(key)s::text AND state IS DISTINCT FROM 'succeeded'
+        )""",
+    )
+)
 
 # The receipt locks the row until the commit. A process that freezes in between must lose it.
 _RECEIPT_IN_TRANSACTION = Statement(
@@ -422,6 +439,9 @@ _MOVE = Statement(f"""
             generation = generation + %(new_generation)s::bool::int,
             window_from = CASE WHEN NOT %(restarts_window)s::bool THEN window_from END,
             unknown_since = CASE WHEN %(state)s::text = 'outcome_unknown' THEN {NOW} END,
+            waits_for = coalesce(%(waits_for)s::text, left(waits_for, 0)),
+            undoing = coalesce(undoing, %(undoing)s::text),
+            raised = coalesce(%(raised)s::text, raised), is_passed = is_passed OR %(passes)s::bool,
             slot = NULL, alive_until = NULL, revision = revision + 1, updated_at = {NOW}
         WHERE key = %(key)s::text AND revision = %(revision)s::int
             -- A heartbeat leaves the revision alone, so one may have come since the sweeper looked.
@@ -453,6 +473,15 @@ _REQUEST_CANCEL = Statement(f"""
     RETURNING {RECORD}
 """)
 
+_PASS = Statement(f"""
+    UPDATE {{schema}}.operations SET is_passed = true, revision = revision + 1
+    WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING {RECORD}
+""")
+
+_NOTE_UNDOABLE = Statement(
+    f"UPDATE {{schema}}.operations SET role = '{Role.UNDOABLE}' WHERE key = %(key)s::text"
+)
+
 _TOUCH = Statement(
     "UPDATE {schema}.operations SET revision = revision + 1 WHERE key = %(key)s::text"
 )
@@ -464,6 +493,20 @@ def write_receipt(
     """Whether duplicates wait, and its concurrency key. None if the claim is not held."""
     rows = executor.run(
         _RECEIPT_IN_TRANSACTION if in_transaction else _RECEIPT,
+        key=key,
+        token=token,
+        result_type=result.content_type,
+        result=result.text,
+    )
+    return (rows[0][0], rows[0][1]) if rows else None
+
+
+def write_receipt_of_parent(
+    executor: Executor, key: str, token: str, result: Payload
+) -> tuple[bool, str | None] | None:
+    """As `write_receipt`, and also None if it has a step that has not succeeded."""
+    rows = executor.run(
+        _RECEIPT_OF_PARENT,
         key=key,
         token=token,
         result_type=result.content_type,
@@ -507,6 +550,10 @@ def move(
         restarts_window=to.restarts_window,
         overrules=to.overrules,
         new_generation=to.new_generation,
+        waits_for=to.waits_for,
+        undoing=to.undoing,
+        raised=to.raised,
+        passes=to.passes,
         data=json.dumps({**to.data, "error": to.error} if to.error else dict(to.data)),
         in_hand=in_hand,
         if_silent=if_silent,
@@ -527,6 +574,16 @@ def ask_again(
 def request_cancel(executor: Executor, seen: Record) -> Record | None:
     rows = executor.run(_REQUEST_CANCEL, key=seen.key, revision=seen.revision)
     return Record.of(rows[0]) if rows else None
+
+
+def pass_over(executor: Executor, failed_step: Record) -> Record | None:
+    rows = executor.run(_PASS, key=failed_step.key, revision=failed_step.revision)
+    return Record.of(rows[0]) if rows else None
+
+
+def note_undoable(executor: Executor, step_key: str) -> None:
+    """For a step that began before its code had an `undo`."""
+    executor.run(_NOTE_UNDOABLE, key=step_key)
 
 
 def touch(executor: Executor, key: str) -> None:

@@ -13,6 +13,7 @@ from .services import Services
 _TYPES = (
     *(f"operation.{word}" for word in (*State, "replayed", "conflict", "late_result")),
     *(f"operation.{word}" for word in ("cancel_requested", "reconcile", "forgotten")),
+    *(f"operation.{word}" for word in ("signalled", "late_signal")),
     *(f"review.{word}" for word in ("open", "approved", "denied", "superseded", "expired")),
     *(f"run.{role}" for role in Role),
     *(f"todo.{state}" for state in TodoState),

@@ -414,6 +414,10 @@ def _refuse_typos(name: str, given: Mapping[str, Any]) -> None:
     for option in given:
         if option in options.DEFAULTS or option in vars(Task) or option.startswith("_"):
             continue
+        if option == "undo":
+            raise SetupError(
+                f'{name}: undo is an option of op.step(), in the body of an effect="steps" task.'
+            )
         if nearest := difflib.get_close_matches(option, options.DEFAULTS, n=1, cutoff=0.85):
             raise SetupError(f"{name} has no option {option!r}. Did you mean {nearest[0]!r}?")
 

@@ -7,7 +7,7 @@ from ..base.text import person
 from ..definitions.keys import stored_key
 from ..definitions.policy import stored_policy
 from ..errors import InvalidCall, NotFound, StaleDecision
-from ..operations import apply
+from ..operations.leftovers import unsettled_steps
 
 
 def ask_reconcile(database: Database, key: str, by: str, *, task_has_one: bool = False) -> None:
@@ -22,12 +22,10 @@ def ask_reconcile(database: Database, key: str, by: str, *, task_has_one: bool =
         for each in (record, whole):
             if each.state is not State.OUTCOME_UNKNOWN:
                 raise StaleDecision(f"{each.key!r} is {each.state}, so there is nothing to ask.")
-        steps = [record] if record.parent else apply.unknown_steps(transaction, key)
+        steps = [record] if record.parent else unsettled_steps(transaction, key)
         asked = [each for each in steps or [record] if stored_policy(each.policy).reconciles]
         if not asked and not (task_has_one and not steps):
             raise InvalidCall(f"{key!r} has no reconcile function. Find out, and resolve it.")
-        if steps and whole.cancel_requested:
-            raise InvalidCall(f"{whole.key!r} was cancelled, so its body cannot ask. Resolve it.")
         # A step's `reconcile` exists only inside its parent's body.
         for each in {each.key: each for each in (*asked, whole)}.values():
             transitions.ask_again(transaction, each, 0.0)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from ...models import operations, reviews
+from ...models import operations, outlines, reviews
 from ...models.admin import search
 from ...models.admin.search import Waiting
 from ...models.operations import Record
@@ -48,7 +48,7 @@ def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: 
     if record is None:
         raise NotFound(f"No operation has the key {key!r}.")
     whole = (record.parent and operations.read(executor, record.parent)) or record
-    steps = search.steps(executor, key)
+    steps = outlines.steps(executor, key)
     events, total = search.latest_events(executor, key, _EVENTS_TOLD)
     itself = snapshot(record, receipts)
     operation, *its_steps = secrets.hide(

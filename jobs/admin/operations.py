@@ -1,11 +1,12 @@
 """`once.operations`: looking at operations, and deciding about them."""
 
+from dataclasses import replace
 from datetime import datetime
 
 from ...models import moves, operations, outlines, transitions
 from ...models.admin import search
 from ...models.moves import Move
-from ...models.operations import Record
+from ...models.operations import Record, Role
 from ...models.payload import Payload
 from ...models.postgres.database import Database
 from ...models.postgres.statement import Executor
@@ -13,10 +14,11 @@ from ...models.states import State
 from ..base.codec import Receipts
 from ..base.text import describe, person, storable
 from ..base.waiting import page_size, wait_for
-from ..definitions.keys import stored_key
+from ..definitions.keys import stored_key, valid_name
 from ..errors import InvalidCall, NotFound, StaleDecision
 from ..execution.context import refuse_to_wait_for_own_seat
-from ..operations import apply
+from ..operations import apply, signals
+from ..operations.leftovers import needs_a_person, unsettled_steps
 from ..operations.withdrawal import withdraw
 from ..snapshots import Operation, snapshot
 from .retention import Retention
@@ -81,6 +83,30 @@ class Operations:
         record = withdraw(executor, key, State.CANCELLED, by)
         return snapshot(record or self._existing(executor, key), self._receipts)
 
+    def signal(
+        self,
+        key: str,
+        name: str,
+        data: object = None,
+        *,
+        by: str | None = None,
+        session: object = None,
+    ) -> bool:
+        """Delivers it, before or after the wait begins. True if this call has made it.
+
+        False if one of that name stands already, or the wait for it has timed out.
+        """
+        by = None if by is None else person(by)
+        name = valid_name(name)
+        payload = self._stored(data, f"The data of the signal {name!r}")
+        executor = self._database.on(session)
+        try:
+            return signals.deliver(executor, stored_key(key), name, payload, by)
+        except NotFound:
+            if (spelled := operations.find(executor, key, key)) is None:
+                raise
+            return signals.deliver(executor, spelled.key, name, payload, by)
+
     def resolve(
         self,
         operation: Operation,
@@ -96,17 +122,15 @@ class Operations:
         if result is not None and outcome != "applied":
             raise InvalidCall('Only the outcome "applied" takes a result.')
         by = person(by)
-        if outcome == "applied":
-            to = moves.confirm(self._receipt(result))
-        elif outcome == "not_applied":
-            to = moves.fail(None, in_doubt=False)
-        else:
-            to = moves.run_unknown_again()
+        receipt = self._stored(result, "The result")
         with self._database.on(session).atomic() as transaction:
-            record = self._unchanged(transaction, operation, State.OUTCOME_UNKNOWN)
-            if steps := apply.unknown_steps(transaction, record.key):
+            record = self._unchanged(transaction, operation)
+            if not needs_a_person(record):
+                raise _not_in(record, State.OUTCOME_UNKNOWN)
+            if steps := unsettled_steps(transaction, record.key):
                 names = ", ".join(repr(step.key) for step in steps)
                 raise InvalidCall(f"Settle the step {names}, and {record.key!r} goes on by itself.")
+            to = _settling(record, outcome, receipt)
             return self._apply(transaction, record, to.noting(by=by, outcome=outcome))
 
     def retry(
@@ -119,9 +143,14 @@ class Operations:
             return moves.run_failed_again(in_doubt=record.in_doubt).noting(by=by)
 
         with self._database.on(session).atomic() as transaction:
-            record = self._unchanged(transaction, operation, State.FAILED)
-            for step in operations.unfinished_steps(transaction, record.key):
-                if step.state is State.FAILED:
+            record = self._unchanged(transaction, operation)
+            steps = operations.unfinished_steps(transaction, record.key)
+            waits_for = {step.state for step in steps if needs_a_person(step)}
+            has_failed_undo = record.state is State.OUTCOME_UNKNOWN and waits_for == {State.FAILED}
+            if record.state is not State.FAILED and not has_failed_undo:
+                raise _not_in(record, State.FAILED)
+            for step in steps:
+                if step.state is State.FAILED and _may_run_again(step, record):
                     transitions.move(transaction, step, again(step))
             return self._apply(transaction, record, again(record))
 
@@ -143,6 +172,10 @@ class Operations:
                 State.PENDING,
             ):
                 raise InvalidCall(f"{record.key!r} cannot run again: its parent is {whole.state}.")
+            if record.parent and not _may_run_again(record, whole):
+                raise InvalidCall(
+                    f"{record.key!r} cannot run again: {whole.key!r} has gone on without it."
+                )
         moved = (
             apply.move_step(executor, record, to)
             if record.parent
@@ -152,16 +185,19 @@ class Operations:
             raise _stale(record.key)
         return snapshot(moved, self._receipts)
 
-    def _receipt(self, result: object) -> Payload:
+    def _stored(self, value: object, what: str) -> Payload:
         try:
-            receipt = self._receipts.codec.dump_result(result)
+            payload = self._receipts.codec.dump_result(value)
         except Exception as error:
-            raise InvalidCall(f"The result cannot be serialised ({describe(error)}).") from None
-        if receipt.size > self._receipts.max_bytes:
-            raise InvalidCall(f"The result is larger than {self._receipts.max_bytes} bytes.")
-        return receipt
+            raise InvalidCall(f"{what} cannot be serialised ({describe(error)}).") from None
+        if payload.size > self._receipts.max_bytes:
+            raise InvalidCall(
+                f"{what} is larger than {self._receipts.max_bytes} bytes. "
+                "Pass an id instead, or raise max_result_bytes."
+            )
+        return payload
 
-    def _unchanged(self, executor: Executor, seen: Operation, needed: State) -> Record:
+    def _unchanged(self, executor: Executor, seen: Operation) -> Record:
         if not isinstance(seen, Operation):
             raise InvalidCall(
                 "Pass the Operation that you looked at, from once.operations.get(key), "
@@ -172,8 +208,6 @@ class Operations:
         operations.read(executor, record.parent or record.key, lock=True)
         if (record.revision, record.task_id) != (seen.revision, seen.task_id):
             raise _stale(seen.key)
-        if record.state is not needed:
-            raise StaleDecision(f"{seen.key!r} is {record.state}, and only {needed} allows this.")
         return record
 
     def _existing(self, executor: Executor, key: str) -> Record:
@@ -181,6 +215,32 @@ class Operations:
         if record is None:
             raise NotFound(f"No operation has the key {key!r}.")
         return record
+
+
+def _settling(record: Record, outcome: str, receipt: Payload) -> Move:
+    """The record is unknown, or an undo that has failed."""
+    has_failed = record.state is State.FAILED
+    if outcome == "run_again":
+        again = moves.run_failed_again(in_doubt=record.in_doubt)
+        return again if has_failed else moves.run_unknown_again()
+    if outcome == "not_applied" and record.undoing is not None:
+        return moves.abort(record.undoing)
+    if outcome == "not_applied":
+        return replace(moves.fail(None, in_doubt=False), passes=record.role == Role.UNDO)
+    if record.undoing is not None:
+        raise InvalidCall(
+            f"{record.key!r} is being undone, so it cannot succeed. Run it again to go on undoing, "
+            "or settle it as not applied to leave the rest standing."
+        )
+    return (moves.succeed_late if has_failed else moves.confirm)(receipt)
+
+
+def _may_run_again(step: Record, parent: Record) -> bool:
+    return not step.is_passed and (parent.undoing is None or step.role == Role.UNDO)
+
+
+def _not_in(record: Record, needed: State) -> StaleDecision:
+    return StaleDecision(f"{record.key!r} is {record.state}, and only {needed} allows this.")
 
 
 def _stale(key: str) -> StaleDecision:

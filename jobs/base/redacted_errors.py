@@ -2,17 +2,16 @@
 
 import traceback
 from contextlib import suppress
-from types import MemberDescriptorType, TracebackType
+from types import TracebackType
 from typing import Any, TypeVar, cast
 
+from .error_parts import blank, fields_of, named_as, reading_as, text_of
 from .masking import masked
 from .redaction import Redactor, known_secrets, redact
 
 E = TypeVar("E", bound=BaseException)
 
 _LONGEST_CHAIN = 50
-# A group's members are copied one by one, and an `AttributeError` may point at anything at all.
-_NOT_COPIED = ("exceptions", "obj")
 
 
 def redacted_error(error: E) -> E:
@@ -20,7 +19,7 @@ def redacted_error(error: E) -> E:
     try:
         copy: E = _Copier(error).copy(error)
     except Exception:  # its parts resist being read, which must not cost a caller the answer
-        return cast("E", _stand_in(type(error), redact(_text(error), known_secrets())))
+        return cast("E", _stand_in(type(error), redact(text_of(error), known_secrets())))
     return copy
 
 
@@ -45,7 +44,7 @@ class _Copier:
         return self._copies[id(error)]
 
     def _copy(self, error: BaseException) -> BaseException:
-        fields = _fields(error)
+        fields = fields_of(error)
         clean = {name: self._field(name, value) for name, value in fields.items()}
         args = tuple(self._field("", value) for value in error.args)
         cause, context = self.copy(error.__cause__), self.copy(error.__context__)
@@ -67,12 +66,12 @@ class _Copier:
     def _like(
         self, error: BaseException, args: tuple[Any, ...], fields: dict[str, Any]
     ) -> BaseException:
-        kind, text = type(error), self._redactor(_text(error))
+        kind, text = type(error), self._redactor(text_of(error))
         try:
-            copy = _blank(kind, args, fields)
+            copy = blank(kind, args, fields)
             if self._reads_clean(copy):
                 return copy
-            return _blank(_reading_as(kind, text), args, fields)
+            return blank(reading_as(kind, text), args, fields)
         except Exception:  # an extension's class, which only its own code can make
             return _stand_in(kind, text)
 
@@ -105,58 +104,6 @@ class _Copier:
         return rebuilt
 
 
-def _fields(error: BaseException) -> dict[str, Any]:
-    """Also those that live outside `__dict__`, such as the `filename` of an `OSError`."""
-    slots = (
-        name
-        for kind in type(error).__mro__
-        for name, member in vars(kind).items()
-        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
-    )
-    values = {name: getattr(error, name, None) for name in slots if name not in _NOT_COPIED}
-    return {**{name: value for name, value in values.items() if value is not None}, **vars(error)}
-
-
-def _blank(
-    kind: type[BaseException], args: tuple[Any, ...], fields: dict[str, Any]
-) -> BaseException:
-    """Made without the class's own constructor, which may take anything."""
-    copy: BaseException = _built_in(kind).__new__(kind, *args)
-    for name, value in {**fields, "args": args}.items():
-        with suppress(AttributeError, TypeError):
-            object.__setattr__(copy, name, value)
-    return copy
-
-
-def _reading_as(kind: type[BaseException], text: str) -> type[BaseException]:
-    """For a class whose message comes from something that cannot be copied."""
-    methods: dict[str, Any] = {
-        "__str__": lambda _: text,
-        "__repr__": lambda _: f"{kind.__name__}({text!r})",
-        "__reduce__": lambda _: (_blank, (kind, (text,), {})),
-    }
-    return _named_as(kind, kind, methods)
-
-
 def _stand_in(kind: type[BaseException], text: str) -> BaseException:
     base = ValueError if issubclass(kind, ValueError) else Exception
-    return _named_as(kind, base, {})(text)
-
-
-def _built_in(kind: Any) -> Any:
-    while kind.__module__ != "builtins":
-        kind = kind.__base__
-    return kind
-
-
-def _named_as(kind: type, base: type, methods: dict[str, Any]) -> type[BaseException]:
-    """Result backends store the name of a class, so the caller gets the original."""
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind.__name__, (base,), {**names, **methods})
-
-
-def _text(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return ""
+    return named_as(kind, (base,), {})(text)

@@ -14,6 +14,7 @@ from .spelling import in_utc, plain
 LONGEST_KEY = 255
 # Below it lie the generations of operations that 0.1.0 recorded, which began at 0.
 LOWEST_FIRST_GENERATION = 2**20
+_UNDO = "#undo"
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
 _PATH_PART = re.compile(r"\.(\w+)|\[([^\]]+)\]")
 _FIELD = re.compile(rf"(\w+)((?:{_PATH_PART.pattern})*)")
@@ -32,13 +33,29 @@ def valid_key(key: object, longest: int = LONGEST_KEY) -> str:
     return str.__str__(key)
 
 
+def valid_name(name: object) -> str:
+    """Of a step, a sleep or a signal."""
+    try:
+        return valid_key(name)
+    except InvalidKey as error:
+        raise InvalidKey(str(error).replace(" key ", " name ", 1)) from None
+
+
 def stored_key(key: object) -> str:
     """A key to look up, which may be a step's."""
-    return valid_key(key, 2 * LONGEST_KEY + 1)
+    return valid_key(key, 2 * LONGEST_KEY + len(f"#{_UNDO}"))
 
 
 def step_key(parent: str, name: object) -> str:
-    return f"{parent}#{valid_key(name)}"
+    return f"{parent}#{valid_name(name)}"
+
+
+def undo_key(step: str) -> str:
+    return step + _UNDO
+
+
+def undone_key(undo: str) -> str:
+    return undo.removesuffix(_UNDO)
 
 
 def idempotency_key(key: str, generation: int) -> str:

@@ -27,6 +27,8 @@ DEFAULTS: Mapping[str, Any] = {
     "durable": True,
 }
 LONGEST_WAIT = 100 * 365 * 86_400.0
+# The due time of what only a signal ends, so that it needs no state of its own.
+NO_END = 10 * LONGEST_WAIT
 _LARGEST_COUNT = 10_000
 
 

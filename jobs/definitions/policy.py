@@ -33,6 +33,7 @@ class Policy:
     review: bool = False
     review_timeout: float | None = None
     concurrency_limit: int = 1
+    retries_itself: bool = False  # a step whose errors its body sees only when retries have run out
 
     @cached_property
     def text(self) -> str:

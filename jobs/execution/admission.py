@@ -30,10 +30,10 @@ def admit(
     # The first caller's message is safe in the outbox, so no other needs to run the operation.
     if mode is Mode.WORKER and not is_first_caller:
         return Admission.PARK
-    if withdrawn and not record.overruled and not record.cancel_requested:
+    if withdrawn and not (record.overruled or record.cancel_requested or record.undoing):
         # An expiry only says that it is too late to start.
         has_started = record.state in (State.RUNNING, State.OUTCOME_UNKNOWN)
-        if withdrawn is State.CANCELLED or not has_started:
+        if withdrawn is State.CANCELLED or not (has_started or record.waits_for is not None):
             return Admission.WITHDRAW
     is_eager_retry = mode is Mode.EAGER and is_first_caller and record.state is State.PENDING
     if not (record.is_due or is_eager_retry):

@@ -7,6 +7,7 @@ from ...models.states import State
 from ..base.codec import is_replaced
 from ..liveness.heartbeats import Hold
 from ..operations import apply
+from ..operations.endings import Ending
 from ..operations.replies import Replies
 from .delivery import Answer, Debt, Delivery, Mode, Verb
 from .receipt import Ended, Returned
@@ -29,10 +30,13 @@ class Answers:
         if record is None or not outcome.is_ours:
             return Answer(Verb.PARK, record=record)
         if not record.is_concluded:
-            verb = Verb.RETRY if record.state is State.PENDING else Verb.PARK
+            is_retry = record.state is State.PENDING and record.undoing is None
+            is_suspended = outcome.failure and outcome.failure.ending is Ending.SUSPENDED
+            verb = Verb.RETRY if is_retry and not is_suspended else Verb.PARK
             return Answer(verb, error=error, record=record)
         answer = self.concluded(delivery, record)
-        if error and record.state is State.FAILED:
+        has_failed = record.state is State.ABORTED and not record.cancel_requested
+        if error and (has_failed or record.state is State.FAILED):
             return answer._replace(error=error)
         if answer.error:
             answer.error.__cause__ = error
@@ -43,7 +47,10 @@ class Answers:
         debt = Debt.OWED if is_first_caller else delivery.debt
         if is_first_caller and _is_handed_on(delivery, record.result_type, record.result):
             return Answer(Verb.PARK, record=record, debt=debt)
-        if delivery.withdrawn and record.state in (State.CANCELLED, State.EXPIRED):
+        was_withdrawn = record.state in (State.CANCELLED, State.EXPIRED) or (
+            record.state is State.ABORTED and record.cancel_requested
+        )
+        if delivery.withdrawn and was_withdrawn:
             return Answer(Verb.REVOKE, record=record, debt=debt)
         if self._replies.has_value(record):
             return Answer(Verb.RETURN, self._replies.value_of(record), record=record, debt=debt)

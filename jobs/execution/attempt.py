@@ -15,7 +15,7 @@ from ..definitions.policy import Effect
 from ..errors import Unavailable
 from ..operations import endings
 from ..operations.endings import Ending, Failure
-from .context import CurrentOperation, current_key, serve
+from .context import CurrentOperation, Flow, current_key, serve
 from .receipt import Claim, Continued, Ended, Recorder, Returned
 from .transaction import BodyTransaction, SessionTransaction
 
@@ -25,7 +25,7 @@ Body = Callable[[CurrentOperation], Any]
 class Work(NamedTuple):
     body: Body
     classify: Callable[[BaseException], Failure]  # what an error of the body's means
-    step: Callable[..., Any] | None = None  # behind `op.step()`
+    flow: Flow | None = None  # behind `op.step()`
 
 
 class Attempts:
@@ -82,10 +82,10 @@ class Attempt:
         pass
 
     def run(self) -> Returned | Failure:
-        attempts, claim, (body, classify, step) = self._attempts, self._claim, self._work
+        attempts, claim, (body, classify, flow) = self._attempts, self._claim, self._work
         attempts.reached("claimed", claim.key)
         try:
-            value = serve(attempts.context(claim), body, session=self._session, step=step)
+            value = serve(attempts.context(claim), body, session=self._session, flow=flow)
             returned = _returned(attempts.receipts, value)
         except BaseException as error:
             return classify(error)

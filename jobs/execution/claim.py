@@ -265,9 +265,6 @@ class Claims:
                 definition.policy,
                 lambda _: definition.reconcile(args, kwargs),
             )
-        elif record.cancel_requested:
-            if moved := transitions.ask_again(self._database, record, None, in_hand=True):
-                apply.wake_waiters(self._database, moved)
         else:
             apply.move(self._database, record, moves.resume().noting(by="reconcile"))
         return None

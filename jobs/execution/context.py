@@ -1,14 +1,13 @@
 """What a body or a `reconcile` knows about the operation that it serves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..base.finishing import finished
 from ..coroutines.event_loop import running_loop, why_not_here
-from ..coroutines.lines import current_line
 from ..coroutines.off_the_loop import off_the_loop, where_it_can_run
 from ..definitions.keys import idempotency_key
 from ..definitions.options import is_async
@@ -25,17 +24,28 @@ class Applied:
     result: Any = None
 
 
+class Flow(Protocol):
+    """The attempt of a `steps` task."""
+
+    def step(
+        self, name: str, function: Callable[["CurrentOperation"], Any], given: Mapping[str, Any]
+    ) -> Any: ...
+
+    def sleep(self, name: str, duration: object) -> None: ...
+
+    def wait_for(self, name: str, timeout: object) -> Any: ...
+
+
 class CurrentOperation:
     """What `current_operation()` returns, and what a step is given. Only the guard makes one."""
 
     __slots__ = (
         "_cancel_requested",
         "_concurrency_key",
+        "_flow",
         "_generation",
-        "_line",
         "_outer",
         "_session",
-        "_step",
         "attempt",
         "key",
         "slot",
@@ -56,8 +66,7 @@ class CurrentOperation:
         self._concurrency_key = concurrency_key
         self._cancel_requested = cancel_requested
         self._session: Callable[[], Session] | None = None
-        self._step: Callable[..., Any] | None = None
-        self._line: object = None
+        self._flow: Flow | None = None
         self._outer = _current.get()
 
     @property
@@ -80,21 +89,45 @@ class CurrentOperation:
     def step(self, name: str, fn: Callable[["CurrentOperation"], Any], **options: Any) -> Any:
         """Runs `fn(step)` as an operation of its own, or returns the receipt that it has.
 
-        The options are `effect`, `reconcile`, `not_applied_on`, `settle_time` and `key_window`.
+        The options say what its effect is, how it is retried and how it is undone.
         """
-        if self._step is None:
-            raise SetupError(
-                f'{self.key!r} cannot have steps. Call step() in the body of an effect="steps" '
-                "task, and not inside another step."
-            )
+        flow = self._flow_for("step")
         _refuse_what_cannot_be_awaited(name, fn, options.get("reconcile"))
-        return self._step(name, fn, options)
+        if is_async(options.get("undo")) and (refusal := why_not_here(f"The undo of {name!r}")):
+            raise SetupError(refusal)
+        return flow.step(name, fn, options)
+
+    def sleep(self, name: str, seconds: float | timedelta | datetime) -> None:
+        """Goes on later, holding no worker. The time is fixed when this is first reached."""
+        self._flow_for("sleep").sleep(name, seconds)
+
+    def wait_for(self, name: str, timeout: float | timedelta | datetime | None = None) -> Any:
+        """The data of that signal, or `TimeoutError`. It holds no worker meanwhile."""
+        return self._flow_for("wait_for").wait_for(name, timeout)
 
     async def step_async(
         self, name: str, fn: Callable[["CurrentOperation"], Any], **options: Any
     ) -> Any:
         """`step()` for an `async def` body. Several may run at once."""
         return await off_the_loop(name, self.step, where_it_can_run(fn), **options)
+
+    async def sleep_async(self, name: str, seconds: float | timedelta | datetime) -> None:
+        await off_the_loop(name, self.sleep, seconds)
+
+    async def wait_for_async(
+        self,
+        name: str,
+        timeout: float | timedelta | datetime | None = None,  # noqa: ASYNC109  it is durable
+    ) -> Any:
+        return await off_the_loop(name, self.wait_for, timeout)
+
+    def _flow_for(self, method: str) -> Flow:
+        if self._flow is None:
+            raise SetupError(
+                f"{self.key!r} cannot have steps, undos or waits. Call {method}() in the body of "
+                'an effect="steps" task, and not inside a step.'
+            )
+        return self._flow
 
     def __repr__(self) -> str:
         return f"<CurrentOperation {self.key!r}, attempt {self.attempt}>"
@@ -127,12 +160,6 @@ def is_inside(key: str) -> bool:
     return operation is not None
 
 
-def is_on_the_bodys_line() -> bool:
-    """Whether a `steps` body called from its own thread or top asyncio task, and so in order."""
-    operation = _current.get()
-    return operation is not None and operation._line is current_line()
-
-
 def _refuse_what_cannot_be_awaited(name: str, *functions: object) -> None:
     if not any(map(is_async, functions)):
         return
@@ -162,15 +189,13 @@ def serve(
     function: Callable[[CurrentOperation], Any],
     *,
     session: Callable[[], Any] | None = None,
-    step: Callable[..., Any] | None = None,
+    flow: Flow | None = None,
 ) -> Any:
     """Calls the function with this operation as the current one."""
-    operation._session, operation._step = session, step
-    if step is not None:
-        operation._line = current_line()
+    operation._session, operation._flow = session, flow
     reset = _current.set(operation)
     try:
         return finished(function(operation))
     finally:
         _current.reset(reset)
-        operation._session = operation._step = None
+        operation._session = operation._flow = None

@@ -22,7 +22,7 @@ from .attempt import Attempts, Work
 from .claim import Claims, SpelledOtherwise
 from .delivery import Answer, Delivery, Mode
 from .receipt import Claim
-from .steps import Steps
+from .workflows.workflow import Workflow
 
 
 class Guard:
@@ -93,9 +93,15 @@ class Guard:
             lambda error: endings.classify(error, not_applied_on),
         )
         if claim.policy.effect is Effect.STEPS:
-            claimant = self.claims.claimant(delivery, claim.token)
-            steps = Steps(self.attempts, self.replies, claim, claimant, not_applied_on)
-            work = Work(steps.watch(work.body), steps.classify, steps.run)
+            flow = Workflow(
+                self.attempts,
+                self.replies,
+                claim,
+                self.claims.claimant(delivery, claim.token),
+                not_applied_on,
+                is_eager=delivery.mode is Mode.EAGER,
+            )
+            work = Work(partial(flow.run, work.body), flow.classify, flow)
         return work._replace(classify=partial(self._classify, delivery, work))
 
     def _classify(self, delivery: Delivery, work: Work, error: BaseException) -> Failure:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ...models import events, moves, operations, outbox_writes, transitions
@@ -13,12 +13,14 @@ from ...models.payload import Payload
 from ...models.postgres.database import Database
 from ...models.postgres.statement import Executor
 from ...models.states import State
+from ..base import stored_errors
 from ..base.persistence import persistently
 from ..base.text import shortened
 from ..definitions.policy import Effect, Policy, stored_policy
 from ..errors import Unavailable
 from ..operations import apply, endings
 from ..operations.endings import Failure
+from ..operations.leftovers import unsettled_steps
 
 logger = logging.getLogger("onceproof")
 
@@ -34,6 +36,7 @@ class Claim(NamedTuple):
     generation: int = 0
     parent: str | None = None
     concurrency_key: str | None = None
+    is_undoing: bool = False
     arguments: tuple[Sequence[Any], Mapping[str, Any]] | None = None  # None for the delivery's
 
     @classmethod
@@ -48,6 +51,7 @@ class Claim(NamedTuple):
             record.generation,
             record.parent,
             record.concurrency_key,
+            record.undoing is not None,
         )
 
 
@@ -78,11 +82,10 @@ class Recorder:
         self._database = database
 
     def succeed(self, claim: Claim, returned: Returned) -> Returned | Ended:
-        if claim.policy.effect is not Effect.STEPS:
-            written = persistently(lambda: self._write_alone(claim, returned), claim.key)
-            if written:
-                self.wake(claim, *written)
-                return returned
+        write = self._write_parents if claim.policy.effect is Effect.STEPS else self._write_alone
+        if written := persistently(lambda: write(claim, returned), claim.key):
+            self.wake(claim, *written)
+            return returned
         return persistently(lambda: self._succeed_slowly(claim, returned), claim.key)
 
     def succeed_together(
@@ -147,7 +150,8 @@ class Recorder:
         if record.parent is None:
             return apply.end_attempt(self._database, record, failure, in_hand=True)
         to = endings.after_step(record, stored_policy(record.policy), failure)
-        return transitions.move(self._database, record, to)
+        raised = stored_errors.dump(failure.error)
+        return transitions.move(self._database, record, replace(to, raised=raised))
 
     def write_receipt(
         self, executor: Executor, claim: Claim, returned: Returned
@@ -167,11 +171,18 @@ class Recorder:
         with self._for(returned) as executor:
             return self.write_receipt(executor, claim, returned)
 
+    def _write_parents(self, claim: Claim, returned: Returned) -> tuple[bool, str | None] | None:
+        if returned.record_more:
+            return None
+        return transitions.write_receipt_of_parent(
+            self._database, claim.key, claim.token, returned.receipt
+        )
+
     def _for(self, returned: Returned) -> AbstractContextManager[Executor]:
         return self._database.atomic() if returned.record_more else nullcontext(self._database)
 
     def _succeed_slowly(self, claim: Claim, returned: Returned) -> Returned | Ended:
-        """For a parent of steps, a receipt whose acknowledgement was lost, and a late success."""
+        """For steps left behind, a receipt whose acknowledgement was lost, and a late success."""
         while True:
             record = self._read(claim)
             if record is None or record.claim != claim.token:
@@ -182,10 +193,8 @@ class Recorder:
                 is_our_receipt = record.result == returned.receipt.text
                 return returned if is_our_receipt else Ended(record, is_ours=False)
             is_late = record.state is not State.RUNNING
-            if (
-                is_late
-                and apply.has_steps(record)
-                and apply.unknown_steps(self._database, record.key)
+            if record.undoing is not None or (
+                is_late and apply.has_steps(record) and unsettled_steps(self._database, record.key)
             ):
                 return Ended(record, is_ours=False)
             to = (moves.succeed_late if is_late else moves.succeed)(returned.receipt)

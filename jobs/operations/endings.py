@@ -4,16 +4,17 @@ import random
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from datetime import datetime
 from enum import Enum
 from typing import Any
 
 from ...models import moves
 from ...models.moves import Move
-from ...models.operations import Record
+from ...models.operations import Record, Role
 from ...models.states import State
 from ..base.text import describe
 from ..coroutines.scope import Interrupted
-from ..definitions.options import as_delay
+from ..definitions.options import NO_END, as_delay
 from ..definitions.policy import Effect, Policy
 from ..errors import NotApplied
 
@@ -24,6 +25,8 @@ _LOCK_TIMEOUT = "55P03"
 _DEEPEST_CAUSE = 20
 # Conflicts spend no retry, until there have been so many attempts that they are no accident.
 _FREE_ATTEMPTS = 100
+# Beyond `max_retries`: undoing goes on through crashes, but not through a body that always dies.
+_CRASHES_WHILE_UNDOING = 10
 
 
 class Ending(Enum):
@@ -33,6 +36,9 @@ class Ending(Enum):
     ERROR = "error"
     LOST = "lost"
     CONFLICT = "conflict"  # Postgres rolled its transaction back, and would take it later
+    SUSPENDED = "suspended"
+    STUCK = "stuck"  # its code no longer fits its steps
+    UNDONE = "undone"
 
 
 _BY_GRAVITY = (
@@ -68,6 +74,13 @@ class NotStarted(Exception):
 
 
 @dataclass(frozen=True)
+class Suspension:
+    reason: str | None = None  # None if it goes on at once, unless Postgres knows better
+    until: datetime | None = None
+    signals: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Failure:
     ending: Ending
     text: str
@@ -75,6 +88,8 @@ class Failure:
     countdown: float | None = None
     within_max_retries: bool = False
     spends_retry: bool = True
+    suspension: Suspension = Suspension()
+    keeps_steps: bool = False  # if this ends it, nothing is undone
 
 
 def lost(reason: str) -> Failure:
@@ -139,27 +154,65 @@ def _is_another_tasks(error: BaseException) -> bool:
 
 
 def is_ambiguous(policy: Policy, ending: Ending) -> bool:
-    return ending not in (Ending.NOT_APPLIED, Ending.REFUSED, Ending.CONFLICT) and (
+    return ending in (Ending.RETRY, Ending.ERROR, Ending.LOST) and (
         policy.effect is not Effect.TRANSACTIONAL
     )
 
 
 def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
+    if record.undoing is not None:
+        return _while_undoing(record, policy, failure)
     ambiguous = is_ambiguous(policy, failure.ending)
     in_doubt = record.in_doubt or ambiguous
     if ambiguous and policy.effect is Effect.AT_MOST_ONCE:
         return unknown(policy, failure.text)
     if record.cancel_requested:
-        return withdrawn(record._replace(in_doubt=in_doubt), policy, State.CANCELLED, failure.text)
-    if failure.ending is Ending.CONFLICT and record.attempt < _FREE_ATTEMPTS:
-        # At random, or those that have met would meet again.
-        pause = random.uniform(0, min(0.02 * 2**record.attempt, 5.0))
-        return moves.retry(pause, failure.text, in_doubt=record.in_doubt, spends_retry=False)
-    retries_left = policy.max_retries is None or record.retries < policy.max_retries
-    if failure.ending in (Ending.REFUSED, Ending.ERROR) or not (
-        retries_left or failure.within_max_retries
+        doubted = record._replace(in_doubt=in_doubt)
+        return withdrawn(doubted, policy, State.CANCELLED, failure.text or None)
+    if failure.ending is Ending.SUSPENDED:
+        return _suspended(record, failure.suspension)
+    if is_free_conflict(record, failure):
+        return _after_conflict(record, failure)
+    if failure.ending in (Ending.REFUSED, Ending.ERROR, Ending.STUCK) or not (
+        _has_retries(record, policy) or failure.within_max_retries
     ):
-        return stopped(in_doubt, policy, failure.text)
+        return replace(stopped(in_doubt, policy, failure.text), keeps_steps=failure.keeps_steps)
+    return _retried(record, policy, failure, in_doubt)
+
+
+def is_free_conflict(record: Record, failure: Failure) -> bool:
+    return failure.ending is Ending.CONFLICT and record.attempt < _FREE_ATTEMPTS
+
+
+def _after_conflict(record: Record, failure: Failure) -> Move:
+    # At random, or those that have met would meet again.
+    pause = random.uniform(0, min(0.02 * 2**record.attempt, 5.0))
+    return moves.retry(pause, failure.text, in_doubt=record.in_doubt, spends_retry=False)
+
+
+def _has_retries(record: Record, policy: Policy, more: int = 0) -> bool:
+    return policy.max_retries is None or record.retries < policy.max_retries + more
+
+
+def _suspended(record: Record, suspension: Suspension) -> Move:
+    reason, until = suspension.reason, suspension.until
+    if reason is None:
+        return moves.suspend(0.0, None)
+    delay = NO_END if until is None else max(0.0, (until - record.now).total_seconds())
+    return moves.suspend(delay, reason, suspension.signals)
+
+
+def _while_undoing(record: Record, policy: Policy, failure: Failure) -> Move:
+    if failure.ending is Ending.UNDONE:
+        return moves.abort(record.undoing)
+    if failure.ending is Ending.SUSPENDED:
+        return _suspended(record, failure.suspension)
+    if failure.ending is not Ending.STUCK and _has_retries(record, policy, _CRASHES_WHILE_UNDOING):
+        return moves.retry(0.0, failure.text, in_doubt=record.in_doubt)
+    return moves.doubt(f"Its undoing cannot go on. {failure.text}", reconcile_in=None)
+
+
+def _retried(record: Record, policy: Policy, failure: Failure, in_doubt: bool) -> Move:
     delay = failure.countdown
     if delay is None:
         # A lost attempt has already waited for the sweeper.
@@ -169,13 +222,21 @@ def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
 
 
 def after_step(record: Record, policy: Policy, failure: Failure) -> Move:
-    """A step that is safe to repeat stays pending: its parent's ending decides whether it is."""
+    """One that is safe to repeat and has no retries of its own stays pending, for its parent's."""
     ambiguous = is_ambiguous(policy, failure.ending)
     in_doubt = record.in_doubt or ambiguous
     if ambiguous and policy.effect is Effect.AT_MOST_ONCE:
         return unknown(policy, failure.text)
     if failure.ending is Ending.REFUSED:
         return stopped(in_doubt, policy, failure.text)
+    if is_free_conflict(record, failure):
+        return _after_conflict(record, failure)
+    was_cut_off = not isinstance(failure.error, Exception)
+    if policy.retries_itself and not was_cut_off:
+        if failure.ending is not Ending.ERROR and _has_retries(record, policy):
+            return _retried(record, policy, failure, in_doubt)
+        if failure.ending is not Ending.ERROR or record.role == Role.UNDO:
+            return stopped(in_doubt, policy, failure.text)
     return moves.retry(0.0, failure.text, in_doubt=in_doubt, spends_retry=False)
 
 
@@ -192,6 +253,11 @@ def stopped(in_doubt: bool, policy: Policy, error: str | None) -> Move:
 
 def withdrawn(record: Record, policy: Policy, wish: State, error: str | None = None) -> Move:
     """`cancelled` and `expired` promise that nothing was applied, and cannot be taken back."""
+    is_denied_midway = wish is State.DENIED and record.state is not State.AWAITING_REVIEW
+    if policy.effect is Effect.STEPS and (
+        record.in_doubt or record.maybe_applied or is_denied_midway
+    ):
+        return aborted(wish, error)  # its steps say what was applied
     if record.in_doubt:
         return unknown(policy, error or f"It was {wish} after an attempt that may have applied it.")
     if record.maybe_applied:
@@ -199,9 +265,14 @@ def withdrawn(record: Record, policy: Policy, wish: State, error: str | None = N
     return moves.withdraw(wish, error)
 
 
+def aborted(wish: State, error: str | None) -> Move:
+    return moves.abort(f"It was {wish}" + (f": {error}" if error else "."))
+
+
 def unsafe_to_repeat(record: Record, stored: Policy, policy: Policy) -> str | None:
     """Why a pending operation must not be claimed after all."""
-    if not record.in_doubt or record.window_from is None:
+    has_gone_part_of_the_way = record.waits_for is not None or record.undoing is not None
+    if not (record.in_doubt or has_gone_part_of_the_way) or record.window_from is None:
         return None
     if policy.effect is not stored.effect:
         return f"Its effect changed from {stored.effect} to {policy.effect} between attempts."

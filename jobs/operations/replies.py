@@ -52,6 +52,8 @@ class Replies:
         if record.state is State.AWAITING_REVIEW:
             review = self.command("reviews show", record.key)
             return OperationFailed(f"{record.key!r} awaits review: {review}", record.state)
+        if record.state is State.PENDING and record.waits_for:
+            return OperationFailed(f"{record.key!r} waits for {record.waits_for}.", record.state)
         return OperationFailed(
             f"{record.key!r} ended {record.state}{cause}. See: {show}", record.state
         )

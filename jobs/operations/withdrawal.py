@@ -14,7 +14,11 @@ def withdraw(
     """The operation as it stands afterwards. One that has started is only asked to stop."""
     with executor.atomic() as transaction:
         record = operations.read(transaction, key, lock=True)
+        if record and wish is State.CANCELLED and has_steps_standing(transaction, record):
+            record = transitions.move(transaction, record, moves.resume().noting(by=by))
         if record is None or (record.is_concluded and record.state is not State.OUTCOME_UNKNOWN):
+            return record
+        if record.undoing is not None:
             return record
         has_started = record.state in (State.RUNNING, State.OUTCOME_UNKNOWN)
         if has_started and (record.cancel_requested or wish is State.EXPIRED):
@@ -31,6 +35,16 @@ def withdraw(
         return end_unstarted(transaction, asked, wish, by, in_hand=in_hand)
 
 
+def has_steps_standing(executor: Executor, record: Record) -> bool:
+    """Whether it failed with steps to undo, as it does when its code has changed."""
+    return (
+        record.state is State.FAILED
+        and record.arguments is not None
+        and apply.has_steps(record)
+        and operations.progress(executor, record.key).has_step_to_undo
+    )
+
+
 def end_unstarted(
     executor: Executor,
     locked: Record,
@@ -42,7 +56,8 @@ def end_unstarted(
 ) -> Record | None:
     """For one that is pending, or whose review has just been closed."""
     # It was tried before its task asked for reviews, so it cannot end as if nothing had happened.
-    if locked.state is State.AWAITING_REVIEW and locked.maybe_applied:
+    was_tried = locked.maybe_applied or locked.waits_for is not None or locked.undoing is not None
+    if locked.state is State.AWAITING_REVIEW and was_tried:
         pending = transitions.move(executor, locked, moves.close_review())
         assert pending is not None
         locked = pending

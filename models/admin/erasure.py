@@ -8,6 +8,7 @@ from ..outbox import KEPT, Message
 from ..outbox_writes import DELETE_KEPT
 from ..payload import Payload
 from ..postgres.statement import NOW, Executor, Statement
+from ..waits import DELETE_WAITS, ERASE_SIGNALS
 from .join_erasure import (
     KEY_IS_NEEDED,
     KEY_WILL_BE_NEEDED,
@@ -20,7 +21,8 @@ ERASED_SUBJECT = "(erased)"
 # These are erased with their todo, and never dropped.
 _IS_PIPELINE_STEP = "(starts_with(o.key, 'run:') AND starts_with(o.task, 'onceproof.'))"
 HAS_ENDED = """
-    (o.state IN ('succeeded', 'failed', 'denied', 'expired', 'cancelled')) IS TRUE AND NOT EXISTS (
+    (o.state IN ('succeeded', 'failed', 'denied', 'expired', 'cancelled', 'aborted')) IS TRUE
+    AND NOT EXISTS (
         SELECT FROM {schema}.operations step WHERE step.parent = o.key
             AND step.state IS NOT DISTINCT FROM 'outcome_unknown' OFFSET 0
     )
@@ -65,9 +67,10 @@ _ERASE = Statement(f"""
     WITH calls AS (
         UPDATE {{schema}}.reviews SET subject = '{ERASED_SUBJECT}', reason = NULL
         WHERE key = ANY(%(keys)s::text[]) AND kind = 'operation'
-    ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES})
+    ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES}), signals AS ({ERASE_SIGNALS})
     UPDATE {{schema}}.operations SET
         arguments_type = NULL, arguments = NULL, error = NULL, lane = NULL,
+        raised = NULL, undoing = left(undoing, 0),
         result_type = CASE WHEN state = 'succeeded' THEN %(result_type)s::text END,
         result = CASE WHEN state = 'succeeded' THEN %(result)s::text END, revision = revision + 1
     WHERE key = ANY({_FAMILIES})
@@ -122,7 +125,7 @@ _KEYS_AFTER = Statement("""
 _DROP = Statement(f"""
     WITH calls AS (
         DELETE FROM {{schema}}.reviews WHERE key = ANY(%(keys)s::text[]) AND kind = 'operation'
-    ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES})
+    ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES}), waits AS ({DELETE_WAITS})
     DELETE FROM {{schema}}.operations WHERE key = ANY({_FAMILIES})
 """)
 

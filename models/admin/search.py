@@ -11,7 +11,7 @@ from .. import outlines
 from ..events import EVENT
 from ..joins import id_of_group, join_members
 from ..operations import operations
-from ..outlines import OUTLINE, Outline
+from ..outlines import Outline
 from ..postgres.database import Database
 from ..postgres.statement import NOW, Executor, Row, Statement, readable_time
 from ..reviews import ReviewRecord, reviews
@@ -76,10 +76,6 @@ _TASKS = Statement("""
         FROM found WHERE name IS NOT NULL
     )
     SELECT name FROM found WHERE name IS NOT NULL
-""")
-_STEPS = Statement(f"""
-    WITH steps AS MATERIALIZED (SELECT * FROM {{schema}}.operations WHERE parent = %(key)s::text)
-    SELECT {OUTLINE} FROM steps ORDER BY id
 """)
 _LATEST_EVENTS = Statement(f"""
     WITH of_key AS MATERIALIZED (SELECT * FROM {{schema}}.events WHERE key = %(key)s::text)
@@ -182,10 +178,6 @@ def keys_of_task_id(database: Database, task_id: str) -> list[str]:
     column = operations.c
     query = select(column.key).where(column.task_id == task_id, column.parent.is_(None))
     return [key for (key,) in database.query(query)]
-
-
-def steps(executor: Executor, key: str) -> list[Outline]:
-    return [Outline.of(row) for row in executor.run(_STEPS, key=key)]
 
 
 def latest_events(executor: Executor, key: str, limit: int) -> tuple[list[Row], int]:

@@ -13,6 +13,7 @@ from celery.utils.imports import symbol_by_name
 from celery.utils.time import maybe_make_aware
 from celery.worker import state
 
+from ...jobs.definitions.options import NO_END
 from ...jobs.errors import SetupError
 from ...jobs.snapshots import Operation
 from ..messages.envelope import KEY_HEADER, is_from_outbox
@@ -85,7 +86,8 @@ class InlineWorker:
             if left <= 0:
                 return False
             waits.append(left)
-        wait = min((wait for wait in waits if wait is not None), default=None)
+        ending = (wait for wait in waits if wait is not None and wait < NO_END / 2)
+        wait = min(ending, default=None)
         if wait is not None:
             self._clock.advance(wait)
         return wait is not None

@@ -33,10 +33,11 @@ STATEMENTS = {
     if isinstance(value, Statement)
 }
 ALLOWED = {
-    "pending": "awaiting_review running cancelled expired outcome_unknown succeeded failed",
+    "pending": "awaiting_review running cancelled expired outcome_unknown succeeded failed"
+    " aborted",
     "awaiting_review": "pending denied expired cancelled",
-    "running": "succeeded failed pending outcome_unknown cancelled",
-    "outcome_unknown": "succeeded failed pending",
+    "running": "succeeded failed pending outcome_unknown cancelled aborted",
+    "outcome_unknown": "succeeded failed pending aborted",
     "failed": "pending succeeded",
 }
 
@@ -131,7 +132,7 @@ def test_the_database_allows_only_the_listed_transitions(database, module_sandbo
         except psycopg.errors.CheckViolation:
             pass
     assert allowed == set(ALLOWED.get(before, "").split())
-    assert allowed == {each.target for each in Transition if before in each.sources}
+    assert allowed == {each.target for each in Transition if before in each.sources} - {before}
 
 
 def test_the_database_refuses_to_call_cancelled_what_may_be_applied(database, module_sandbox):

@@ -23,6 +23,7 @@ _MEANINGS = {
     State.DENIED: "A person denied it. Nothing was applied.",
     State.EXPIRED: "It expired before it ran. Nothing was applied.",
     State.CANCELLED: "It was cancelled. Nothing was applied.",
+    State.ABORTED: "It ended early. Its steps say what stands and what was undone.",
 }
 _ACTIONS = {
     "reconcile": ("Have its reconcile function ask again", "ops reconcile"),

@@ -1,0 +1,161 @@
+"""One step: a child operation, fenced on its parent's attempt."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ....models import operations, transitions
+from ....models.operations import Record
+from ....models.states import State
+from ....models.transitions import Claimant, NewStep
+from ...base import stored_errors
+from ...base.codec import OMITTED
+from ...base.persistence import persistently
+from ...base.text import describe
+from ...definitions.policy import stored_policy
+from ...errors import InvalidCall, KeyConflict, NotApplied, OperationFailed
+from ...operations import endings
+from ...operations.endings import Ending, Failure, Suspension
+from ...operations.replies import Replies
+from .. import reconcile
+from ..attempt import Attempts, Work
+from ..receipt import Claim, Ended, Returned
+from .gate import Gate, suspended
+from .options import Step
+
+_ALSO_THE_PARENTS = (Ending.NOT_APPLIED, Ending.LOST, Ending.CONFLICT)
+
+
+class Steps:
+    def __init__(
+        self, attempts: Attempts, replies: Replies, gate: Gate, claimant: Claimant, is_eager: bool
+    ) -> None:
+        self._attempts = attempts
+        self._database = attempts.database
+        self._replies = replies
+        self._gate = gate
+        self._claimant = claimant
+        self._is_eager = is_eager
+        self._for_the_parent: dict[int, Failure] = {}  # by the id of the error, which it keeps
+
+    def meaning_of(self, error: BaseException | None) -> Failure | None:
+        """An error that left a step unapplied, lost it or ended it means as much for the parent."""
+        return self._for_the_parent.get(id(error))
+
+    def run(self, new: NewStep, step: Step, record: Record | None) -> Any:
+        """Returns its result, or raises its error, from the record if that has one."""
+        while True:
+            if record is None or record.state is State.PENDING:
+                record = self._claim(new, step, record)
+                if record and self._is_ours(record):
+                    outcome = self._attempt(step, record)
+                    if isinstance(outcome, Returned):
+                        # As a replay will see it, so that the body takes the same path both times.
+                        return self.result(new.key, *outcome.receipt)
+                    record = self._after(record, outcome)
+            elif record.state is State.OUTCOME_UNKNOWN and record.is_due:
+                reconcile.ask(self._attempts, record, step.policy, step.reconcile)
+                record = self._read(new.key)
+            else:
+                return self._replay(record)
+
+    def result(self, key: str, content_type: str | None, text: str | None) -> Any:
+        result = self._attempts.receipts.unpack(content_type, text)
+        if isinstance(result, dict) and result.keys() == {OMITTED}:
+            raise InvalidCall(
+                f"The step {key!r} was applied, but {result[OMITTED]}. Have it return a little "
+                "plain data, such as an id. To go on without this result, catch InvalidCall."
+            )
+        return result
+
+    def _claim(self, new: NewStep, step: Step, seen: Record | None) -> Record | None:
+        """The step as it now stands: running under this attempt, if it is to run."""
+        if seen and not (seen.is_due or self._is_eager):
+            name = seen.key.removeprefix(f"{new.parent}#")
+            self._gate.suspend(Suspension(f"the next try of the step {name!r}", seen.due_at))
+        if seen and (
+            why := endings.unsafe_to_repeat(seen, stored_policy(seen.policy), step.policy)
+        ):
+            doubt = endings.unknown(step.policy, why)
+            persistently(partial(transitions.move, self._database, seen, doubt), new.key)
+            return self._read(new.key)
+        claimant = self._claimant._replace(policy=step.policy.text)
+        revision = seen.revision if seen else 0
+        asked_at = time.monotonic()
+        claimed = self._gate.begin(
+            partial(transitions.claim_step, self._database, new, revision, claimant)
+        )
+        # Frozen or cut off for so long, it may have been given up.
+        if claimed and time.monotonic() - asked_at <= claimant.ttl / 2:
+            return claimed
+        record = self._read(new.key)
+        if record and record.parent != new.parent:
+            raise KeyConflict(f"{new.key!r} is another operation's key. Rename the step.")
+        if not (record and self._is_ours(record)):
+            self._gate.explain_refusal()
+        return record
+
+    def _is_ours(self, record: Record) -> bool:
+        return record.state is State.RUNNING and record.claim == self._claimant.token
+
+    def _attempt(self, step: Step, record: Record) -> Returned | Ended:
+        work = Work(step.function, partial(_classify, step))
+        with self._attempts.open(Claim.of(record, step.policy), work) as attempt:
+            return attempt.record(attempt.run())
+
+    def _after(self, claimed: Record, outcome: Ended) -> Record:
+        """Raises the attempt's error, if that is what the body is to see."""
+        record, failure = outcome.record, outcome.failure
+        if record is None:
+            self._gate.give_up()
+        if not (outcome.is_ours and failure and failure.error):
+            return record
+        is_retried = record.retries > claimed.retries or endings.is_free_conflict(claimed, failure)
+        if record.state is State.PENDING and is_retried:
+            return record
+        if record.state not in (State.PENDING, State.FAILED) or _was_settled(record):
+            return record
+        raise self._for_the_body(record, failure.error, failure)
+
+    def _replay(self, record: Record) -> Any:
+        if record.state is State.RUNNING:
+            self._gate.give_up()
+        if record.state is State.OUTCOME_UNKNOWN:
+            # Whatever the body makes of this would be a guess.
+            self._gate.close(suspended(Suspension()))
+            raise self._replies.error_for(record)
+        if record.state is State.SUCCEEDED and not record.is_passed:
+            return self.result(record.key, record.result_type, record.result)
+        error = stored_errors.load(record.raised) if record.raised else None
+        error = error or self._replies.error_for(record._replace(state=State.FAILED))
+        if _was_settled(record):
+            said = {"reason": str(error), "retry": False, "countdown": None}
+            stated = {} if hasattr(error, "state") else {"state": str(State.FAILED)}
+            error = stored_errors.also_as(error, (OperationFailed, NotApplied), **said, **stated)
+        raise self._for_the_body(record, error, None)
+
+    def _for_the_body(
+        self, record: Record, error: BaseException, failure: Failure | None
+    ) -> BaseException:
+        if record.state is not State.PENDING:  # so no retry of the parent could change it
+            self._for_the_parent[id(error)] = Failure(Ending.REFUSED, describe(error), error)
+        elif failure and failure.ending in _ALSO_THE_PARENTS:
+            self._for_the_parent[id(error)] = failure
+        if not record.is_passed:
+            self._gate.saw(record, error)
+        return error
+
+    def _read(self, key: str) -> Record | None:
+        return persistently(partial(operations.read, self._database, key), key)
+
+
+def _classify(step: Step, error: BaseException) -> Failure:
+    failure = endings.classify(error, step.not_applied_on)
+    is_retried = failure.ending is Ending.ERROR and isinstance(error, step.autoretry_for)
+    return replace(failure, ending=Ending.RETRY) if is_retried else failure
+
+
+def _was_settled(step: Record) -> bool:
+    """It was unknown, and a person or `reconcile` has found that it was not applied."""
+    return step.state is State.FAILED and step.maybe_applied and not step.in_doubt

@@ -237,8 +237,9 @@ _KINDS_OF_STEPS = Statement(f"""
     FROM {{schema}}.operations WHERE parent = %(parent)s::text
 """)
 _CLAIMED_WITH = Statement(f"SELECT {RECORD} FROM {{schema}}.operations WHERE {IS_CLAIMED_BY}")
+# Undoing is what the cancel has asked for, so that is not to stop.
 _CANCEL_REQUESTED = Statement(
-    "SELECT cancel_requested FROM {schema}.operations WHERE key = %(key)s::text"
+    "SELECT cancel_requested AND undoing IS NULL FROM {schema}.operations WHERE key = %(key)s::text"
 )
 
 

@@ -9,7 +9,6 @@ from ...config.per_process import PerProcess
 from ...models import outbox_writes
 from ...models.states import FINAL_STATES
 from ..base.persistence import persistently
-from ..base.text import members
 from ..definitions.policy import Effect
 from ..errors import Unavailable
 from ..liveness.heartbeats import Heartbeats, Hold
@@ -108,10 +107,7 @@ class Guard:
         if isinstance(error, RetryRequested) and error.message:
             store = partial(outbox_writes.replace, self._database, delivery.key, error.message)
             persistently(store, delivery.key)
-        if work.step and isinstance(error, ExceptionGroup):  # from a `TaskGroup` of steps
-            failure = endings.gravest(map(work.classify, members(error)))
-        else:
-            failure = work.classify(error)
+        failure = work.classify(error)
         if delivery.mode is Mode.DIRECT and failure.ending is Ending.NOT_APPLIED:
             return replace(failure, ending=Ending.REFUSED)
         return failure

@@ -11,6 +11,7 @@ from unittest.mock import patch
 from ...jobs.definitions.policy import Effect
 from ...jobs.errors import InvalidCall
 from ...jobs.snapshots import Operation
+from ...models import outlines
 from ...models.states import State
 from ..task import OnceTask, definition_of
 from .death import Executioner, Point
@@ -43,6 +44,7 @@ class _Trial(NamedTuple):
     operation: Operation
     effects: dict[str, int]
     executioner: Executioner
+    steps: int  # that succeeded, with undos
 
 
 def assert_crash_safe(
@@ -50,12 +52,14 @@ def assert_crash_safe(
     count: Callable[[], int | Mapping[str, int]],
     *,
     inside: Iterable[Callable[..., Any] | ModuleType] = (),
+    signals: Mapping[str, Any] | None = None,
 ) -> dict[str, State]:
     """Fails if a crash anywhere repeats an effect, or lets the task succeed without it.
 
     `call(n)` gives a signature with a new key for each number. `count()` says how often the effect
     has happened in all, or each of several by name. The task is crashed around the guard's writes
     and before each line of its body, and of the functions and modules in `inside`.
+    A workflow is sent the `signals`, and may end `aborted`, so that its undos are crashed too.
     Returns the state that each crash led to.
     """
     __tracebackhide__ = True
@@ -64,7 +68,7 @@ def assert_crash_safe(
             "assert_crash_safe takes two functions, such as "
             "`lambda n: charge.s(n, 1200)` and `lambda: len(payments.charges)`."
         )
-    trials = _Trials(current_worker(), call, count, list(inside))
+    trials = _Trials(current_worker(), call, count, list(inside), signals or {})
     clean = trials.run(None)
     _check_clean_run(clean)
     states, faults = {}, []
@@ -72,7 +76,7 @@ def assert_crash_safe(
         trial = trials.run(point)
         if trial.executioner.has_struck:
             states[str(point)] = trial.operation.state
-            faults += [f"  a crash {point}: {fault}" for fault in _faults(trial, clean.effects)]
+            faults += [f"  a crash {point}: {fault}" for fault in _faults(trial, clean)]
     if faults:
         advice = _ADVICE[definition_of(trials.task).policy.effect]
         raise AssertionError("\n".join([f"{trials.task.name} is not crash-safe:", *faults, advice]))
@@ -86,12 +90,14 @@ class _Trials:
         call: Callable[[int], Any],
         count: Callable[[], int | Mapping[str, int]],
         inside: list[Any],
+        signals: Mapping[str, Any],
     ) -> None:
         self.task: Any = None
         self._worker = worker
         self._runtime = worker.runtime
         self._call = call
         self._count = count
+        self._signals = signals
         self._numbers = itertools.count(1)
         modules = [place for place in inside if isinstance(place, ModuleType)]
         self._files = {module.__file__ for module in modules}
@@ -102,6 +108,8 @@ class _Trials:
         self._worker.drain()  # whatever the set-up sent is not this trial's
         before = self._counts()
         key = self._enqueue(signature)
+        for name, data in self._signals.items():
+            self._runtime.operations.signal(key, name, data)
         executioner = Executioner(self._worker.runtime, key, fatal, self._is_watched)
         with executioner.watching(), patch.object(self._worker, "revive", executioner.revive):
             self._worker.drain()
@@ -113,7 +121,9 @@ class _Trials:
         effects.subtract(before)
         operation = self._runtime.operations.get(key)
         assert operation is not None
-        return _Trial(operation, dict(effects), executioner)
+        steps = (outline.record for outline in outlines.steps(self._runtime.database, key))
+        done = sum(step.state is State.SUCCEEDED for step in steps)
+        return _Trial(operation, dict(effects), executioner, done)
 
     def _enqueue(self, signature: Any) -> str:
         operation = self._runtime.enqueue(signature)
@@ -144,26 +154,33 @@ def _check_clean_run(trial: _Trial) -> None:
     """If the count cannot see the effect, no later check could fail."""
     __tracebackhide__ = True
     operation = trial.operation
-    if operation.state is not State.SUCCEEDED:
+    if operation.state not in (State.SUCCEEDED, State.ABORTED):
         raise AssertionError(
             f"With no crash at all, {operation.key!r} ended {operation.state} ({operation.error}). "
             "Make the task succeed first."
         )
     for name, times in (trial.effects or {_THE_EFFECT: 0}).items():
-        if times != 1:
+        # A workflow takes one of several paths, and so leaves some of its effects out.
+        if times != 1 and not (times == 0 and trial.steps and any(trial.effects.values())):
             raise AssertionError(
                 f"With no crash at all, {name} of {operation.key!r} happened {times} times by "
                 "`count`. It must go up by exactly 1; return a dict to count several effects."
             )
 
 
-def _faults(trial: _Trial, expected: Iterable[str]) -> Iterator[str]:
-    for name in dict.fromkeys([*expected, *trial.effects]):
-        times = trial.effects.get(name, 0)
+def _faults(trial: _Trial, clean: _Trial) -> Iterator[str]:
+    state = trial.operation.state
+    # A crash that spends the last retry aborts a workflow sooner, with fewer steps to its name.
+    went_the_same_way = state is clean.operation.state and (
+        state is State.SUCCEEDED or trial.steps == clean.steps
+    )
+    for name in dict.fromkeys([*clean.effects, *trial.effects]):
+        times, usual = trial.effects.get(name, 0), clean.effects.get(name)
         if times > 1:
             yield f"{name} happened {times} times"
-        elif times < 1 and name in expected and trial.operation.state is State.SUCCEEDED:
-            yield f"the operation succeeded, and {name} never happened"
+        elif went_the_same_way and usual is not None and times != usual:
+            ended = "succeeded" if state is State.SUCCEEDED else "was undone"
+            yield f"the operation {ended}, and {name} {'happened' if times else 'never happened'}"
 
 
 def _code_of(function: Any) -> Iterator[CodeType]:

@@ -33,8 +33,7 @@ STATEMENTS = {
     if isinstance(value, Statement)
 }
 ALLOWED = {
-    "pending": "awaiting_review running cancelled expired outcome_unknown succeeded failed"
-    " aborted",
+    "pending": "awaiting_review running cancelled expired outcome_unknown succeeded failed aborted",
     "awaiting_review": "pending denied expired cancelled",
     "running": "succeeded failed pending outcome_unknown cancelled aborted",
     "outcome_unknown": "succeeded failed pending aborted",

@@ -74,9 +74,8 @@ class Steps:
         if seen and not (seen.is_due or self._is_eager):
             name = seen.key.removeprefix(f"{new.parent}#")
             self._gate.suspend(Suspension(f"the next try of the step {name!r}", seen.due_at))
-        if seen and (
-            why := endings.unsafe_to_repeat(seen, stored_policy(seen.policy), step.policy)
-        ):
+        why = seen and endings.unsafe_to_repeat(seen, stored_policy(seen.policy), step.policy)
+        if seen and why:
             doubt = endings.unknown(step.policy, why)
             persistently(partial(transitions.move, self._database, seen, doubt), new.key)
             return self._read(new.key)

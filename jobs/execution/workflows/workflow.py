@@ -15,6 +15,7 @@ from ....models.transitions import Claimant, NewStep
 from ....models.waits import Kind, Wait
 from ...base.finishing import finished
 from ...base.persistence import persistently
+from ...base.text import members
 from ...definitions.keys import step_key, undo_key
 from ...errors import InvalidCall, NotApplied, SetupError
 from ...operations import endings
@@ -74,6 +75,8 @@ class Workflow:
         ending = (self._undo_gate if self._parent.is_undoing else self._gate).ending
         if ending and (isinstance(error, Exception) or _is_suspension(error)):
             return ending
+        if isinstance(error, ExceptionGroup):  # from a `TaskGroup` of steps
+            return endings.gravest(map(self.classify, members(error)))
         cause = self._steps.meaning_of(error.cause) if isinstance(error, RetryRequested) else None
         failure = self._steps.meaning_of(error) or endings.classify(error, self._not_applied_on)
         if cause and cause.ending is Ending.REFUSED:

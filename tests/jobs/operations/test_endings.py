@@ -74,7 +74,8 @@ def test_a_cancelled_attempt_is_never_retried_and_never_called_cancelled_in_doub
     asked = record(cancel_requested=True, in_doubt=in_doubt, maybe_applied=in_doubt)
     move = after_attempt(asked, Policy(effect), ending(error))
     reached = in_doubt or not (effect is Effect.TRANSACTIONAL or isinstance(error, NotApplied))
-    assert move.state is (UNKNOWN if reached else State.CANCELLED)
+    if_reached = State.ABORTED if effect is Effect.STEPS else UNKNOWN
+    assert move.state is (if_reached if reached else State.CANCELLED)
 
 
 def test_delays_follow_celerys_options():

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pydantic
 import pytest
@@ -11,7 +12,8 @@ from sqlalchemy import text
 
 from onceproof import NotApplied, OutcomeUnknown, SetupError, current_operation
 from onceproof.jobs.coroutines import awaiting
-from onceproof.jobs.execution.context import CurrentOperation, is_on_the_bodys_line, serve
+from onceproof.jobs.coroutines.lines import current_line
+from onceproof.jobs.execution.context import CurrentOperation, serve
 from onceproof.testing import assert_crash_safe, drain
 from support.waiting import PATIENCE
 
@@ -44,7 +46,7 @@ def run_steps(once):
 
 def served(body, step):
     """With a stand-in for what is behind `op.step()`."""
-    return serve(CurrentOperation("job", 1, 0, bool, None), body, step=step)
+    return serve(CurrentOperation("job", 1, 0, bool, None), body, flow=SimpleNamespace(step=step))
 
 
 async def echo(value):
@@ -148,8 +150,10 @@ def test_a_step_knows_whether_the_body_itself_started_it():
                 "thread": threads.submit(op.step, "a", str).result(),
             }
 
+    own = current_line()
+
     def step(*_):
-        return is_on_the_bodys_line()
+        return current_line() is own
 
     assert [way for way, is_own in served(body, step).items() if is_own] == ["awaited", "blocking"]
     assert served(lambda op: op.step("a", str), step) is True

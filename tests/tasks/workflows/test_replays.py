@@ -196,7 +196,9 @@ def test_stop_for_changed_code_gives_both_names_and_the_fix_and_cancel_still_und
 ):
     code[:] = [("pay", {})]
     drain()
-    assert all(it in once.operations.get("pay:1").error for it in ("'pay'", "was='charge'", "added"))
+    assert all(
+        it in once.operations.get("pay:1").error for it in ("'pay'", "was='charge'", "added")
+    )
     code[:] = [("check", {"added": True}), ("pay", {"was": "charge"})]
     once.operations.cancel("pay:1")
     drain()

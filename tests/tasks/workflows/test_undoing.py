@@ -14,9 +14,8 @@ from onceproof import (
     StaleDecision,
     current_operation,
 )
-from onceproof.testing import drain
+from onceproof.testing import assert_crash_safe, drain
 
-DAY = 86_400
 UNDONE = ["reserve", "charge", ("refund", "charge-id"), ("release", "reserve-id")]
 
 
@@ -136,7 +135,7 @@ def test_cancel_waits_for_an_unknown_step_and_then_undoes_it_too(
     @once.task(key="pay:{n}", effect="steps")
     def pay(n):
         op = current_operation()
-        asks = {"reconcile": lambda: found and found[0] or None} if settled_by == "reconcile" else {}
+        asks = {"reconcile": lambda: next(iter(found), None)} if settled_by == "reconcile" else {}
         op.step("charge", provider.charge, undo=provider.refund, **asks)
         op.step("ship", provider.ship)
 
@@ -154,7 +153,9 @@ def test_cancel_waits_for_an_unknown_step_and_then_undoes_it_too(
     assert (state("pay:1"), provider.applied) == ("aborted", [("refund", "found")])
 
 
-@pytest.mark.parametrize(("error", "is_left"), [(TimeoutError(), "outcome_unknown"), (refused(), "failed")])
+@pytest.mark.parametrize(
+    ("error", "is_left"), [(TimeoutError(), "outcome_unknown"), (refused(), "failed")]
+)
 @pytest.mark.parametrize("decision", ["applied", "not_applied", "run_again"])
 def test_undo_that_fails_or_is_unknown_waits_for_a_person_and_then_the_rest_go_on(
     once, checkout, provider, state, settle, error, is_left, decision
@@ -262,3 +263,32 @@ def test_aborted_member_ends_its_group_and_fails_its_chord(once, checkout, provi
     group = once.groups.get("orders")
     assert once.operations.get(group.then_key).result["aborted"] == group.ended == 1
     assert whole.failed()
+
+
+@pytest.mark.parametrize("is_careful", [True, False])
+def test_assert_crash_safe_crashes_undos_too(once, is_careful):
+    charges, refunds = set(), []
+
+    def refund(step, _charge):
+        if not is_careful or step.idempotency_key not in refunds:
+            refunds.append(step.idempotency_key)
+
+    @once.task(key="pay:{n}", effect="steps")
+    def pay(n):
+        op = current_operation()
+        op.step("charge", lambda step: charges.add(n), effect="idempotent", undo=refund)
+        if not op.wait_for("paid"):
+            raise refused()
+
+    def check():
+        return assert_crash_safe(
+            pay.s,
+            lambda: {"charge": len(charges), "refund": len(refunds), "ship": 0},
+            signals={"paid": False},
+        )
+
+    if is_careful:
+        assert check()["after the body of the step 'charge#undo'"] == "aborted"
+    else:
+        with pytest.raises(AssertionError, match=r"charge#undo.*refund happened 2 times"):
+            check()

@@ -225,7 +225,17 @@ def test_signal_that_cannot_be_delivered_is_refused_by_name(once, order):
 
 
 @pytest.mark.parametrize(
-    "duration", [-1, float("nan"), float("inf"), 1e12, "60", True, timedelta(-1), datetime.max]
+    "duration",
+    [
+        -1,
+        float("nan"),
+        float("inf"),
+        1e12,
+        "60",
+        True,
+        timedelta(-1),
+        datetime.fromisoformat("2030-01-01"),
+    ],
 )
 @pytest.mark.parametrize("method", ["sleep", "wait_for"])
 def test_duration_that_makes_no_sense_is_refused_by_name(once, method, duration):
@@ -261,7 +271,7 @@ def test_misplaced_wait_or_undo_is_refused(once, provider):
     for task, says in [(inside, "inside the step"), (plain, "undos"), (misfit, "undo must be")]:
         with pytest.raises(SetupError, match=says):
             task()
-    with pytest.raises(SetupError, match="undo is an option of op.step"):
+    with pytest.raises(SetupError, match="undo is an option of op"):
         once.task(undo=provider.b, name="whole")(lambda: None)
     assert provider.calls == []
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, overload
 
 from celery import Celery
 
-from ..config.settings import load_settings
 from ..jobs.errors import InvalidCall, SetupError
 from ..jobs.snapshots import Operation
 from . import django_project
 from .canvases import helpers
 from .canvases.entry import take_over_canvases
+from .early_settings import check_settings
 from .events import Events
 from .names import APP_ATTRIBUTE, PACK_TASK
 from .patches.hidden_settings import hide_urls
@@ -40,12 +40,7 @@ class Onceproof:
             raise SetupError(f"Onceproof(app) takes your Celery app, not a {type(app).__name__}.")
         if hasattr(app, APP_ATTRIBUTE):
             raise SetupError("This Celery app has an Onceproof already. Import that one.")
-        # Reading the configuration of an app that has not loaded it yet would load it too early.
-        early = load_settings(settings, app.conf if app.configured else {})
-        if early.pipeline_file is not None:
-            from ..config.pipeline_file import load_pipeline_file
-
-            load_pipeline_file(early.pipeline_file)
+        check_settings(app, settings)
         self.app = app
         self._services = services = Services(app, settings)
         self.events = Events(services)

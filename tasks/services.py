@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from ..config.misspelt import check_names
 from ..config.settings import Settings, load_settings
 from ..jobs.errors import SetupError
 from .messages.serialisation import KombuCodec
@@ -28,7 +29,7 @@ class Services:
 
     @property
     def settings(self) -> Settings:
-        return self._lazily("settings", lambda: load_settings(self.keywords, self.app.conf))
+        return self._lazily("settings", self._read_settings)
 
     @property
     def codec(self) -> KombuCodec:
@@ -72,6 +73,11 @@ class Services:
     def close(self) -> None:
         if runtime := self.made.get("runtime"):
             runtime.close()
+
+    def _read_settings(self) -> Settings:
+        settings = load_settings(self.keywords, self.app.conf)
+        check_names(settings, self.app.conf)
+        return settings
 
     def _outcomes(self, task_ids: Sequence[str]) -> Mapping[str, "Outcome"]:
         return self.runtime.outcomes(task_ids)

@@ -15,7 +15,10 @@ from ...config.errors import OnceproofError, SetupError, Unavailable
 MIGRATE = "Run: celery -A <your app> onceproof migrate"
 _PAST_A_LIMIT = "54"
 # An error while connecting has no SQLSTATE.
-_WRONG_LOGIN = re.compile(r'authentication failed|no password supplied|" does not exist')
+_WRONG_LOGIN = re.compile(
+    r'authentication failed|no password supplied|" does not exist|no such (database|user)'
+    r"|pg_hba.conf|not permitted to log in|permission denied for database"
+)
 _UNKNOWN_OPTION = re.compile(r'invalid URI query parameter: "(\w+)"')
 # Without these, a partition leaves a statement waiting for a quarter of an hour.
 _DEFAULTS = {
@@ -51,6 +54,10 @@ class Connection(psycopg.Connection[Any]):
 
 class _ReadOnly(Unavailable):
     pass
+
+
+class WrongLogin(Unavailable):
+    """Every server answered, and turned us away. At run time that may pass, as passwords rotate."""
 
 
 class Interrupted(Unavailable):
@@ -103,7 +110,9 @@ class Server:
                 raise
         except psycopg.Error as error:
             fix = "Correct" if _WRONG_LOGIN.search(first_line(error)) else "Start it, or correct"
-            raise Unavailable(
+            # With several hosts, psycopg lists each one's failure.
+            failures = re.findall(r"^- .*", str(error), re.MULTILINE) or [str(error)]
+            raise (WrongLogin if all(map(_WRONG_LOGIN.search, failures)) else Unavailable)(
                 f"Cannot connect to Postgres at {self.address}: {first_line(error)}. "
                 f"{fix} the database_url setting."
             ) from None
@@ -121,10 +130,10 @@ class Server:
                 "so nothing can be claimed. "
                 "Bring the writable primary back, or point database_url at it."
             )
-        if encoding == "SQL_ASCII":
+        if encoding != "UTF8":
             raise SetupError(
-                f"The database at {self.address} has the encoding SQL_ASCII, whose JSON cannot "
-                "hold all text. Use one that was created with ENCODING 'UTF8'."
+                f"The database at {self.address} has the encoding {encoding}, which cannot hold "
+                "every key and error. Use one that was created with ENCODING 'UTF8'."
             )
         connection.default_isolation = isolation
         connection.is_pooled = pid != connection.info.backend_pid  # it hands out ids of its own

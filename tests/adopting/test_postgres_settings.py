@@ -114,17 +114,18 @@ def test_another_date_style_works_and_keeps_its_order_of_day_and_month(sandbox, 
         orders.once._runtime.close()
 
 
-def test_sql_ascii_is_refused_by_name(sandbox):
-    name = f"ascii_{sandbox.schema}"
-    sandbox.sql(f"CREATE DATABASE {name} ENCODING 'SQL_ASCII' TEMPLATE template0")
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_a_database_that_cannot_hold_all_text_is_refused_by_name(sandbox, encoding):
+    name = f"narrow_{sandbox.schema}"
+    sandbox.sql(f"CREATE DATABASE {name} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
     url = f"{sandbox.database_url.rpartition('/')[0]}/{name}"
     once = Onceproof(Celery(broker=sandbox.redis_url, set_as_current=False), database_url=url)
     runtime = once._runtime
-    with pytest.raises(SetupError, match="SQL_ASCII"):
+    with pytest.raises(SetupError, match=encoding):
         once.migrate()
-    with pytest.raises(SetupError, match="SQL_ASCII"):
+    with pytest.raises(SetupError, match=encoding):
         check_servers(once.app, runtime.settings, runtime.database.server)
-    assert "SQL_ASCII" in reach(runtime.database, str)[0].message
+    assert encoding in reach(runtime.database, str)[0].message
 
 
 def test_the_eventlet_pool_is_refused_by_name(sandbox):

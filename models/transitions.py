@@ -251,6 +251,7 @@ _CLAIM_FIRST = Statement(f"""
     WITH claimed AS (
         UPDATE {{schema}}.operations o SET {_CLAIM}
         WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND {_UNTOUCHED}
+            AND (digests = %(digests)s::text) IS NOT FALSE
         RETURNING key, task, state, attempt, generation
     ), {_log("claimed", _BY_WORKER)}
     SELECT generation FROM claimed
@@ -261,6 +262,7 @@ _CLAIM_FIRST_OF_MANY = Statement(f"""
         SELECT ctid AS place FROM {{schema}}.operations
         WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(task_ids)s::text::jsonb)))
             AND task_id = (SELECT %(task_ids)s::text::jsonb) ->> key AND {_UNTOUCHED}
+            AND (digests = (SELECT %(digests)s::text::jsonb) ->> key) IS NOT FALSE
         FOR UPDATE SKIP LOCKED
     ), claimed AS (
         UPDATE {{schema}}.operations o SET {_CLAIM}
@@ -277,7 +279,7 @@ _CLAIM_AS_SEEN = Statement(f"""
         UPDATE {{schema}}.operations o SET {_CLAIM}, slot = CASE WHEN lane IS NOT NULL THEN (
             SELECT min(n) FROM generate_series(1, %(concurrency_limit)s::int) n
             WHERE n NOT IN ({_TAKEN_SEATS})
-        ) END
+        ) END, digests = coalesce(%(digests)s::text, digests)
         WHERE key = %(key)s::text AND revision = %(revision)s::int AND {has_state(State.PENDING)}
             AND (NOT %(needs_approval)s::bool OR EXISTS (
                 SELECT FROM {{schema}}.reviews r
@@ -325,16 +327,26 @@ def record_and_claim(
     return bool(executor.run(_RECORD_AND_CLAIM, generation=generation, **fields))
 
 
-def claim_first(executor: Executor, key: str, task_id: str, claimant: Claimant) -> int | None:
-    """The first attempt of one that needs neither a review nor a seat. Returns its generation."""
-    rows = executor.run(_CLAIM_FIRST, key=key, task_id=task_id, **claimant._asdict())
+def claim_first(
+    executor: Executor, key: str, task_id: str, claimant: Claimant, digests: str | None = None
+) -> int | None:
+    """The first attempt of one that needs neither a review nor a seat. Returns its generation.
+
+    With `digests`, only if it was recorded with those.
+    """
+    fields = claimant._asdict()
+    rows = executor.run(_CLAIM_FIRST, key=key, task_id=task_id, digests=digests, **fields)
     return int(rows[0][0]) if rows else None
 
 
 def claim_first_of_many(
-    executor: Executor, task_ids: Mapping[str, str], claimant: Claimant
+    executor: Executor,
+    task_ids: Mapping[str, str],
+    claimant: Claimant,
+    digests: Mapping[str, str | None],
 ) -> dict[str, int]:
-    rows = executor.run(_CLAIM_FIRST_OF_MANY, task_ids=json.dumps(task_ids), **claimant._asdict())
+    by_key = {"task_ids": json.dumps(task_ids), "digests": json.dumps(digests)}
+    rows = executor.run(_CLAIM_FIRST_OF_MANY, **by_key, **claimant._asdict())
     return {row[0]: row[1] for row in rows}
 
 
@@ -346,6 +358,7 @@ def claim(
     needs_approval: bool,
     concurrency_limit: int,
     out_of_turn: bool,
+    digests: str | None = None,
 ) -> Record | None:
     """None if it has changed since it was seen, lacks its approval, or must wait for a seat."""
     try:
@@ -356,6 +369,7 @@ def claim(
             needs_approval=needs_approval,
             concurrency_limit=concurrency_limit,
             out_of_turn=out_of_turn,
+            digests=digests,
             **claimant._asdict(),
         )
     except UniqueViolation:  # another claim took the same seat at the same moment

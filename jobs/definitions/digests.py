@@ -2,17 +2,18 @@
 
 Format 2 is `2:` and an entry for each parameter, with spaces between. It can never change.
 
-    name:place:mark:digest
+    name:place:mark:digest[=default]
 
     place   its position in the signature; `k` for one of `**kwargs`; `?` if not known; `f` for a
             field of the model in the parameter before
     mark    a `Mark`
     digest  of the canonical value, whether that was given or is the default; empty if it has none
+    default one that was left out, as `defaults.py` writes it. Erasure takes this part away
 """
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class _Entry(NamedTuple):
     place: str
     mark: str
     digest: str
+    default: str
     fields: dict[str, "_Entry"]
 
 
@@ -48,15 +50,63 @@ def differences(one: str, other: str) -> list[str]:
     if one == other:
         return []
     left, right = _parsed(one), _parsed(other)
-    pairs = {name: (left.pop(name), right.pop(name)) for name in left.keys() & right.keys()}
-    # One that has gone and one that has come in its place are one parameter, renamed.
-    by_place = {entry.place: name for name, entry in right.items() if entry.place.isdigit()}
-    for name, entry in list(left.items()):
-        if entry.place in by_place:
-            renamed = by_place[entry.place]
-            pairs[renamed] = left.pop(name), right.pop(renamed)
-    differing = [name for name, pair in pairs.items() if not _are_equal(*pair)]
+    differing = [
+        name
+        for name, was in _counterparts(left, right).items()
+        if not _are_equal(left.pop(was), right.pop(name))
+    ]
     return sorted({*differing, *_given(left), *_given(right)})
+
+
+def defaults_in(recorded: str) -> dict[str, tuple[str, str]]:
+    """The digest and the word of each default that the call keeps."""
+    entries = _parsed(recorded) if "=" in recorded else {}
+    return {name: (each.digest, each.default) for name, each in entries.items() if each.default}
+
+
+def revised(recorded: str, running: str, *, may_be_applied: bool) -> tuple[str, bool]:
+    """Puts in the defaults that an attempt takes from its worker, and tells if any has changed.
+
+    If an attempt with another value may have been applied, neither stands for the operation.
+    """
+    entries, theirs = _parsed(recorded), _parsed(running)
+    counterparts, has_changed = _counterparts(entries, theirs), False
+
+    def changed(entry: _Entry) -> _Entry:
+        nonlocal has_changed
+        has_changed = True
+        return entry._replace(digest="", fields={}) if may_be_applied else entry
+
+    for name, entry in theirs.items():
+        was = entries.get(counterparts.get(name, ""))
+        if was is None:
+            if entry.mark == Mark.OMITTED:
+                entries[name] = entry
+        elif was.mark == entry.mark == Mark.OMITTED and was.digest != entry.digest:
+            del entries[counterparts[name]]
+            entries[name] = changed(entry._replace(default=""))
+        elif was.fields:
+            for path, field in entry.fields.items():
+                if was.fields.setdefault(path, field).digest != field.digest:
+                    was.fields[path] = changed(field)
+    return PREFIX + " ".join(_texts(entries)), has_changed
+
+
+def _counterparts(left: Mapping[str, _Entry], right: Mapping[str, _Entry]) -> dict[str, str]:
+    """For each of `right` that `left` has too, its name there."""
+    found = {name: name for name in left.keys() & right.keys()}
+    # One that has gone and one that has come in its place are one parameter, renamed.
+    gone = {e.place: name for name, e in left.items() if name not in found and e.place.isdigit()}
+    for name, entry in right.items():
+        if name not in found and entry.place in gone:
+            found[name] = gone.pop(entry.place)
+    return found
+
+
+def _texts(entries: Mapping[str, _Entry]) -> Iterator[str]:
+    for name, (place, mark, value, default, fields) in entries.items():
+        yield f"{name}:{place}:{mark}:{value}{default and '='}{default}"
+        yield from _texts(fields)
 
 
 def _parsed(digests: str) -> dict[str, _Entry]:
@@ -64,7 +114,8 @@ def _parsed(digests: str) -> dict[str, _Entry]:
     fields: dict[str, _Entry] = {}
     for text in digests.removeprefix(PREFIX).split():
         name, place, mark, value = text.split(":")
-        entry = _Entry(place, mark, value, {})
+        value, _, default = value.partition("=")
+        entry = _Entry(place, mark, value, default, {})
         if place == FIELD:
             fields[name] = entry
         else:

@@ -11,8 +11,8 @@ from typing import Any, get_type_hints
 
 from ..base.text import describe
 from ..errors import InvalidCall, WrongArguments
-from . import model_fields
-from .digests import EXTRA, FIELD, PREFIX, UNPLACED, Mark, digest, entry_name
+from . import defaults, model_fields
+from .digests import EXTRA, FIELD, PREFIX, UNPLACED, Mark, defaults_in, digest, entry_name
 from .fingerprint import SCALARS, Simplify, canonical, first_canonical, first_fingerprint
 
 Arguments = dict[str, Any]
@@ -61,6 +61,12 @@ class Parameters:
         # Now, before a body can change a default that is a list.
         self._default_texts = self._texts_of_defaults(canonical)
         self._first_default_texts = self._texts_of_defaults(first_canonical)
+        self._omitted = {name: self._omission(name) for name in self.defaults}
+
+    def may_take_defaults(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Its own, or those of a model's fields."""
+        gives_all = self._all_positional and len(args) + len(kwargs) == len(self.named)
+        return bool(self._models or (self.defaults and not gives_all))
 
     def given(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Without the parameters that are left to their defaults."""
@@ -95,6 +101,16 @@ class Parameters:
             return PREFIX + " ".join(self._entries(given, unknown or {}))
         except (TypeError, RecursionError) as error:
             raise self._incomparable(error) from None
+
+    def kept_defaults(self, recorded: str, given: Arguments) -> Arguments:
+        """The defaults that a call was made with, where this version has others."""
+        kept = defaults_in(recorded)
+        return {
+            name: defaults.read(was[1], self.defaults[name])
+            for name, omitted in self._omitted.items()
+            if name not in given and name not in self._ignored and self._takes_a_keyword(name)
+            if (was := kept.get(entry_name(name))) and was[0] != omitted.partition("=")[0]
+        }
 
     def digests_of_stored(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """For a call that was stored without any, and may no longer fit."""
@@ -146,8 +162,7 @@ class Parameters:
                 if type(value) not in SCALARS:
                     yield from self._fields(name, value)
             elif name in self.defaults:
-                default = self._default_texts.get(name)
-                yield f"{head}{Mark.OMITTED}:{digest(default) if default else ''}"
+                yield f"{head}{Mark.OMITTED}:{self._omitted[name]}"
         if self.extra_keywords or unknown:
             others = [(name, EXTRA, flat[name]) for name in flat.keys() - self._heads.keys()]
             others += [(name, UNPLACED, value) for name, value in unknown.items()]
@@ -155,6 +170,16 @@ class Parameters:
                 if name not in self._ignored:
                     value_digest = digest(self._canonical(value))
                     yield f"{entry_name(name)}:{place}:{Mark.GIVEN}:{value_digest}"
+
+    def _omission(self, name: str) -> str:
+        if not (text := self._default_texts.get(name)):
+            return ""
+        word = self._takes_a_keyword(name) and defaults.written(name, self.defaults[name])
+        return f"{digest(text)}={word}" if word else digest(text)
+
+    def _takes_a_keyword(self, name: str) -> bool:
+        kind = self.signature.parameters[name].kind
+        return kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
     def _fields(self, name: str, value: Any) -> list[str]:
         if name not in self._models and not model_fields.is_model_instance(value):

@@ -2,12 +2,29 @@
 
 import datetime as dt
 import enum
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 _LONGEST_INTEGER = 400  # digits: more than any float has
 _SOME_DAY = dt.date(2000, 1, 2)
+# It begins after the year, because a search is quick only for a pattern that begins with a literal.
+_AFTER_THE_YEAR = (
+    r"-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6}0*)?(?!\.?\d)(?:Z|[+-]\d\d:\d\d(?::\d\d)?)?"
+)
+_TIMESTAMP = re.compile(rf"\d{{4}}{_AFTER_THE_YEAR}", re.ASCII)
+may_hold_a_timestamp = re.compile(_AFTER_THE_YEAR, re.ASCII).search
+_WAYS_TO_WRITE_A_MOMENT: tuple[Callable[[dt.datetime], str], ...] = (
+    lambda moment: str(in_utc(moment)),
+    str,
+    dt.datetime.isoformat,
+    lambda moment: in_utc(moment).isoformat(),
+    lambda moment: in_utc(moment).isoformat().replace("+00:00", "Z"),
+    lambda moment: _as_in_javascript(in_utc(moment)),
+)
 
 
 def plain(value: Any) -> Any:
@@ -31,6 +48,23 @@ def in_utc(value: Any) -> Any:
             # As in Python, times do not wrap around midnight.
             return moment.timetz() if moment.date() == _SOME_DAY else moment
     return value
+
+
+def with_timestamps_respelled(key: str) -> list[str]:
+    """The key in each usual way to write its moments. The first is the same for all of them."""
+
+    def respell(write: Callable[[dt.datetime], str], found: re.Match[str]) -> str:
+        try:
+            return write(dt.datetime.fromisoformat(found[0]))
+        except ValueError:  # it only looks like one
+            return found[0]
+
+    return [_TIMESTAMP.sub(partial(respell, write), key) for write in _WAYS_TO_WRITE_A_MOMENT]
+
+
+def _as_in_javascript(moment: dt.datetime) -> str:
+    exact = "microseconds" if moment.microsecond % 1000 else "milliseconds"
+    return moment.isoformat(timespec=exact).replace("+00:00", "Z")
 
 
 def _simplest(number: Decimal) -> Any:

@@ -13,7 +13,7 @@ from .fingerprint import Simplify
 from .keys import KeyTemplate, Spelling, valid_key
 from .options import Options, runs_later
 from .parameters import VARIADIC, Arguments, Parameters, signature_of
-from .spelling import plain
+from .spelling import may_hold_a_timestamp, plain, with_timestamps_respelled
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 _KeyMaker = Callable[[Arguments, Spelling], Any]
@@ -127,6 +127,9 @@ class Definition:
             if plain(arguments[name]) == plain(default)
         }:
             spellings.add(_respelled(self._key, arguments | left_out, Spelling.AS_GIVEN, key))
+        if may_hold_a_timestamp(plain_key):  # a datetime must meet its text, from a JSON sender
+            spellings.update(with_timestamps_respelled(key))
+            plain_key = with_timestamps_respelled(plain_key)[0]
         if given_key is not None:
             if valid_key(given_key) not in spellings:
                 raise KeyConflict(

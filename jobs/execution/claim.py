@@ -17,6 +17,7 @@ from ...models.states import State
 from ...models.transitions import Claimant, NewOperation
 from ..base.persistence import pause
 from ..base.text import describe
+from ..definitions.digests import PREFIX
 from ..definitions.keys import LOWEST_FIRST_GENERATION
 from ..definitions.policy import stored_policy
 from ..definitions.task import Identity
@@ -91,7 +92,8 @@ class Claims:
         if not free or definition.is_gated:
             return {}
         claimant = self.claimant(members[0], hold.token)
-        claim = partial(transitions.claim_first_of_many, self._database, free, claimant)
+        digests = {m.key: made for m in members if m.key in free and (made := _digests_here(m))}
+        claim = partial(transitions.claim_first_of_many, self._database, free, claimant, digests)
         claimed = _Patience(Mode.WORKER)(claim)
         return {
             key: Claim(key, hold.token, definition.policy, generation=generation)
@@ -117,7 +119,9 @@ class Claims:
             return generation if is_claimed else None
         if _misfit(delivery):
             return None
-        return transitions.claim_first(self._database, delivery.key, delivery.task_id, claimant)
+        return transitions.claim_first(
+            self._database, delivery.key, delivery.task_id, claimant, _digests_here(delivery)
+        )
 
     def _look(self, delivery: Delivery, claimant: Claimant, hold: Hold) -> Claim | Answer | None:
         """None means that the operation has changed, and must be looked at again."""
@@ -288,8 +292,13 @@ class Claims:
         if reason := endings.unsafe_to_repeat(record, stored_policy(record.policy), policy):
             apply.move(self._database, record, endings.unknown(policy, reason), in_hand=True)
             return None
+        try:
+            call = self._arguments(delivery, record)
+            digests = matching.digests_as_run(record, delivery.definition, call)
+        except InvalidCall as misfit:
+            return self._wait_for_a_worker_that_fits(delivery, record, misfit)
         if policy.review and not approval.is_approved(self._database, record.key):
-            arguments = delivery.definition.bind(*self._arguments(delivery, record))
+            arguments = delivery.definition.bind(*call)
             if approval.open_review(self._database, record, arguments, policy.review_timeout):
                 return None
             return self._wait_for_other_review(record)
@@ -301,6 +310,7 @@ class Claims:
             needs_approval=policy.review,
             concurrency_limit=limit,
             out_of_turn=delivery.mode is not Mode.WORKER,
+            digests=digests,
         )
         if claimed:
             if claimed.concurrency_key is not None and limit > 1:
@@ -330,7 +340,8 @@ class Claims:
         stored = None
         if delivery.definition.policy.review:
             stored = self._attempts.receipts.arguments(record.arguments_type, record.arguments)
-        return stored or (delivery.args, delivery.kwargs)
+        call = stored or (delivery.args, delivery.kwargs)
+        return matching.as_made(record, delivery.definition, call)
 
 
 class _Patience:
@@ -359,6 +370,16 @@ def _misfit(delivery: Delivery) -> InvalidCall | None:
     except InvalidCall as error:
         return error
     return None
+
+
+def _digests_here(delivery: Delivery) -> str | None:
+    """They are not the recorded ones if a deploy has changed a default, which needs a look."""
+    if not delivery.definition.parameters.may_take_defaults(delivery.args, delivery.kwargs):
+        return None
+    try:
+        return delivery.definition.digests_of(delivery.args, delivery.kwargs)
+    except InvalidCall:
+        return PREFIX
 
 
 def _as_new(delivery: Delivery) -> NewOperation:

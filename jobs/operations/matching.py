@@ -1,15 +1,16 @@
-"""Whether a call is the one that its key was first used for."""
+"""Whether a call is the one that its key was first used for, and running it as it was made."""
 
 from collections.abc import Mapping
-from datetime import date, time
+from contextlib import suppress
 from typing import Any
 
 from ...models.operations import Record
 from ..base.codec import Receipts
 from ..definitions import digests
-from ..definitions.spelling import in_utc, plain
+from ..definitions.policy import Effect, stored_policy
+from ..definitions.spelling import in_utc, plain, with_timestamps_respelled
 from ..definitions.task import Call, Definition
-from ..errors import InvalidCall
+from ..errors import InvalidCall, InvalidKey, KeyConflict, WrongArguments
 
 
 def is_same_task(first: Record, task: str, definition: Definition | None) -> bool:
@@ -32,6 +33,39 @@ def differences(
         return digests.differences(parameters.digests_of_stored(*stored), made)
     ours = parameters.first_fingerprint(first.task, parameters.given(*call))
     return [] if ours == first.fingerprint else None
+
+
+def as_made(first: Record, definition: Definition, call: Call) -> Call:
+    """With the defaults that its sender had, where a deploy has changed them."""
+    parameters, (args, kwargs) = definition.parameters, call
+    if first.digests is None or not parameters.defaults:
+        return call
+    with suppress(WrongArguments):  # it will not run here
+        if kept := parameters.kept_defaults(first.digests, parameters.given(args, kwargs)):
+            return args, {**kwargs, **kept}
+    return call
+
+
+def digests_as_run(first: Record, definition: Definition, call: Call) -> str | None:
+    """What later calls are compared with, once this worker has filled in the rest.
+
+    Raises `InvalidCall` if that would make it another operation.
+    """
+    if first.digests is None or not definition.parameters.may_take_defaults(*call):
+        return None
+    has_steps = first.attempt > 0 and stored_policy(first.policy).effect is Effect.STEPS
+    revised, has_changed = digests.revised(
+        first.digests, definition.digests_of(*call), may_be_applied=first.maybe_applied or has_steps
+    )
+    if has_changed:
+        try:
+            definition.key_of(*call, first.key, first.task_id)
+        except (InvalidKey, KeyConflict):
+            raise InvalidCall(
+                f"The key {first.key!r} was made from a default that {definition.name} no longer "
+                "has. Run a worker that has it, or cancel the operation."
+            ) from None
+    return revised
 
 
 def retyped(
@@ -57,8 +91,5 @@ def _reads_alike(one: Any, other: Any) -> bool:
 
 
 def _readings(value: Any) -> set[str]:
-    forms = value, in_utc(plain(value))
-    return {
-        *map(str, forms),
-        *(each.isoformat() for each in forms if isinstance(each, date | time)),
-    }
+    texts = {str(value), str(in_utc(plain(value)))}
+    return texts | {with_timestamps_respelled(text)[0] for text in texts}

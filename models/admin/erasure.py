@@ -68,6 +68,7 @@ _ERASE = Statement(f"""
     ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES})
     UPDATE {{schema}}.operations SET
         arguments_type = NULL, arguments = NULL, error = NULL, lane = NULL,
+        digests = regexp_replace(digests, '=[^ ]*', '', 'g'),  -- the defaults that it kept
         result_type = CASE WHEN state = 'succeeded' THEN %(result_type)s::text END,
         result = CASE WHEN state = 'succeeded' THEN %(result)s::text END, revision = revision + 1
     WHERE key = ANY({_FAMILIES})

@@ -48,6 +48,7 @@ class Call:
         self.sends_events = bool(self._notes.get("sends_events"))
         self.slot = slot_of(request.headers)
         self.has_run = False
+        self._kwargs: Mapping[str, Any] = {}  # the body's, with the defaults that the call kept
 
         given_key = request.headers.get(KEY_HEADER)
         self._identity, self._message = None, None
@@ -99,7 +100,7 @@ class Call:
 
     def _body(self, args: Sequence[Any], kwargs: Mapping[str, Any], retries: int) -> Any:
         task, request = self.task, self.request
-        request.retries, self.has_run = retries, True
+        request.retries, self.has_run, self._kwargs = retries, True, kwargs
         if request.delivery_info and current_operation().attempt > retries + 1:
             request.delivery_info["redelivered"] = True  # a body that requeues itself looks here
         try:
@@ -150,6 +151,7 @@ class Call:
         options = dict(changes)
         # As recorded: the body may have changed the objects that it was given.
         before = self._recorded_arguments(self.key) or ([], {})
+        before[1].update({n: v for n, v in self._kwargs.items() if n not in self.request.kwargs})
         signature = definition_of(self.task).parameters.signature
         given = options.pop("args", None), options.pop("kwargs", None)
         args, kwargs = _with_the_rest(signature, before, *given)

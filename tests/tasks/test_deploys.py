@@ -1,6 +1,7 @@
 """Two versions of an app, or two installations, as their callers and providers see them."""
 
 import datetime as dt
+import uuid
 from decimal import Decimal
 
 import pytest
@@ -110,6 +111,47 @@ def test_another_spelling_from_a_sender_without_the_code_does_not_run(deploy, sa
     with pytest.raises(KeyConflict, match=r"another spelling of 'at:7\.00'"):
         task(7)
     assert len(effects) == 1
+
+
+@pytest.mark.parametrize("key", ["at:{value}", lambda value: f"at:{value}"])
+def test_a_value_and_its_text_never_have_two_effects(deploy, key):
+    once, effects = deploy(), []
+    task = define(once, name="at", key=key, body=lambda value: effects.append([value]))
+    pairs = [
+        (NOON, NOON.isoformat()),
+        (EAST.replace(day=2), "2026-03-02T12:00:00Z"),
+        ("2026-03-03T12:00:00.000Z", WEST.replace(day=3)),
+        (NOON.replace(tzinfo=None), "2026-03-01T12:00:00"),
+        (NOON.date(), "2026-03-01"),
+        (NOON.timetz(), "12:00:00+00:00"),
+        (uuid.UUID(int=7), str(uuid.UUID(int=7))),
+        ("7.50", Decimal("7.50")),
+    ]
+    for first, second in pairs:
+        task(first)
+        with pytest.raises(KeyConflict, match="only in type"):
+            once.enqueue(task.s(second))
+    assert len(effects) == len(once.operations.list()) == len(pairs)
+
+
+def test_a_moment_from_the_sql_function_does_not_run_again_as_text(deploy, sandbox):
+    once, effects = deploy(), []
+    task = define(once, name="at", key="at:{value}", body=lambda value: effects.append([value]))
+    task(NOON)
+    text = NOON.isoformat()
+    sandbox.sql("SELECT {schema}.enqueue('at', %s, %s)", [f"at:{text}", f'["{text}"]'])
+    with pytest.raises(KeyConflict, match="another spelling"):
+        task(text)
+    assert len(effects) == 1
+
+
+@pytest.mark.parametrize(("stored", "sent"), [(EAST, EAST.isoformat()), (NOON.isoformat(), EAST)])
+def test_a_moment_in_a_key_of_the_first_release_stops_its_text(deploy, sandbox, stored, sent):
+    task = define(deploy(), name="at", key="at:{value}", body=lambda value: None)
+    task(stored)
+    sandbox.sql("UPDATE {schema}.operations SET plain_key = NULL")  # as that release left it
+    with pytest.raises(KeyConflict, match="only in type"):
+        task(sent)
 
 
 def test_a_renamed_task_keeps_its_keys(deploy):

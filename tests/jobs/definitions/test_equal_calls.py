@@ -138,6 +138,33 @@ def test_different_values_never_share_a_key(kind, data):
         assert (first.plain_key == second.plain_key) == (one == other)
 
 
+@given(MOMENTS | st.datetimes(), MOMENTS | st.datetimes())
+def test_a_moment_shares_its_plain_key_with_its_own_text_and_no_other(one, other):
+    identify = defined(task, key="k:{value}:end").identify
+    moment, same, text = (
+        identify([each], {}, None, "id") for each in (one, one.isoformat(), other.isoformat())
+    )
+    assert moment.plain_key == same.plain_key
+    assert (moment.plain_key == text.plain_key) == (one == other)
+    assert differences(moment.digests, same.digests)
+
+
+def test_texts_that_are_finer_than_a_moment_or_only_look_like_one_keep_their_keys():
+    texts = [f"2026-03-01T12:00:00.00000000{n}Z" for n in (1, 2)] + ["2026-13-01T12:00:00"]
+    identify = defined(task, key="{value}").identify
+    assert [identify([text], {}, None, "id").plain_key for text in texts] == texts
+
+
+@given(values(PICKLE))
+def test_a_default_that_is_kept_comes_back_equal(default):
+    def before(value=default): ...
+    def after(value=...): ...
+
+    kept = defined(after).parameters.kept_defaults(made(before), {})
+    assert not kept or not differences(made(after, **kept), made(before))
+    assert kept or default not in (None, 0, 1, "", [], {}) or type(default) is bytes
+
+
 def test_a_date_in_a_format_stays_local_and_two_days_stay_two():
     summer, winter = (dt.timezone(dt.timedelta(hours=hours)) for hours in (2, 1))
     identify = defined(task, key="day:{value:%F}", concurrency_key="{value:%F}").identify

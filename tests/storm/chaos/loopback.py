@@ -41,8 +41,8 @@ class Loopback:
     def posts(self, sandbox, standby):
         url = sandbox.database_url
         posts = [
-            ("prefork", _Direct(standby.after_primary(url)), OLD),
-            ("gevent", _Direct(standby.before_primary(url)), NEW),
+            ("prefork", _Direct(standby.after_primary(url) if standby else url), OLD),
+            ("gevent", _Direct(standby.before_primary(url) if standby else url), NEW),
             ("threads", _Proxied(sandbox), OLD),
             ("solo", _Proxied(sandbox), NEW),
         ]

@@ -80,9 +80,9 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
     names = [*fault_shares, *(_weighted(dice, fault_shares) for _ in range(faults))][:faults]
     dice.shuffle(names)
     for number, name in enumerate(names):
-        long = dice.uniform(2.5 * timing.lease_ttl, timing.longest_pause)  # its victim is given up
+        long = dice.uniform(2.5 * timing.pace, timing.longest_pause)  # its victim is given up
         is_first = number == names.index(name)
-        seconds = long if is_first else dice.choice([0.3, timing.lease_ttl, long])
+        seconds = long if is_first else dice.choice([0.3, timing.pace, long])
         beat = beats[number * _BEATS_PER_FAULT + dice.randrange(1, _BEATS_PER_FAULT)]
         beat.fault = Fault(name, dice.randrange(1200), seconds, dice.choice(_MOMENTS))
     return beats
@@ -91,7 +91,7 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
 def _jobs(dice, timing):
     """Jobs that may share a message come in a row."""
     numbers = itertools.count()
-    seconds_of_work = {**_SECONDS_OF_WORK, 1.5 * timing.lease_ttl: 2}
+    seconds_of_work = {**_SECONDS_OF_WORK, 1.5 * timing.pace: 2}
     rows = {task: kind.share / (kind.batch or 1) for task, kind in KINDS.items()}
     while True:
         task = _weighted(dice, rows)

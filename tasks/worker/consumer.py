@@ -25,6 +25,7 @@ from ..patches.consumer import (
 )
 from ..patches.request import context_of, never_execute
 from ..task import definition_named
+from .log_records import consumer_saying
 from .pool_watch import PoolWatch, active_requests
 from .request import GuardedRequest
 
@@ -75,10 +76,14 @@ def _account_for_unreadable(
         )
         _turn_away(consumer, message, Obstacle.UNREADABLE, cause)
         return
-    drop()
+    task = headers.get("task")
+    if not definition_named(consumer.app, str(task)):
+        drop()
+        return
+    with consumer_saying(f"{task}[{headers.get('id')}] cannot be read, and is dropped: {cause}"):
+        drop()
     # One that comes for the second time may have been run by a worker that could read it.
-    is_first_time = not (message.delivery_info or {}).get("redelivered")
-    if is_first_time and definition_named(consumer.app, str(headers.get("task"))):
+    if not (message.delivery_info or {}).get("redelivered"):
         refusal = InvalidCall(f"The worker {consumer.hostname} cannot read this call ({cause}).")
         try:
             consumer.app.backend.mark_as_failure(headers["id"], refusal)

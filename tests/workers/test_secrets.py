@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import redis
+from celery import uuid
 
 from support.commands import Commands
 from support.flower import Flower
@@ -24,7 +25,8 @@ def flower(module_sandbox, logins):
 
 @pytest.fixture(scope="module")
 def worker(module_sandbox, flower):
-    worker = module_sandbox.worker("apps.logins", pool="prefork", args=["--task-events"])
+    args = ["--task-events", "--loglevel=DEBUG"]
+    worker = module_sandbox.worker("apps.logins", pool="prefork", args=args)
     flower.wait_ready()
     return worker
 
@@ -66,6 +68,32 @@ def test_named_secrets_are_masked_wherever_a_call_is_shown(logins, worker, flowe
     assert "LEAK" not in f"{row} {page} {told} {worker.output()}"
     operation = logins.once.operations.get(key)
     assert (operation.args[1], operation.result["token"]) == ("LEAK-2", "LEAK-result")
+
+
+def publish(logins, task, args, **how):
+    """With as few headers as a sender in another language may give."""
+    task_id = uuid()
+    with logins.app.producer_or_acquire() as producer:
+        headers = {"task": task, "id": task_id}
+        body = args, {"options": {"token": "LEAK-2"}}, {}
+        producer.publish(body, routing_key="celery", headers=headers, **how)
+    return logins.app.AsyncResult(task_id)
+
+
+@pytest.mark.parametrize(
+    ("task", "args", "serializer", "state"),
+    [
+        ("apps.logins.login", ["bare", "LEAK-1"], "json", "SUCCESS"),
+        ("apps.logins.login", ["pickled", "LEAK-1"], "pickle", "FAILURE"),
+        ("nobodys", ["https://bob:LEAK-1@pay.test"], "json", "FAILURE"),
+    ],
+)
+def test_celery_logs_no_secret_of_a_whole_message(logins, worker, task, args, serializer, state):
+    result = publish(logins, task, args, serializer=serializer)
+    eventually(result.ready, "its answer")
+    assert result.state == state
+    assert result.id in worker.output()
+    assert "LEAK" not in worker.output()
 
 
 def test_inspect_shows_no_secret_of_a_waiting_call(logins, worker):

@@ -1,4 +1,4 @@
-"""Redacts what a function prints in this process. The text goes on to where it was going."""
+"""Redacts what a function and its subprocesses print. The text goes on to where it was going."""
 
 import sys
 import threading
@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ...base.redaction import RedactingStream, Redactor
+from .descriptors import redacted_descriptors
 
 _NAMES = ("stdout", "stderr")
 _lines: ContextVar[dict[str, RedactingStream] | None] = ContextVar("onceproof_lines", default=None)
@@ -37,6 +38,13 @@ class _Redacting:
 
 @contextmanager
 def redacted_printing(redactor: Redactor) -> Iterator[None]:
+    # Celery puts its log in place of sys.stdout, so neither of the two sees all.
+    with redacted_descriptors(), _redacted_streams(redactor):
+        yield
+
+
+@contextmanager
+def _redacted_streams(redactor: Redactor) -> Iterator[None]:
     """By whole lines, since `print` writes a name and its value in separate pieces."""
     lines = {name: RedactingStream(redactor) for name in _NAMES}
     streams = {name: _join(name, redactor) for name in _NAMES if getattr(sys, name) is not None}

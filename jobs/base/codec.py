@@ -24,6 +24,11 @@ def omitted(reason: str) -> Payload:
     return Payload(_OMITTED_TYPE, json.dumps({OMITTED: reason}))
 
 
+def why_omitted(value: object) -> str | None:
+    """None unless the value is what stands in for a result."""
+    return str(value[OMITTED]) if type(value) is dict and value.keys() == {OMITTED} else None
+
+
 def replaced(task_id: str) -> Payload:
     """The receipt of an operation that was replaced. The result will be Celery's, under its id."""
     return Payload(_OMITTED_TYPE, json.dumps({REPLACED: task_id}))

@@ -134,6 +134,7 @@ class Canvases:
         """Plans a follower. One that cannot be sent fails by itself, as if it had been run."""
         route = options.pop("failing_in", None)
         try:
+            checks.check_result(canvas, result)
             with plan.expanding(self.app.backend):
                 self.bound(canvas).apply_async((result,), **options)
         except Unavailable:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...jobs.base.codec import why_omitted
 from ...jobs.errors import InvalidCall, WrongArguments
 from ..patches.tasks import check_arguments, registered
 from . import trees
@@ -22,6 +23,28 @@ def check_later_steps(app: Any, canvas: Any) -> None:
             _can_be_counted(app, part["kwargs"].get("header"))
             for body in trees.listed(part["kwargs"].get("body")):
                 _takes_a_result(app, body)
+
+
+def check_result(follower: Any, result: Any) -> None:
+    """A placeholder is no result to go on with, alone or among a chord's."""
+    if reason := _why_any_is_omitted(result):
+        tasks = [] if follower.get("immutable") else trees.first_tasks(follower)
+        if taker := next((task for task in tasks if not task.get("immutable")), None):
+            raise InvalidCall(
+                f"{taker['task']} needs the result of a task that succeeded, but {reason}. "
+                "Have that task return a little plain data, or make this one immutable."
+            )
+
+
+def _why_any_is_omitted(result: Any) -> str | None:
+    waiting, seen = [result], set()
+    while waiting:
+        if type(value := waiting.pop()) is list and id(value) not in seen:
+            seen.add(id(value))
+            waiting += value
+        elif reason := why_omitted(value):
+            return reason
+    return None
 
 
 def _takes_a_result(app: Any, step: Any) -> None:

@@ -20,7 +20,7 @@ from ...models import callers, outbox_writes
 from ...models.postgres.statement import Executor
 from ...models.states import State
 from ..patches.missing_results import stored_state
-from . import trees
+from . import checks, trees
 from .canvases import Canvases
 from .places import place_of, places_in
 from .plan import Plan
@@ -144,6 +144,7 @@ class Followers:
             return callbacks
         together = group([self._canvases.bound(each) for each in others], app=self._canvases.app)
         try:
+            checks.check_result(together, value)
             with self._canvases.new_plan().expanding(self._canvases.app.backend):
                 self._canvases.bound(together).apply_async((value,), add_to_parent=False)
         except Exception:

@@ -59,6 +59,18 @@ def tasks_in(canvas: Any) -> Iterator[Any]:
     return (part for part in walk(canvas) if not kind_of(part))
 
 
+def first_tasks(canvas: Any) -> list[Any]:
+    """Those that are given what the canvas is given."""
+    match kind_of(canvas):
+        case None:
+            return [canvas]
+        case "chain":
+            return next(filter(None, map(first_tasks, parts_of(canvas))), [])
+        case _:
+            members = (canvas["kwargs"].get(name) for name in ("tasks", "header"))
+            return [task for each in members for part in listed(each) for task in first_tasks(part)]
+
+
 def last_tasks(canvas: Any) -> list[Any]:
     """Those whose results are the canvas's own."""
     match kind_of(canvas):

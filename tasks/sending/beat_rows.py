@@ -35,6 +35,8 @@ def only_slot(entry: Any, timetable: Timetable, now: datetime) -> datetime | Non
         if isinstance(timetable, Calendar):
             return timetable.after(start - _INSTANT)
         return next(timetable.back_from(start), None)
+    if changed - in_utc(entry, entry.last_run_at) > _MADE_UP:  # so it was due at once
+        return next(timetable.back_from(changed), None)
     first = timetable.after(changed)
     return first if first and first <= now else next(timetable.back_from(now), None)
 

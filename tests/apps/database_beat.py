@@ -129,11 +129,18 @@ def one_off_with_start_time():
     tick(beat(), beat())
 
 
+def one_off_past_its_start_time():
+    """A beat that was prompt has sent it under the slot of that day."""
+    changed = datetime(2025, 3, 5, 9, 30, tzinfo=UTC)
+    add(changed=changed, start_time=changed - DAY, one_off=True)
+    tick(beat(), beat())
+
+
 results = {}
 for history in (
     *(new_with_start_time, new_with_start_time_long_past, new_crontab_with_start_time),
     *(enabled_again_in_bulk, toggled_off_and_on, stopped, paused_by_a_later_start_time),
-    *(clocked, solar, one_off_found_late, one_off_with_start_time),
+    *(clocked, solar, one_off_found_late, one_off_with_start_time, one_off_past_its_start_time),
 ):
     history()
     results[history.__name__] = sent.copy()

@@ -38,6 +38,7 @@ def test_slots_since_the_last_run_and_the_start_time_are_caught_up(sent):
         ("clocked", "entry@2025-03-01T09:30:00Z"),
         ("one_off_found_late", "entry@2025-03-02T00:00:00Z"),
         ("one_off_with_start_time", "entry@2025-03-05T00:00:00Z"),
+        ("one_off_past_its_start_time", "entry@2025-03-05T00:00:00Z"),
     ],
 )
 def test_two_beats_send_a_one_off_entry_as_one_operation(sent, history, key):

@@ -29,4 +29,4 @@ def _is_celery_starting() -> bool:
     context = click and click.get_current_context(silent=True)
     if not context or current_task:
         return False
-    return context.find_root().command.name == "celery" and context.command.name != "shell"
+    return bool(context.find_root().command.name == "celery" and context.command.name != "shell")

@@ -37,6 +37,7 @@ FULL = (
     "tests/adopting/test_django.py",
     "tests/adopting/test_options.py",
     "tests/adopting/test_sessions.py",
+    "tests/tasks/test_annotations.py",
     "tests/tasks/test_inline.py",
     "tests/tasks/testing/test_drain.py",
     "tests/workers/test_duplicates.py",

@@ -1,17 +1,17 @@
 """Which positional arguments of a Celery task are secret."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
 from ...jobs.base.masking import SecretPositions, layout_of, secrets_among
+from ...jobs.definitions.parameters import signature_of
 
 
 @lru_cache(maxsize=4096)
 def layout(task: Any) -> str:
     try:
-        return layout_of(inspect.signature(task.run))
+        return layout_of(signature_of(task.run))
     except (TypeError, ValueError):  # a built-in, whose parameters have no names
         return ""
 

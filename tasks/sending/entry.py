@@ -1,12 +1,12 @@
 """Takes the place of the app's `send_task`. It stays light: plain tasks pass through it too."""
 
-import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery
 
+from ...jobs.definitions.parameters import signature_of
 from ..patches.missing_results import back_up_results
 from ..patches.tasks import registered
 from ..task import OnceTask
@@ -20,7 +20,7 @@ collection: ContextVar[tuple[Any, "list[Send]"] | None] = ContextVar(
     "onceproof_collection", default=None
 )
 
-_AFTER_KWARGS = list(inspect.signature(Celery.send_task).parameters)[4:-1]
+_AFTER_KWARGS = list(signature_of(Celery.send_task).parameters)[4:-1]
 
 
 def collected_by(app: Any) -> "list[Send] | None":

@@ -40,7 +40,7 @@ def check(sandbox, **settings):
 
 @pytest.mark.parametrize("password", [":hunter22@", ""])
 def test_a_wrong_login_to_the_lease_store_is_refused(sandbox, password):
-    with pytest.raises(SetupError, match="refused the login. Correct the lease_url"):
+    with pytest.raises(SetupError, match=r"refused the login\. Correct the lease_url"):
         check(sandbox, lease_url=f"redis://{password}127.0.0.1:{sandbox.redis_server.port}/0")
 
 

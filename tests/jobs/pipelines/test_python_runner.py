@@ -60,7 +60,9 @@ def test_what_its_subprocesses_print_is_redacted_and_nothing_else_changes(tmp_pa
 
 def test_a_subprocess_that_outlives_its_step_holds_nothing_up_and_is_still_redacted(tmp_path):
     started = []
-    out, _ = work(lambda _: started.append(subprocess.Popen("cat", stdin=subprocess.PIPE)), tmp_path)
+    out, _ = work(
+        lambda _: started.append(subprocess.Popen("cat", stdin=subprocess.PIPE)), tmp_path
+    )
     started[0].communicate(b"password=hunter22\n")
     assert eventually(out.read_text, "its output") == "password=[redacted]\n"
 

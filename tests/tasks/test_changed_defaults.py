@@ -1,4 +1,4 @@
-"""A deploy changes a default while a call waits: what runs is what later calls are compared with."""
+"""A deploy changes a default while a call waits. Later calls are compared with what runs."""
 
 import datetime as dt
 import enum

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...jobs.admin.retention import FORGOTTEN, PRUNED
 from ...jobs.base.codec import why_omitted
 from ...jobs.errors import InvalidCall, WrongArguments
 from ..patches.tasks import check_arguments, registered
@@ -26,7 +27,10 @@ def check_later_steps(app: Any, canvas: Any) -> None:
 
 
 def check_result(follower: Any, result: Any) -> None:
-    """A placeholder is no result to go on with, alone or among a chord's."""
+    """A placeholder is no result to go on with, alone or among a chord's.
+
+    That of an erased result is passed on, since erasure must not end work that is still owed.
+    """
     if reason := _why_any_is_omitted(result):
         tasks = [] if follower.get("immutable") else trees.first_tasks(follower)
         if taker := next((task for task in tasks if not task.get("immutable")), None):
@@ -42,7 +46,7 @@ def _why_any_is_omitted(result: Any) -> str | None:
         if type(value := waiting.pop()) is list and id(value) not in seen:
             seen.add(id(value))
             waiting += value
-        elif reason := why_omitted(value):
+        elif (reason := why_omitted(value)) and reason not in (FORGOTTEN, PRUNED):
             return reason
     return None
 

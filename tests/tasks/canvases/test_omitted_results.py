@@ -1,4 +1,4 @@
-"""A follower never gets the placeholder of a result that was not kept."""
+"""A follower never gets the placeholder of a result that could not be kept."""
 
 import pytest
 from celery import chord, group
@@ -39,13 +39,3 @@ def test_only_the_links_that_take_the_result_are_stopped(mill, bulky):
     bulky.apply_async(["large"], link=links)
     drain()
     assert mill.ran == [("add", 1, 2), ("add", 3, 4)]
-
-
-def test_a_duplicate_of_an_erased_operation_passes_nothing_on(mill):
-    mill.fetch("a")
-    mill.once.operations.forget("fetch:a")
-    result = (mill.fetch.s("a") | mill.total.s()).delay()
-    drain()
-    with pytest.raises(InvalidCall, match="it was forgotten"):
-        result.get(timeout=10)
-    assert not mill.runs("total")

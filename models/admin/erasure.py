@@ -71,6 +71,7 @@ _ERASE = Statement(f"""
     UPDATE {{schema}}.operations SET
         arguments_type = NULL, arguments = NULL, error = NULL, lane = NULL,
         raised = NULL, undoing = left(undoing, 0),
+        digests = regexp_replace(digests, '=[^ ]*', '', 'g'),  -- the defaults that it kept
         result_type = CASE WHEN state = 'succeeded' THEN %(result_type)s::text END,
         result = CASE WHEN state = 'succeeded' THEN %(result)s::text END, revision = revision + 1
     WHERE key = ANY({_FAMILIES})

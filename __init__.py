@@ -5,6 +5,7 @@ import typing
 
 if typing.TYPE_CHECKING:
     from onceproof.jobs.errors import (
+        Declined,
         InvalidCall,
         InvalidKey,
         KeyConflict,
@@ -16,6 +17,7 @@ if typing.TYPE_CHECKING:
         OutcomeUnknown,
         SetupError,
         StaleDecision,
+        Throttled,
         Unavailable,
         WrongArguments,
     )
@@ -40,6 +42,7 @@ __all__ = [
     "Assignment",
     "Check",
     "CurrentOperation",
+    "Declined",
     "Event",
     "Evidence",
     "Group",
@@ -60,6 +63,7 @@ __all__ = [
     "SetupError",
     "StaleDecision",
     "State",
+    "Throttled",
     "Todo",
     "TodoState",
     "Unavailable",

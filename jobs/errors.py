@@ -3,13 +3,17 @@
 Each error is rebuilt from its `args` by Celery's result backend, so `args` holds all its state.
 """
 
-from datetime import timedelta
+import math
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 
 from kombu.exceptions import OperationalError
 
 from ..config.errors import OnceproofError, SetupError, Unavailable
 
 __all__ = [
+    "Declined",
     "InvalidCall",
     "InvalidKey",
     "KeyConflict",
@@ -21,9 +25,12 @@ __all__ = [
     "OutcomeUnknown",
     "SetupError",
     "StaleDecision",
+    "Throttled",
     "Unavailable",
     "WrongArguments",
 ]
+
+_USUAL_THROTTLE, _SHORTEST_THROTTLE, _LONGEST_THROTTLE = 10.0, 0.1, 3_600.0
 
 
 class InvalidCall(OnceproofError, ValueError):
@@ -109,3 +116,43 @@ class NotApplied(OnceproofError):
 
     def __str__(self) -> str:
         return self.reason
+
+
+class Declined(NotApplied):
+    """The provider has finally refused this idempotency key, which speaks for every attempt."""
+
+    __module__ = "onceproof"
+
+    def __init__(self, reason: object = "") -> None:
+        super().__init__(reason, retry=False)
+        self.args = (self.reason,)
+
+
+class Throttled(NotApplied):
+    """The provider asks for a pause. It spends no retry, and holds all that share the rate key."""
+
+    __module__ = "onceproof"
+
+    def __init__(self, retry_after: float | timedelta | datetime | str | bytes | None = None):
+        self.retry_after = min(max(_seconds(retry_after), _SHORTEST_THROTTLE), _LONGEST_THROTTLE)
+        super().__init__(f"asked to wait {self.retry_after:g} s", countdown=self.retry_after)
+        self.args = (self.retry_after,)
+
+
+def _seconds(given: object) -> float:
+    """From a `Retry-After` header too, which has seconds or a date, if the provider obeys HTTP."""
+    if isinstance(given, bytes):
+        given = given.decode("latin-1")
+    if isinstance(given, timedelta):
+        return given.total_seconds()
+    try:
+        seconds = float(given)  # type: ignore[arg-type]
+    except OverflowError:
+        return math.inf
+    except (TypeError, ValueError):
+        seconds = math.nan
+    with suppress(ValueError, OverflowError):
+        moment = parsedate_to_datetime(given[:100]) if isinstance(given, str) else given
+        if isinstance(moment, datetime):
+            return (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+    return _USUAL_THROTTLE if math.isnan(seconds) else seconds

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from ..models.operations import Record
     from ..models.outlines import Outline
 
+# In a snapshot that a change returns. Finding out more would cost every sender two statements.
+UNEXAMINED = "It waits for its turn. once.operations.get() says more."
 LEFT_OUT = {OMITTED: "it is too large for a list"}
 
 
@@ -34,9 +36,10 @@ class Operation:
     created_at: datetime
     updated_at: datetime
     created: bool = False
+    waits_for: str | None = None
 
 
-def snapshot(record: "Record", receipts: Receipts) -> Operation:
+def snapshot(record: "Record", receipts: Receipts, waits_for: str | None = None) -> Operation:
     arguments = receipts.arguments(record.arguments_type, record.arguments)
     if arguments is None and record.arguments is not None:
         arguments = [], {OMITTED: f"{record.arguments_type} cannot be read here"}
@@ -56,6 +59,7 @@ def snapshot(record: "Record", receipts: Receipts) -> Operation:
         maybe_applied=record.maybe_applied,
         created_at=record.created_at,
         updated_at=record.updated_at,
+        waits_for=(waits_for or UNEXAMINED) if record.state is State.PENDING else None,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, unique
 from typing import Any
 
+from .held_messages import Obstruction
 from .payload import Payload
 from .states import State
 
@@ -52,6 +53,7 @@ class Move:
     new_generation: bool = False
     waits_for: str | None = None
     signals: tuple[str, ...] = ()  # any of these ends the wait
+    held_at: Obstruction | None = None  # where its message waits, in place of a time
     undoing: str | None = None
     keeps_steps: bool = False  # as they are: none is stopped, and none undone
     raised: str | None = None

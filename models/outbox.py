@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Column, DateTime, Index, Integer, Table, Text, text
 
+from .gates import NEXT_LOOK
 from .operations import CONCLUDED
 from .payload import Payload
 from .postgres.metadata import metadata
@@ -28,6 +29,7 @@ class MessageState(StrEnum):
     TAKEN = "taken"  # in some process's hands, and due again unless that finishes it
     PARKED = "parked"  # waits for its operation, a review or a seat
     KEPT = "kept"  # was answered `failed` or unknown, and goes out again on a decision
+    HELD = "held"  # at its `gate`
 
 
 class Obstacle(StrEnum):
@@ -53,7 +55,9 @@ _PREAMBLES = {
 }
 
 # As SQL. Partial indexes and prepared plans need them in the text, not as parameters.
-DUE, SENT, TAKEN, PARKED, KEPT = (f"'{state}'" for state in MessageState)
+DUE, SENT, TAKEN, PARKED, KEPT, HELD = (f"'{state}'" for state in MessageState)
+# A number, since the planner rewrites a comparison with `true` and then misses the index.
+IS_HELD = f"((state = {HELD})::integer)"
 WAITING_STATES = ("'awaiting_review'", "'outcome_unknown'", "'pending'")  # in the index's order
 WITHDRAWN = "'cancelled', 'denied', 'expired', 'aborted'"
 # The operation `o` waits for a message of its first caller, and none is on its way.
@@ -105,6 +109,7 @@ outbox = Table(
     Column("holder", Text),  # the worker that has it, if it has stayed there for a while
     Column("followed", Integer),  # the revision of the answer whose followers have been recorded
     Column("counted_at", DateTime(timezone=True)),  # since when a copy counts it in Celery's chord
+    Column("gate", Text(collation="C")),  # that holds it, or has let it through and counts it
     Column("error", Text),
     Column("envelope", Text, nullable=False),
     Column("body_type", Text, nullable=False),
@@ -114,6 +119,13 @@ outbox = Table(
     # With a plain id, a plan made while the table is empty may read this whole index to find one.
     Index("outbox_by_state", "state", "since", text("(id + 0)")),
     Index("outbox_by_task_id", "task_id"),
+    Index(
+        "outbox_at_gate",
+        "gate",
+        text(IS_HELD),
+        text("(id + 0)"),
+        postgresql_where=text("gate IS NOT NULL"),
+    ),
     # And outbox_due_by_line, on LINE, since and id where IS_DUE. It names the schema.
 )
 
@@ -208,13 +220,15 @@ _WITH_TASK_IDS = Statement(
 )
 
 _NEXT_DUE = Statement(f"""
-    SELECT extract(epoch FROM since - {NOW})::float8 FROM {{schema}}.outbox m
-    WHERE state = {DUE} ORDER BY state, since LIMIT 1
+    SELECT (
+        SELECT extract(epoch FROM since - {NOW})::float8 FROM {{schema}}.outbox m
+        WHERE state = {DUE} ORDER BY state, since LIMIT 1
+    ), {NEXT_LOOK}
 """)
 
 _NEXT_DUE_ELSEWHERE = Statement(f"""
     WITH {LINES}
-    SELECT extract(epoch FROM min({FIRST_IN_LINE}) - {NOW})::float8 FROM lines
+    SELECT extract(epoch FROM min({FIRST_IN_LINE}) - {NOW})::float8, {NEXT_LOOK} FROM lines
     WHERE name <> ALL({opaque("full", "text[]")})
 """)
 
@@ -277,10 +291,10 @@ def with_task_ids(executor: Executor, task_ids: list[str]) -> list[tuple[str | N
     return [(key, task_id) for key, task_id in executor.run(_WITH_TASK_IDS, task_ids=task_ids)]
 
 
-def seconds_until_due(executor: Executor, full: list[str]) -> float | None:
-    """Leaving out the lines that are `full`."""
-    rows = executor.run(_NEXT_DUE_ELSEWHERE, full=full) if full else executor.run(_NEXT_DUE)
-    return None if not rows or rows[0][0] is None else float(rows[0][0])
+def seconds_until_due(executor: Executor, full: list[str]) -> tuple[float | None, float | None]:
+    """For a message, leaving out the lines that are `full`; and for a look at a gate."""
+    [row] = executor.run(_NEXT_DUE_ELSEWHERE, full=full) if full else executor.run(_NEXT_DUE)
+    return row[0], row[1]
 
 
 def sent_lines(executor: Executor, epoch: str | None) -> list[SentLine]:

@@ -1,4 +1,4 @@
-"""Every statement that adds a message to the outbox, changes its state or deletes it."""
+"""Adding a message to the outbox, changing its state and deleting it, except at a gate."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -85,7 +85,7 @@ def follow(moved: str, *, is_new_revision: bool) -> str:
                 WHEN %(in_hand)s::bool THEN {TAKEN}
                 ELSE {DUE}
             END,
-            since = coalesce({moved}.due_at, {NOW}), {_UNHINDERED}
+            since = coalesce({moved}.due_at, {NOW}), gate = NULL, {_UNHINDERED}
             {f", revision = {moved}.revision, resends = 0" if is_new_revision else ""}
         FROM {moved} WHERE m.key = %(key)s::text AND m.task_id = {moved}.task_id
         RETURNING m.state = {DUE} AS is_due

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from psycopg.errors import UniqueViolation
 
+from . import restores
+from .gates import NO_GATE_IS_WATCHED
 from .heartbeats import IS_SILENT
 from .moves import Move
 from .operations import COLUMNS, RECORD, Record, Role, has_state
@@ -14,6 +16,7 @@ from .outbox import Message
 from .outbox_writes import fill_from, follow, insert_from
 from .payload import Payload
 from .postgres.statement import NOW, WAKE_RELAYS, Executor, Statement, after
+from .restores import Witness
 from .seats import first_in_line
 from .states import State
 
@@ -240,11 +243,10 @@ _RECORD_AND_CLAIM = Statement(f"""
             {_IDENTITY}, state, attempt, claim, policy, alive_until,
             window_from, arguments_type, arguments
         )
-        VALUES (
-            {_GIVEN_IDENTITY}, 'running', 1,
+        SELECT {_GIVEN_IDENTITY}, 'running', 1,
             %(token)s::text, %(policy)s::text, {_ALIVE_UNTIL}, {NOW},
             %(body_type)s::text, %(body)s::text
-        )
+        WHERE {NO_GATE_IS_WATCHED}
         ON CONFLICT DO NOTHING
         RETURNING key, task, task_id, state, attempt
     ), {_log("claimed", _BY_WORKER)}
@@ -259,9 +261,10 @@ _CLAIM_FIRST = Statement(f"""
         UPDATE {{schema}}.operations o SET {_CLAIM}
         WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND {_UNTOUCHED}
             AND (digests = %(digests)s::text) IS NOT FALSE
+            AND {NO_GATE_IS_WATCHED} AND {restores.STANDS}
         RETURNING key, task, state, attempt, generation
     ), {_log("claimed", _BY_WORKER)}
-    SELECT generation FROM claimed
+    SELECT generation, {restores.EPOCH} FROM claimed
 """)
 
 _CLAIM_FIRST_OF_MANY = Statement(f"""
@@ -270,6 +273,7 @@ _CLAIM_FIRST_OF_MANY = Statement(f"""
         WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(task_ids)s::text::jsonb)))
             AND task_id = (SELECT %(task_ids)s::text::jsonb) ->> key AND {_UNTOUCHED}
             AND (digests = (SELECT %(digests)s::text::jsonb) ->> key) IS NOT FALSE
+            AND {NO_GATE_IS_WATCHED}
         FOR UPDATE SKIP LOCKED
     ), claimed AS (
         UPDATE {{schema}}.operations o SET {_CLAIM}
@@ -283,16 +287,17 @@ _TAKEN_SEATS = "SELECT slot FROM {schema}.operations r WHERE r.lane = o.lane AND
 
 _CLAIM_AS_SEEN = Statement(f"""
     WITH claimed AS (
-        UPDATE {{schema}}.operations o SET {_CLAIM}, slot = CASE WHEN lane IS NOT NULL THEN (
-            SELECT min(n) FROM generate_series(1, %(concurrency_limit)s::int) n
-            WHERE n NOT IN ({_TAKEN_SEATS})
-        ) END, digests = coalesce(%(digests)s::text, digests)
+        UPDATE {{schema}}.operations o SET {_CLAIM},
+            slot = CASE WHEN lane IS NOT NULL THEN coalesce(slot, (
+                SELECT min(n) FROM generate_series(1, %(concurrency_limit)s::int) n
+                WHERE n NOT IN ({_TAKEN_SEATS})
+            )) END, digests = coalesce(%(digests)s::text, digests)
         WHERE key = %(key)s::text AND revision = %(revision)s::int AND {has_state(State.PENDING)}
             AND (NOT %(needs_approval)s::bool OR EXISTS (
                 SELECT FROM {{schema}}.reviews r
                 WHERE r.key = o.key AND r.kind = 'operation' AND r.state = 'approved'
             ))
-            AND (lane IS NULL OR (
+            AND (lane IS NULL OR slot IS NOT NULL OR (
                 (SELECT count(*) FROM ({_TAKEN_SEATS}) taken) < %(concurrency_limit)s::int
                 AND (%(concurrency_limit)s::int > 1 OR %(out_of_turn)s::bool OR NOT EXISTS (
                     SELECT FROM {first_in_line("o.lane", "1")} earliest WHERE earliest.id < o.id
@@ -338,25 +343,44 @@ def record_and_claim(
 
 
 def claim_first(
-    executor: Executor, key: str, task_id: str, claimant: Claimant, digests: str | None = None
-) -> int | None:
-    """The first attempt of one that needs neither a review nor a seat. Returns its generation.
+    executor: Executor,
+    task: str,
+    key: str,
+    task_id: str,
+    claimant: Claimant,
+    digests: str | None,
+    witness: Witness | None,
+) -> tuple[int, float] | None:
+    """The first attempt of one that needs no admission. Returns its generation, and the time.
 
-    With `digests`, only if it was recorded with those.
+    With `digests`, only if it was recorded with those; with a `witness`, only if that stands.
     """
-    fields = claimant._asdict()
-    rows = executor.run(_CLAIM_FIRST, key=key, task_id=task_id, digests=digests, **fields)
-    return int(rows[0][0]) if rows else None
+    token, policy, ttl, worker = claimant
+    rows = executor.run(
+        _CLAIM_FIRST,
+        task=task,
+        key=key,
+        task_id=task_id,
+        digests=digests,
+        token=token,
+        policy=policy,
+        ttl=ttl,
+        worker=worker,
+        witness=witness and witness.key,
+        witness_attempt=witness and witness.attempt,
+    )
+    return rows[0] if rows else None
 
 
 def claim_first_of_many(
     executor: Executor,
+    task: str,
     task_ids: Mapping[str, str],
     claimant: Claimant,
     digests: Mapping[str, str | None],
 ) -> dict[str, int]:
     by_key = {"task_ids": json.dumps(task_ids), "digests": json.dumps(digests)}
-    rows = executor.run(_CLAIM_FIRST_OF_MANY, **by_key, **claimant._asdict())
+    rows = executor.run(_CLAIM_FIRST_OF_MANY, task=task, **by_key, **claimant._asdict())
     return {row[0]: row[1] for row in rows}
 
 
@@ -456,7 +480,10 @@ _MOVE = Statement(f"""
             waits_for = coalesce(%(waits_for)s::text, left(waits_for, 0)),
             undoing = coalesce(undoing, %(undoing)s::text),
             raised = coalesce(%(raised)s::text, raised), is_passed = is_passed OR %(passes)s::bool,
-            slot = NULL, alive_until = NULL, revision = revision + 1, updated_at = {NOW}
+            -- With `ordered`, it keeps its seat until it has ended.
+            slot = CASE WHEN %(state)s::text IN ('pending', 'outcome_unknown')
+                AND strpos(policy, '"ordered":true') > 0 THEN slot END,
+            alive_until = NULL, revision = revision + 1, updated_at = {NOW}
         WHERE key = %(key)s::text AND revision = %(revision)s::int
             -- A heartbeat leaves the revision alone, so one may have come since the sweeper looked.
             AND (NOT %(if_silent)s::bool OR {IS_SILENT})

@@ -18,6 +18,8 @@ _TYPES = (
     *(f"run.{role}" for role in Role),
     *(f"todo.{state}" for state in TodoState),
     "todo.forgotten",
+    "task.held",
+    "task.released",
 )
 
 

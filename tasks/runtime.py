@@ -21,6 +21,7 @@ from ..jobs.errors import SetupError
 from ..jobs.events import EventLog, Subscribers, Upkeep
 from ..jobs.execution.attempt import Attempts
 from ..jobs.execution.guard import Guard
+from ..jobs.flow import pacing
 from ..jobs.groups import Grouper, Groups
 from ..jobs.joins.firing import Firing, Handler
 from ..jobs.liveness.leases import Leases
@@ -81,7 +82,11 @@ class Runtime:
         )
         begin = django_project.shared_transactions(self.django) if self.django else None
         self.guard = Guard(
-            Attempts(database, self.receipts, begin), self.leases, self.replies, self.generation
+            Attempts(database, self.receipts, begin),
+            self.leases,
+            self.replies,
+            self.generation,
+            self.definition_of,
         )
         self.canvases = Canvases(
             app,
@@ -94,7 +99,9 @@ class Runtime:
         coroutines.attach(has_django=self.django is not None)
         self.calls = Calls(self.guard, self.composer, self.canvases)
         self.retention = Retention(database, CeleryCopies(app, codec))
-        self.operations = Operations(database, self.receipts, settings.max_page, self.retention)
+        self.operations = Operations(
+            database, self.receipts, settings.max_page, self.retention, self._task_names
+        )
         self._secrets = SecretArguments(database, self._secret_layouts)
         self.overview = Overview(
             database, self.receipts, settings.max_page, settings.lease_ttl, self._secrets
@@ -154,14 +161,25 @@ class Runtime:
         redis_client.lease_url(self.app, self.settings)
         self.pipelines.registry.all()
 
-    def new_relay(self, worker: str) -> tuple[KombuBroker, Relay]:
+    def new_relay(self, worker: str, lead: float = pacing.LEAD) -> tuple[KombuBroker, Relay]:
         broker = self._new_broker()
         return broker, Relay(
-            self.database, broker, self.settings.lease_ttl, worker, self.definition_of
+            self.database,
+            broker,
+            self.settings.lease_ttl,
+            worker,
+            self.definition_of,
+            self.receipts,
+            lead,
         )
 
     def definition_of(self, name: str) -> Definition | None:
         return definition_named(self.app, name)
+
+    def _task_names(self) -> dict[str, str]:
+        """Of the guarded tasks, by each name that they answer to."""
+        found = {name: self.definition_of(name) for name in self.app.tasks}
+        return {name: definition.name for name, definition in found.items() if definition}
 
     def new_recovery(self) -> Recovery:
         return Recovery(self.database, self.leases)

@@ -37,6 +37,7 @@ from .patches.tasks import (
     wrap_inside_pydantic,
 )
 
+_RATED = "_onceproof_rated"
 _CELERY_OPTIONS = (
     "autoretry_for",
     "default_retry_delay",
@@ -129,6 +130,7 @@ class OnceTask(WatchedTask):
         if cls.run is not Task.run:
             # Again, with the app's `task_annotations`, and the name that Celery gives a class.
             cls._define(cls.name or app.gen_task_name(cls.__name__, cls.__module__))
+            _refuse_two_rates(app, cls._definition)
             if cls._definition.aliases and not vars(cls).get("_has_aliases"):
                 cls._has_aliases = True
                 if app.finalized:
@@ -362,12 +364,28 @@ def define(
         raise SetupError(
             f"{name}: Celery's rate_limit counts messages, so it cannot go with batch."
         )
+    if name.startswith("onceproof."):
+        chosen["breaker"] = None  # one todo's or canvas's trouble must not hold another's
     signature = signature_of(function)
     if is_method:
         signature = signature.replace(parameters=list(signature.parameters.values())[1:])
     return Definition(
         name, signature, chosen, simplify, getattr(inspect.unwrap(function), "__globals__", {})
     )
+
+
+def _refuse_two_rates(app: Any, definition: Definition) -> None:
+    if definition.rate is None:
+        return
+    rated: dict[str, Definition] = vars(app).setdefault(_RATED, {})
+    for other in rated.values():
+        is_same_key = other.rate_key_source == definition.rate_key_source
+        if is_same_key and other.name != definition.name and other.rate != definition.rate:
+            raise SetupError(
+                f"{definition.name} gives the rate key {definition.rate_key_source!r} the rate "
+                f"{definition.rate}, and {other.name} gives it {other.rate}. Give both the same."
+            )
+    rated[definition.name] = definition
 
 
 def _register_aliases(definition: Definition, sender: Any, **_: Any) -> None:

@@ -1,9 +1,11 @@
 """`once.operations`: looking at operations, and deciding about them."""
 
+import difflib
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime
 
-from ...models import moves, operations, outlines, transitions
+from ...models import gates, moves, operations, outlines, transitions
 from ...models.admin import search
 from ...models.moves import Move
 from ...models.operations import Record, Role
@@ -21,6 +23,7 @@ from ..operations import apply, signals
 from ..operations.leftovers import needs_a_person, unsettled_steps
 from ..operations.withdrawal import withdraw
 from ..snapshots import Operation, snapshot
+from .reasons import waits_for
 from .retention import Retention
 
 OUTCOMES = ("applied", "not_applied", "run_again")
@@ -28,8 +31,14 @@ OUTCOMES = ("applied", "not_applied", "run_again")
 
 class Operations:
     def __init__(
-        self, database: Database, receipts: Receipts, max_page: int, retention: Retention
+        self,
+        database: Database,
+        receipts: Receipts,
+        max_page: int,
+        retention: Retention,
+        task_names: Callable[[], Mapping[str, str]],
     ) -> None:
+        self._task_names = task_names
         self._database = database
         self._receipts = receipts
         self._max_page = max_page
@@ -37,7 +46,9 @@ class Operations:
 
     def get(self, key: str) -> Operation | None:
         record = operations.find(self._database, stored_key(key), key)
-        return record and snapshot(record, self._receipts)
+        if record is None:
+            return None
+        return snapshot(record, self._receipts, waits_for(self._database, [record]).get(record.key))
 
     def list(
         self,
@@ -60,7 +71,9 @@ class Operations:
             since=since and since.astimezone(),
         )
         found = search.matching(self._database, criteria, page_size(limit, self._max_page), after)
-        return [snapshot(each, self._receipts) for each in outlines.filled(self._database, found)]
+        why = waits_for(self._database, [outline.record for outline in found])
+        records = outlines.filled(self._database, found)
+        return [snapshot(record, self._receipts, why.get(record.key)) for record in records]
 
     def wait(self, key: str, timeout: float | None = None) -> Operation:
         """Until it has ended or is unknown. A key that no worker has seen yet is waited for too."""
@@ -159,6 +172,27 @@ class Operations:
         executor = self._database.on(session)
         self._retention.forget(executor, self._existing(executor, key), by)
         return snapshot(self._existing(executor, key), self._receipts)
+
+    def pause(self, task: object, by: str, *, session: object = None) -> bool:
+        """No attempt of the task starts until it is resumed. False if it was paused already."""
+        executor = self._database.on(session)
+        return gates.pause(executor, self._guarded(executor, task), person(by))
+
+    def resume(self, task: object, by: str, *, session: object = None) -> bool:
+        """Ends a pause, the breaker's hold and that after a restore. False if there was none."""
+        executor = self._database.on(session)
+        return gates.resume(executor, self._guarded(executor, task), person(by))
+
+    def _guarded(self, executor: Executor, task: object) -> str:
+        name, ours = storable(str(getattr(task, "name", task))), self._task_names()
+        if name in ours:
+            return ours[name]
+        stored = search.task_names(executor)  # this process may lack the task's code
+        if name in stored:
+            return name
+        nearest = difflib.get_close_matches(name, [*ours, *stored], n=1, cutoff=0.3)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise NotFound(f"No guarded task has the name {name[:255]!r}.{hint}")
 
     def _apply(self, executor: Executor, record: Record, to: Move) -> Operation:
         if to.state is State.PENDING:

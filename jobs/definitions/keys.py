@@ -12,6 +12,7 @@ from ..errors import InvalidKey
 from .spelling import in_utc, plain
 
 LONGEST_KEY = 255
+LONGEST_SUBJECT = LONGEST_KEY - 15  # of a debounced task, whose runs add their number
 # Below it lie the generations of operations that 0.1.0 recorded, which began at 0.
 LOWEST_FIRST_GENERATION = 2**20
 _UNDO = "#undo"

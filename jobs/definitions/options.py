@@ -7,7 +7,8 @@ from datetime import timedelta
 from typing import Any
 
 from ..errors import SetupError
-from .policy import DEFAULT_KEY_WINDOW, DEFAULT_SETTLE_TIME, Effect, Policy
+from . import rates
+from .policy import DEFAULT_BREAKER, DEFAULT_KEY_WINDOW, DEFAULT_SETTLE_TIME, Effect, Policy
 
 DEFAULTS: Mapping[str, Any] = {
     "key": None,
@@ -23,6 +24,11 @@ DEFAULTS: Mapping[str, Any] = {
     "batch": None,
     "concurrency_key": None,
     "concurrency_limit": 1,
+    "ordered": False,
+    "rate": None,
+    "rate_key": None,
+    "debounce": None,
+    "breaker": DEFAULT_BREAKER,
     "catch_up": 1,
     "durable": True,
 }
@@ -49,13 +55,17 @@ class Options:
         effect = self._effect()
         retry_options = self["retry_kwargs"] or {}
         retrying = Options(self.owner, {**self._given, **retry_options})
-        for switch in ("review", "durable"):
+        for switch in ("review", "durable", "ordered"):
             if not isinstance(self[switch], bool):
                 raise self.refuse(switch, "True or False")
         if self["review_timeout"] is not None and not self["review"]:
             raise SetupError(f"{self.owner}: review_timeout needs review=True.")
         if self["concurrency_limit"] != 1 and self["concurrency_key"] is None:
             raise SetupError(f"{self.owner}: concurrency_limit needs a concurrency_key.")
+        if self["ordered"] and (self["concurrency_key"] is None or self["concurrency_limit"] != 1):
+            raise SetupError(
+                f"{self.owner}: ordered needs a concurrency_key, with a concurrency_limit of 1."
+            )
         return Policy(
             effect=effect,
             key_window=self.seconds("key_window"),
@@ -71,7 +81,28 @@ class Options:
             review=self["review"],
             review_timeout=self.seconds("review_timeout"),
             concurrency_limit=self.count("concurrency_limit"),
+            ordered=self["ordered"],
+            breaker=None if self["breaker"] is None else self.count("breaker"),
         )
+
+    def rate(self) -> rates.Rate | None:
+        rate = rates.parse(self["rate"])
+        if rate is None and self["rate"] is not None:
+            raise self.refuse("rate", rates.DEMAND)
+        return rate
+
+    def debounce(self) -> float | None:
+        seconds = self.seconds("debounce")
+        if seconds and self["key"] is None:
+            raise SetupError(f"{self.owner}: debounce needs a key, which names the subject.")
+        if seconds and self["review"]:
+            raise SetupError(
+                f"{self.owner}: debounce cannot go with review, since a later call would replace "
+                "the arguments that were approved."
+            )
+        if seconds and seconds > LONGEST_WAIT / 10:
+            raise self.refuse("debounce", "at most ten years")
+        return seconds
 
     def _effect(self) -> Effect:
         if self["effect"] not in list(Effect):

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 
 DEFAULT_KEY_WINDOW = 23 * 3600.0
 DEFAULT_SETTLE_TIME = 60.0
+DEFAULT_BREAKER = 20
 
 
 class Effect(StrEnum):
@@ -33,6 +34,8 @@ class Policy:
     review: bool = False
     review_timeout: float | None = None
     concurrency_limit: int = 1
+    ordered: bool = False
+    breaker: int | None = DEFAULT_BREAKER
     retries_itself: bool = False  # a step whose errors its body sees only when retries have run out
 
     @cached_property

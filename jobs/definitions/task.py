@@ -10,9 +10,10 @@ from ..base.text import describe
 from ..errors import InvalidKey, KeyConflict, SetupError
 from . import digests
 from .fingerprint import Simplify
-from .keys import KeyTemplate, Spelling, valid_key
+from .keys import LONGEST_SUBJECT, KeyTemplate, Spelling, valid_key
 from .options import Options, runs_later
 from .parameters import VARIADIC, Arguments, Parameters, signature_of
+from .policy import Effect
 from .spelling import may_hold_a_timestamp, plain, with_timestamps_respelled
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
@@ -49,8 +50,22 @@ class Definition:
         self.not_applied_on = options.error_types("not_applied_on")
         self._key = self._key_maker(options, "key")
         self._concurrency_key = self._key_maker(options, "concurrency_key")
-        if self._concurrency_key:  # in one message, they would run in a row and hold up other keys
-            self.batch = 1
+        self.rate, self.debounce = options.rate(), options.debounce()
+        # As it was given: two tasks that give the same share a rate.
+        self.rate_key_source = name if options["rate_key"] is None else options["rate_key"]
+        is_constant = isinstance(self.rate_key_source, str) and "{" not in self.rate_key_source
+        is_named = options["rate_key"] is None
+        self._rate_key = None if is_constant or is_named else self._key_maker(options, "rate_key")
+        if is_constant and not is_named:
+            valid_key(self.rate_key_source)
+        self.rate_key_varies = self._rate_key is not None
+        self.has_rate_key = self.rate is not None or not is_named
+        self.is_gated = bool(  # something besides its key decides when an operation may start
+            self.policy.review or self._concurrency_key or self.has_rate_key or self.debounce
+        )
+        self.may_repeat = self.policy.effect in (Effect.IDEMPOTENT, Effect.TRANSACTIONAL)
+        if self._concurrency_key or self.has_rate_key or self.debounce:
+            self.batch = 1  # in one message, they would run in a row and hold up other keys
         reconcile = options.function("reconcile")
         self._reconcile = reconcile and self._caller(reconcile, "reconcile")
         self._spelled_defaults = {
@@ -67,10 +82,10 @@ class Definition:
     def has_concurrency_key(self) -> bool:
         return self._concurrency_key is not None
 
-    @property
-    def is_gated(self) -> bool:
-        """Whether something besides its key decides when an operation may start."""
-        return self.policy.review or self.has_concurrency_key
+    def rate_key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        if self._rate_key is None:
+            return str(self.rate_key_source)
+        return _respelled(self._rate_key, self.bind(args, kwargs), Spelling.PLAIN, None)
 
     def answers_to(self, task: str) -> bool:
         return task == self.name or task in self.aliases
@@ -89,6 +104,10 @@ class Definition:
         arguments = self.parameters.with_defaults(given)
         key, plain_key, others = self._keys(arguments, given_key, task_id)
         shared = self._concurrency_key
+        if self._rate_key:  # so that it is the sender who hears of one that cannot be made
+            self.rate_key(args, kwargs)
+        if self.debounce:
+            valid_key(plain_key, LONGEST_SUBJECT)
         return Identity(
             key,
             self.parameters.digests(given),

@@ -85,6 +85,8 @@ class Attempt:
         attempts, claim, (body, classify, flow) = self._attempts, self._claim, self._work
         attempts.reached("claimed", claim.key)
         try:
+            if claim.turn:
+                claim.turn.begin(attempts.database)
             value = serve(attempts.context(claim), body, session=self._session, flow=flow)
             returned = _returned(attempts.receipts, value)
         except BaseException as error:

@@ -5,14 +5,16 @@ import os
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from ...config.per_process import PerProcess
-from ...models import callers, moves, operations, outbox_writes, transitions
+from ...models import callers, debounced, moves, operations, outbox_writes, transitions
 from ...models.operations import Record
 from ...models.postgres.connections import Interrupted
+from ...models.restores import Witness
 from ...models.states import State
 from ...models.transitions import Claimant, NewOperation
 from ..base.persistence import pause
@@ -22,14 +24,17 @@ from ..definitions.keys import LOWEST_FIRST_GENERATION
 from ..definitions.policy import stored_policy
 from ..definitions.task import Identity
 from ..errors import InvalidCall, KeyConflict, OnceproofError, Unavailable
+from ..flow import debounce
 from ..liveness.heartbeats import Hold
-from ..operations import apply, approval, endings, matching
+from ..liveness.witnesses import Witnesses
+from ..operations import apply, endings, matching
 from ..operations.replies import Replies
 from ..operations.withdrawal import withdraw
 from . import reconcile
 from .admission import Admission, admit
 from .answer import Answers
 from .attempt import Attempts
+from .checks import Checks, Verdict
 from .delivery import Answer, Debt, Delivery, Mode, Verb
 from .receipt import Claim
 
@@ -40,11 +45,11 @@ logger = logging.getLogger("onceproof")
 _WAIT_FOR_POSTGRES = 5.0
 
 
-class SpelledOtherwise(Exception):
-    """The delivery is a duplicate of an operation whose first call spelled the key like this."""
+class Redirected(Exception):
+    """Its operation has another key: the first call's spelling, or that of a debounced run."""
 
-    def __init__(self, key: str) -> None:
-        self.key = key
+    def __init__(self, delivery: Delivery) -> None:
+        self.delivery = delivery
 
 
 class Claims:
@@ -57,7 +62,9 @@ class Claims:
         replies: Replies,
         ttl: float,
         generation: Callable[[], int],
+        witnesses: PerProcess[Witnesses],
     ) -> None:
+        self.witnesses = witnesses
         self.ttl = ttl
         self._attempts = attempts
         self._database = attempts.database
@@ -89,11 +96,18 @@ class Claims:
         """One statement, for those members of a pack that nothing holds back."""
         free = {m.key: m.task_id for m in members if m.key in hold.keys and _misfit(m) is None}
         definition = members[0].definition
-        if not free or definition.is_gated:
+        if not (free and definition.may_repeat) or definition.is_gated:
             return {}
         claimant = self.claimant(members[0], hold.token)
         digests = {m.key: made for m in members if m.key in free and (made := _digests_here(m))}
-        claim = partial(transitions.claim_first_of_many, self._database, free, claimant, digests)
+        claim = partial(
+            transitions.claim_first_of_many,
+            self._database,
+            definition.name,
+            free,
+            claimant,
+            digests,
+        )
         claimed = _Patience(Mode.WORKER)(claim)
         return {
             key: Claim(key, hold.token, definition.policy, generation=generation)
@@ -119,12 +133,25 @@ class Claims:
             return generation if is_claimed else None
         if _misfit(delivery):
             return None
-        return transitions.claim_first(
-            self._database, delivery.key, delivery.task_id, claimant, _digests_here(delivery)
+        definition, key = delivery.definition, delivery.key
+        witnesses = None if definition.may_repeat else self.witnesses.get()
+        claimed = transitions.claim_first(
+            self._database,
+            definition.name,
+            key,
+            delivery.task_id,
+            claimant,
+            _digests_here(delivery),
+            witnesses.latest if witnesses else None,
         )
+        if claimed and witnesses:
+            witnesses.latest = Witness(key, 1, claimed[1])
+        return claimed and claimed[0]
 
     def _look(self, delivery: Delivery, claimant: Claimant, hold: Hold) -> Claim | Answer | None:
         """None means that the operation has changed, and must be looked at again."""
+        if delivery.definition.debounce and (refusal := self._debounce(delivery)):
+            return refusal
         record = self._find(delivery)
         if record is None:
             return self._record(delivery, hold)
@@ -162,8 +189,34 @@ class Claims:
         others = identity.other_spellings
         record = operations.find(self._database, delivery.key, identity.plain_key, others)
         if record and record.key != delivery.key:
-            raise SpelledOtherwise(record.key)
+            raise Redirected(replace(delivery, key=record.key))
         return record
+
+    def _debounce(self, delivery: Delivery) -> Answer | None:
+        """Merges a call that its sender has not, and then raises `Redirected`."""
+        identity = delivery.identity or self._identify_unbound(delivery)
+        if identity is None:
+            return None
+        new = NewOperation(*identity, delivery.message())
+        try:
+            with self._database.atomic() as transaction:
+                if delivery.is_recorded:
+                    debounced.take_back(transaction, delivery.key, delivery.task_id)
+                key, _ = debounce.take_awaited_call(
+                    transaction, new, delivery.definition, self._generation()
+                )
+        except KeyConflict as conflict:
+            return None if delivery.is_recorded else Answer(Verb.RAISE, error=conflict)
+        raise Redirected(replace(delivery, key=key, identity=None))
+
+    def _identify_unbound(self, delivery: Delivery) -> Identity | None:
+        """A sender without the task's code records the subject as if it were the operation."""
+        record = self._find(delivery)
+        if record is None or (not record.is_bound and record.is_due):
+            with suppress(InvalidCall, KeyConflict):  # it then ends as any bad call does
+                call = delivery.args, delivery.kwargs
+                return delivery.definition.identify(*call, delivery.key, delivery.task_id)
+        return None
 
     def _begin(
         self, delivery: Delivery, record: Record, claimant: Claimant, hold: Hold
@@ -220,7 +273,8 @@ class Claims:
 
     def _refusal(self, delivery: Delivery, record: Record) -> Answer | None:
         definition, identity = delivery.definition, delivery.identity
-        if delivery.is_recorded and record.task_id == delivery.task_id:
+        is_merged = definition.debounce and definition.answers_to(record.task)
+        if delivery.is_recorded and (record.task_id == delivery.task_id or is_merged):
             return None
         names = None
         if matching.is_same_task(record, definition.name, definition):
@@ -292,13 +346,11 @@ class Claims:
         try:
             call = self._arguments(delivery, record)
             digests = matching.digests_as_run(record, delivery.definition, call)
+            checks = Checks(self._database, self.witnesses.get(), self.ttl, delivery, record, call)
         except InvalidCall as misfit:
             return self._wait_for_a_worker_that_fits(delivery, record, misfit)
-        if policy.review and not approval.is_approved(self._database, record.key):
-            arguments = delivery.definition.bind(*call)
-            if approval.open_review(self._database, record, arguments, policy.review_timeout):
-                return None
-            return self._wait_for_other_review(record)
+        if (verdict := checks.run()) is not Verdict.GO:
+            return Answer(Verb.PARK, record=record) if verdict is Verdict.WAIT else None
         limit = policy.concurrency_limit
         claimed = transitions.claim(
             self._database,
@@ -312,18 +364,16 @@ class Claims:
         if claimed:
             if claimed.concurrency_key is not None and limit > 1:
                 outbox_writes.wake_for_seats(self._database, [claimed.concurrency_key], limit)
-            return self._claimed(delivery, claimed)
+            if not delivery.definition.may_repeat:
+                self.witnesses.get().note(claimed)
+            claim = self._claimed(delivery, claimed)
+            return claim._replace(is_watched=checks.is_watched, turn=checks.turn)
         if record.concurrency_key is None or not outbox_writes.wait_for_seat(
             self._database, record, limit
         ):
             return None
         # Whoever held the seat may have left it just before this was parked.
         outbox_writes.wake_for_seats(self._database, [record.concurrency_key])
-        return Answer(Verb.PARK, record=record)
-
-    def _wait_for_other_review(self, record: Record) -> Answer:
-        """A todo with the same key has a review open, or the operation has just changed."""
-        outbox_writes.postpone(self._database, record, self.ttl)
         return Answer(Verb.PARK, record=record)
 
     def _claimed(self, delivery: Delivery, record: Record) -> Claim:
@@ -333,9 +383,9 @@ class Claims:
     def _arguments(
         self, delivery: Delivery, record: Record
     ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """What was approved is what runs, even in parameters that `ignore_args` names."""
+        """What was approved is what runs, even in `ignore_args`; and so is the latest call."""
         stored = None
-        if delivery.definition.policy.review:
+        if delivery.definition.policy.review or delivery.definition.debounce:
             stored = self._attempts.receipts.arguments(record.arguments_type, record.arguments)
         call = stored or (delivery.args, delivery.kwargs)
         return matching.as_made(record, delivery.definition, call)

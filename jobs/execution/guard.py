@@ -6,32 +6,42 @@ from dataclasses import replace
 from functools import partial
 
 from ...config.per_process import PerProcess
-from ...models import outbox_writes
+from ...models import gates, outbox_writes
 from ...models.states import FINAL_STATES
 from ..base.persistence import persistently
 from ..definitions.policy import Effect
+from ..definitions.task import Definition
 from ..errors import Unavailable
+from ..flow import breaker
 from ..liveness.heartbeats import Heartbeats, Hold
 from ..liveness.leases import Leases, own_token
+from ..liveness.witnesses import Witnesses
 from ..operations import endings
 from ..operations.endings import Ending, Failure, RetryRequested
 from ..operations.replies import Replies
 from .answer import Answers
 from .attempt import Attempts, Work
-from .claim import Claims, SpelledOtherwise
+from .claim import Claims, Redirected
 from .delivery import Answer, Delivery, Mode
-from .receipt import Claim
+from .receipt import Claim, Ended, Returned
+from .workflows.options import Surroundings
 from .workflows.workflow import Workflow
 
 
 class Guard:
     def __init__(
-        self, attempts: Attempts, leases: Leases, replies: Replies, generation: Callable[[], int]
+        self,
+        attempts: Attempts,
+        leases: Leases,
+        replies: Replies,
+        generation: Callable[[], int],
+        definition_of: Callable[[str], Definition | None],
     ) -> None:
         self.attempts = attempts
-        self.heartbeats = PerProcess(lambda: Heartbeats(attempts.database, leases))
+        witnesses = PerProcess(lambda: Witnesses(attempts.database, leases, definition_of))
+        self.heartbeats = PerProcess(lambda: Heartbeats(attempts.database, leases, witnesses))
         self.answers = Answers(attempts.database, replies, leases.ttl)
-        self.claims = Claims(attempts, self.answers, replies, leases.ttl, generation)
+        self.claims = Claims(attempts, self.answers, replies, leases.ttl, generation, witnesses)
         self.replies = replies
         self._database = attempts.database
 
@@ -43,9 +53,9 @@ class Guard:
         try:
             self.attempts.reached("leased", delivery.key)
             answer = self.run_leased(delivery, hold)
-        except SpelledOtherwise as first:
+        except Redirected as redirected:
             heartbeats.let_go(hold)
-            return self.run(replace(delivery, key=first.key))
+            return self.run(redirected.delivery)
         except BaseException:
             heartbeats.let_go(hold)
             raise
@@ -58,11 +68,14 @@ class Guard:
         entry = claim or self.claims.make(delivery, hold)
         if isinstance(entry, Answer):
             return entry
-        with self.attempts.open(entry, self.work(delivery, entry)) as attempt:
+        work = self.work(delivery, entry)
+        with self.attempts.open(entry, work) as attempt:
             # 3. Run the body.
             result = attempt.run()
             # 4. Receipt, or another ending. It counts only while the claim is still this one.
             outcome = attempt.record(result)
+        if entry.is_watched or not isinstance(outcome, Returned):
+            self.tell_breaker(delivery, entry, work, outcome)
         # 5. Answer, for Celery to act out.
         return self.answers.after_attempt(delivery, outcome)
 
@@ -84,6 +97,21 @@ class Guard:
             else:
                 self.heartbeats.get().clear_soon(key, delivery.task_id)
 
+    def tell_breaker(
+        self, delivery: Delivery, claim: Claim, work: Work, outcome: Returned | Ended
+    ) -> None:
+        """For a workflow, it is the steps that meet the provider."""
+        failure = outcome.failure if isinstance(outcome, Ended) else None
+        if isinstance(work.flow, Workflow):
+            is_failure, is_answer = work.flow.has_doubted_a_step, work.flow.has_had_an_answer
+        else:
+            is_failure = failure is not None and breaker.counts(claim.policy, failure)
+            is_answer = failure.ending is Ending.REFUSED if failure else True
+        if is_failure:
+            breaker.note_failure(self._database, delivery.definition.name, claim.policy)
+        elif is_answer and claim.is_watched:
+            breaker.note_answer(self._database, delivery.definition.name)
+
     def work(self, delivery: Delivery, claim: Claim) -> Work:
         args, kwargs = claim.arguments or (delivery.args, delivery.kwargs)
         not_applied_on = delivery.definition.not_applied_on
@@ -92,22 +120,32 @@ class Guard:
             lambda error: endings.classify(error, not_applied_on),
         )
         if claim.policy.effect is Effect.STEPS:
+            rate_key = partial(delivery.definition.rate_key, args, kwargs)
             flow = Workflow(
                 self.attempts,
                 self.replies,
                 claim,
                 self.claims.claimant(delivery, claim.token),
                 not_applied_on,
+                Surroundings(delivery.definition.name, rate_key, self.claims.witnesses.get()),
                 is_eager=delivery.mode is Mode.EAGER,
             )
             work = Work(partial(flow.run, work.body), flow.classify, flow)
-        return work._replace(classify=partial(self._classify, delivery, work))
+        return work._replace(classify=partial(self._classify, delivery, claim, work))
 
-    def _classify(self, delivery: Delivery, work: Work, error: BaseException) -> Failure:
+    def _classify(
+        self, delivery: Delivery, claim: Claim, work: Work, error: BaseException
+    ) -> Failure:
         if isinstance(error, RetryRequested) and error.message:
             store = partial(outbox_writes.replace, self._database, delivery.key, error.message)
             persistently(store, delivery.key)
         failure = work.classify(error)
+        if failure.throttle:
+            rate_key = delivery.definition.rate_key(
+                *(claim.arguments or (delivery.args, delivery.kwargs))
+            )
+            with suppress(Unavailable):  # the next that is throttled closes the gate
+                gates.throttle(self._database, gates.RATE + rate_key, failure.throttle)
         if delivery.mode is Mode.DIRECT and failure.ending is Ending.NOT_APPLIED:
             return replace(failure, ending=Ending.REFUSED)
         return failure

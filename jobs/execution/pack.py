@@ -52,11 +52,13 @@ def _run_claimed(
             if claim.policy.effect is not Effect.IDEMPOTENT:  # these write their own receipts
                 yield member, guard.run_leased(member, hold, claim)
                 continue
-            result = guard.attempts.open(claim, guard.work(member, claim)).run()
+            work = guard.work(member, claim)
+            result = guard.attempts.open(claim, work).run()
             if isinstance(result, Returned):
                 yield from unwritten.add(member, result)
             else:
                 ended = guard.attempts.recorder.fail(claim, result)
+                guard.tell_breaker(member, claim, work, ended)
                 yield member, guard.answers.after_attempt(member, ended)
     finally:
         rest = unwritten.write()

@@ -18,6 +18,7 @@ from ..base.persistence import persistently
 from ..base.text import shortened
 from ..definitions.policy import Effect, Policy, stored_policy
 from ..errors import Unavailable
+from ..flow.pacing import Turn
 from ..operations import apply, endings
 from ..operations.endings import Failure
 from ..operations.leftovers import unsettled_steps
@@ -37,6 +38,8 @@ class Claim(NamedTuple):
     parent: str | None = None
     concurrency_key: str | None = None
     is_undoing: bool = False
+    is_watched: bool = False  # by the breaker, which has counted failures of its task
+    turn: Turn | None = None  # under its rate
     arguments: tuple[Sequence[Any], Mapping[str, Any]] | None = None  # None for the delivery's
 
     @classmethod

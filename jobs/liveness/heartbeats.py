@@ -9,11 +9,13 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from ...config.per_process import PerProcess
 from ...models import heartbeats, outbox_writes
 from ...models.postgres.database import Database
 from ..base.loops import Health, Loop
 from ..errors import Unavailable
 from .leases import Lease, Leases
+from .witnesses import Witnesses
 
 T = TypeVar("T")
 
@@ -35,7 +37,10 @@ class Hold:
 
 
 class Heartbeats:
-    def __init__(self, database: Database, leases: Leases) -> None:
+    def __init__(
+        self, database: Database, leases: Leases, witnesses: PerProcess[Witnesses]
+    ) -> None:
+        self._witnesses = witnesses
         self._database = database
         self._leases = leases
         self._period = leases.ttl / 4
@@ -110,7 +115,10 @@ class Heartbeats:
             for hold in holds:
                 if hold.has_ended:  # meanwhile, so its leases may have been written again
                     self._to_release.extend((key, hold.token) for key in hold.keys)
-        return self._work_off(self._to_release, self._release)
+        wait = self._work_off(self._to_release, self._release)
+        if witnesses := self._witnesses.peek():
+            witnesses.share()
+        return wait
 
     def _tend_claims(self) -> float:
         if time.monotonic() - self._beaten_at >= self._period / 2:

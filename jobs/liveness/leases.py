@@ -13,6 +13,7 @@ from ..base.text import describe
 from ..errors import Unavailable
 
 Lease = tuple[str, str]  # a key, and the token of the attempt that holds it
+_WITNESS_LASTS = 7 * 86_400
 
 # KEYS are leases, ARGV[1] is the time to live in milliseconds, and ARGV[2] has their tokens.
 # The answer has a digit for each: the client's cost goes by the number of words, both ways.
@@ -105,6 +106,16 @@ class Leases:
             not {token, token.encode()}.isdisjoint(holders[2 * n : 2 * n + 2])
             for n, (_, token) in enumerate(leases)
         ]
+
+    def remember(self, installation: str, witness: str) -> None:
+        self._ask("SET", self._witness(installation), witness, "EX", _WITNESS_LASTS)
+
+    def recall(self, installation: str) -> str | bytes | None:
+        witness: str | bytes | None = self._ask("GET", self._witness(installation))
+        return witness
+
+    def _witness(self, installation: str) -> str:
+        return f"{self._prefix}:{self._namespace()}:witness:{installation}"
 
     def close(self) -> None:
         for connection in self._kept.forget() or ():

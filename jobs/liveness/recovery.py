@@ -12,6 +12,7 @@ from ...models.postgres.database import Database
 from ...models.states import FINAL_STATES, State
 from ..definitions.policy import stored_policy
 from ..errors import Unavailable
+from ..flow import breaker
 from ..operations import apply, endings
 from ..operations.withdrawal import withdraw
 from .leases import Lease, Leases, request_token
@@ -74,6 +75,10 @@ class Recovery:
             self._release([record.key for record in records], token)
             for record in records:
                 apply.end_attempt(self._database, record, endings.lost(reason))
+            # Once for a whole pack. A silent worker is not counted: that is no task's fault.
+            policy = stored_policy(records[0].policy)
+            if breaker.counts(policy, endings.lost(reason)):
+                breaker.note_failure(self._database, records[0].task, policy)
         return had_claims
 
     def after_cut_off(self, cut_off: CutOff) -> bool:

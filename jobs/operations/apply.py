@@ -1,6 +1,6 @@
 """Applying a decision to an operation, with what follows for its steps and for those that wait."""
 
-from ...models import moves, operations, outbox_writes, transitions
+from ...models import held_messages, moves, operations, outbox_writes, transitions
 from ...models.moves import Move
 from ...models.operations import Record
 from ...models.postgres.statement import Executor
@@ -30,6 +30,8 @@ def move(
                 )
                 if moved is None:
                     raise _Overtaken
+                if to.held_at:
+                    held_messages.hold(transaction, moved, to.held_at)
         except _Overtaken:
             return None
     else:

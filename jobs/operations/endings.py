@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any
 
 from ...models import moves
+from ...models.held_messages import Obstruction
 from ...models.moves import Move
 from ...models.operations import Record, Role
 from ...models.states import State
@@ -16,7 +17,7 @@ from ..base.text import describe
 from ..coroutines.scope import Interrupted
 from ..definitions.options import NO_END, as_delay
 from ..definitions.policy import Effect, Policy
-from ..errors import NotApplied
+from ..errors import Declined, NotApplied, Throttled
 
 CELERY_RETRY_DELAY = 180.0
 ASK_FOR = 3600.0
@@ -78,6 +79,7 @@ class Suspension:
     reason: str | None = None  # None if it goes on at once, unless Postgres knows better
     until: datetime | None = None
     signals: tuple[str, ...] = ()
+    held_at: Obstruction | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class Failure:
     spends_retry: bool = True
     suspension: Suspension = Suspension()
     keeps_steps: bool = False  # if this ends it, nothing is undone
+    throttle: float | None = None  # for how long the provider wants no call
+    is_declined: bool = False
 
 
 def lost(reason: str) -> Failure:
@@ -119,7 +123,10 @@ def classify(error: BaseException, not_applied_on: tuple[type[BaseException], ..
         return Failure(Ending.ERROR, describe(error), error)
     if isinstance(error, NotApplied):
         ending = Ending.NOT_APPLIED if error.retry else Ending.REFUSED
-        return Failure(ending, describe(error), error, as_delay(error.countdown))
+        failure = Failure(ending, describe(error), error, as_delay(error.countdown))
+        if isinstance(error, Throttled) and error.retry:
+            return replace(failure, throttle=error.retry_after)
+        return replace(failure, is_declined=isinstance(error, Declined))
     if not isinstance(error, Exception):  # a shutdown, or a time limit under gevent
         return replace(lost(describe(error)), error=error)
     ending = Ending.NOT_APPLIED if isinstance(error, not_applied_on) else Ending.ERROR
@@ -163,7 +170,7 @@ def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
     if record.undoing is not None:
         return _while_undoing(record, policy, failure)
     ambiguous = is_ambiguous(policy, failure.ending)
-    in_doubt = record.in_doubt or ambiguous
+    in_doubt = (record.in_doubt or ambiguous) and not failure.is_declined
     if ambiguous and policy.effect is Effect.AT_MOST_ONCE:
         return unknown(policy, failure.text)
     if record.cancel_requested:
@@ -171,8 +178,8 @@ def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
         return withdrawn(doubted, policy, State.CANCELLED, failure.text or None)
     if failure.ending is Ending.SUSPENDED:
         return _suspended(record, failure.suspension)
-    if is_free_conflict(record, failure):
-        return _after_conflict(record, failure)
+    if is_free(record, failure):
+        return _for_free(record, failure)
     if failure.ending in (Ending.REFUSED, Ending.ERROR, Ending.STUCK) or not (
         _has_retries(record, policy) or failure.within_max_retries
     ):
@@ -180,14 +187,18 @@ def after_attempt(record: Record, policy: Policy, failure: Failure) -> Move:
     return _retried(record, policy, failure, in_doubt)
 
 
-def is_free_conflict(record: Record, failure: Failure) -> bool:
+def is_free(record: Record, failure: Failure) -> bool:
+    """Whether it is tried again with no retry spent."""
+    if failure.ending is Ending.NOT_APPLIED:
+        return failure.throttle is not None
     return failure.ending is Ending.CONFLICT and record.attempt < _FREE_ATTEMPTS
 
 
-def _after_conflict(record: Record, failure: Failure) -> Move:
-    # At random, or those that have met would meet again.
-    pause = random.uniform(0, min(0.02 * 2**record.attempt, 5.0))
-    return moves.retry(pause, failure.text, in_doubt=record.in_doubt, spends_retry=False)
+def _for_free(record: Record, failure: Failure) -> Move:
+    # After a conflict at random, or those that have met would meet again.
+    pause = failure.throttle or random.uniform(0, min(0.02 * 2**record.attempt, 5.0))
+    move = moves.retry(pause, failure.text, in_doubt=record.in_doubt, spends_retry=False)
+    return replace(move, restarts_window=not record.in_doubt)
 
 
 def _has_retries(record: Record, policy: Policy, more: int = 0) -> bool:
@@ -198,6 +209,8 @@ def _suspended(record: Record, suspension: Suspension) -> Move:
     reason, until = suspension.reason, suspension.until
     if reason is None:
         return moves.suspend(0.0, None)
+    if suspension.held_at:
+        return replace(moves.suspend(0.0, reason), held_at=suspension.held_at)
     delay = NO_END if until is None else max(0.0, (until - record.now).total_seconds())
     return moves.suspend(delay, reason, suspension.signals)
 
@@ -224,13 +237,13 @@ def _retried(record: Record, policy: Policy, failure: Failure, in_doubt: bool) -
 def after_step(record: Record, policy: Policy, failure: Failure) -> Move:
     """One that is safe to repeat and has no retries of its own stays pending, for its parent's."""
     ambiguous = is_ambiguous(policy, failure.ending)
-    in_doubt = record.in_doubt or ambiguous
+    in_doubt = (record.in_doubt or ambiguous) and not failure.is_declined
     if ambiguous and policy.effect is Effect.AT_MOST_ONCE:
         return unknown(policy, failure.text)
     if failure.ending is Ending.REFUSED:
         return stopped(in_doubt, policy, failure.text)
-    if is_free_conflict(record, failure):
-        return _after_conflict(record, failure)
+    if is_free(record, failure):
+        return _for_free(record, failure)
     was_cut_off = not isinstance(failure.error, Exception)
     if policy.retries_itself and not was_cut_off:
         if failure.ending is not Ending.ERROR and _has_retries(record, policy):
@@ -276,7 +289,7 @@ def unsafe_to_repeat(record: Record, stored: Policy, policy: Policy) -> str | No
         return None
     if policy.effect is not stored.effect:
         return f"Its effect changed from {stored.effect} to {policy.effect} between attempts."
-    window = policy.key_window if policy.effect is Effect.IDEMPOTENT else None
+    window = policy.key_window if policy.effect is Effect.IDEMPOTENT and record.in_doubt else None
     if window is not None and (record.now - record.window_from).total_seconds() >= window:
         return f"Its key_window of {window:g} s ended before it could be tried again."
     return None

@@ -51,7 +51,9 @@ def digests_as_run(first: Record, definition: Definition, call: Call) -> str | N
 
     Raises `InvalidCall` if that would make it another operation.
     """
-    if first.digests is None or not definition.parameters.may_take_defaults(*call):
+    if definition.debounce or not (
+        first.digests and definition.parameters.may_take_defaults(*call)
+    ):
         return None
     has_steps = first.attempt > 0 and stored_policy(first.policy).effect is Effect.STEPS
     revised, has_changed = digests.revised(

@@ -18,9 +18,10 @@ from ..base.sharing import sharing
 from ..definitions.keys import idempotency_key
 from ..definitions.task import Call, Definition
 from ..errors import KeyConflict
+from ..flow import debounce
 from ..operations import matching
 from ..operations.replies import Replies
-from ..snapshots import Operation, snapshot
+from ..snapshots import UNEXAMINED, Operation, snapshot
 
 # Of a batch's bodies, this much is kept in memory. The rest is written out again when it is sent.
 _HELD_BYTES = 32 * 2**20
@@ -71,6 +72,9 @@ class Enqueuer:
 
     def enqueue(self, executor: Executor, submission: Submission) -> Operation:
         new, generation = submission.whole(), self._generation()
+        if (definition := submission.definition) and definition.debounce:
+            run, is_first = debounce.take_call(executor, new, definition, generation)
+            return replace(snapshot(run, self._receipts), created=is_first)
         first = _find(executor, new) if new.other_spellings else None
         while first is None:
             if created_at := transitions.record(executor, new, generation):
@@ -81,6 +85,8 @@ class Enqueuer:
     def enqueue_many(self, executor: Executor, batch: Sequence[Submission]) -> list[Operation]:
         if not batch:
             return []
+        if any(map(is_debounced, batch)):
+            return self._enqueue_with_debounced(executor, batch)
         for keys in ([s.new.key for s in batch], [s.new.plain_key or s.new.key for s in batch]):
             [(key, times)] = Counter(keys).most_common(1)
             if times > 1:
@@ -107,6 +113,17 @@ class Enqueuer:
                 for submission in batch
             ]
 
+    def _enqueue_with_debounced(
+        self, executor: Executor, batch: Sequence[Submission]
+    ) -> list[Operation]:
+        """Those may share a subject. They go one by one, in one order everywhere."""
+        merging = [place for place, each in enumerate(batch) if is_debounced(each)]
+        merging.sort(key=lambda place: batch[place].new.plain_key or "")
+        with executor.atomic() as transaction:
+            others = iter(self.enqueue_many(transaction, [s for s in batch if not is_debounced(s)]))
+            runs = {place: self.enqueue(transaction, batch[place]) for place in merging}
+        return [runs.get(place) or next(others) for place in range(len(batch))]
+
     def _existing_in_batch(
         self, executor: Executor, submission: Submission, first: Record
     ) -> Operation:
@@ -132,6 +149,10 @@ class Enqueuer:
         if names != []:
             raise self._replies.conflict(first, task, definition, names, (args, kwargs))
         return snapshot(first, self._receipts)
+
+
+def is_debounced(submission: Submission) -> bool:
+    return submission.definition is not None and submission.definition.debounce is not None
 
 
 def _find(executor: Executor, new: NewOperation) -> Record | None:
@@ -198,4 +219,5 @@ def _created(submission: Submission, generation: int, at: datetime) -> Operation
         created_at=at,
         updated_at=at,
         created=True,
+        waits_for=UNEXAMINED,
     )

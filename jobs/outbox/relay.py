@@ -10,9 +10,13 @@ from ...models import chores, outbox, outbox_writes
 from ...models.outbox import WEIGHT_UNIT, Obstacle, Outgoing, Parked
 from ...models.outbox_writes import Taken
 from ...models.postgres.database import Database
+from ..base.codec import Receipts
 from ..base.text import describe
 from ..definitions.task import Definition
 from ..errors import Unavailable
+from ..flow import pacing
+from ..flow.releases import Releases
+from ..flow.sorting import hold_at_gates
 from .broker import Broker, Destination
 from .losses import Losses, report_period
 from .windows import Windows
@@ -32,7 +36,11 @@ class Relay:
         ttl: float,
         worker: str,
         definition_of: Callable[[str], Definition | None],
+        receipts: Receipts,
+        lead: float = pacing.LEAD,
     ) -> None:
+        self.releases = Releases(database, lead)
+        self._receipts = receipts
         self.search_period = report_period(ttl)
         self.has_more = False  # its last pass left some that could go at once
         self._database = database
@@ -52,12 +60,14 @@ class Relay:
         self.has_more = False
         if not self._has_seen_broker:
             self._look_at_broker()
+        self.releases.run_if_due()
         rooms = self._windows.rooms()
         taken = outbox_writes.take(self._database, _MOST_AT_ONCE, _MOST_BYTES_AT_ONCE, rooms)
         if taken is None:
             return 0
         self.has_more = taken.left_some or len(taken.messages) == _MOST_AT_ONCE
-        batch = self._without_those_that_must_wait(taken)
+        self.releases.note_busy()
+        batch = self._without_those_at_gates(self._without_those_that_must_wait(taken))
         if batch.messages:
             try:
                 fates = self._broker.publish(batch.messages, batch.at)
@@ -69,10 +79,11 @@ class Relay:
         return len(taken.messages)
 
     def seconds_until_due(self) -> float | None:
-        """Or until a full window may have room."""
-        due_in = outbox.seconds_until_due(self._database, self._windows.full)
-        waits = [wait for wait in (due_in, self._windows.seconds_until_look()) if wait is not None]
-        return min(waits, default=None)
+        """Or until a full window may have room, or a gate may open."""
+        due_in, look_in = outbox.seconds_until_due(self._database, self._windows.full)
+        self.releases.expect(look_in)
+        waits = due_in, look_in, self._windows.seconds_until_look()
+        return min((wait for wait in waits if wait is not None), default=None)
 
     def has_no_room_in(self, queues: Collection[str | None]) -> bool:
         return self._windows.resting_queues().issuperset(queues)
@@ -94,6 +105,7 @@ class Relay:
             if time.monotonic() >= self._resends_from:
                 self._windows.make_room(self._losses.resend())
             self._wake_parked()
+            self.releases.tidy()
 
     def close(self) -> None:
         self._broker.close()
@@ -118,6 +130,14 @@ class Relay:
             if ids:  # those before them may have left just now
                 outbox_writes.wake_for_seats(self._database, concurrency_keys)
         return batch._replace(messages=[row for row in batch.messages if row.id not in parked])
+
+    def _without_those_at_gates(self, batch: Taken) -> Taken:
+        held = hold_at_gates(self._database, self._receipts, self._definition_of, batch)
+        if not held:
+            return batch
+        self.releases.expect(0.0)
+        self.has_more = True
+        return batch._replace(messages=[row for row in batch.messages if row.id not in held])
 
     def _mark(self, batch: Taken, fates: dict[int, Destination | Exception]) -> None:
         sent: dict[Destination, list[int]] = defaultdict(list)

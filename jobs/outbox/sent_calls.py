@@ -10,9 +10,10 @@ from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ..base.codec import Receipts
 from ..errors import KeyConflict
+from ..flow import debounce
 from ..operations import matching
 from ..operations.replies import Replies
-from .enqueue import Submission, record_together
+from .enqueue import Submission, is_debounced, record_together
 
 # After the first caller's id, in the id of the same call in another canvas.
 AGAIN = "~"
@@ -50,6 +51,8 @@ class SentCalls:
         An insert waits for whoever is writing that key's row, which a look does not.
         """
         new, generation = call.submission.new, self._generation()
+        if (definition := call.submission.definition) and definition.debounce:
+            return Recorded(*debounce.take_awaited_call(executor, new, definition, generation))
         may_be_first = not (new.other_spellings or looks_first)
         while True:
             if may_be_first and transitions.record(
@@ -68,7 +71,7 @@ class SentCalls:
         for place, (submission, _) in enumerate(calls):
             new = submission.new
             spellings = {new.key, new.plain_key or new.key, *new.other_spellings}
-            if not new.other_spellings and seen.isdisjoint(spellings):
+            if seen.isdisjoint(spellings) and not (new.other_spellings or is_debounced(submission)):
                 together[new.key] = place
             seen |= spellings
         created: set[int] = set()

@@ -8,6 +8,7 @@ from ..outbox import KEPT, Message
 from ..outbox_writes import DELETE_KEPT
 from ..payload import Payload
 from ..postgres.statement import NOW, Executor, Statement
+from ..restores import NOTE_DROP
 from ..waits import DELETE_WAITS, ERASE_SIGNALS
 from .join_erasure import (
     KEY_IS_NEEDED,
@@ -126,7 +127,8 @@ _KEYS_AFTER = Statement("""
 _DROP = Statement(f"""
     WITH calls AS (
         DELETE FROM {{schema}}.reviews WHERE key = ANY(%(keys)s::text[]) AND kind = 'operation'
-    ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES}), waits AS ({DELETE_WAITS})
+    ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES}), waits AS ({DELETE_WAITS}),
+    noted AS ({NOTE_DROP})
     DELETE FROM {{schema}}.operations WHERE key = ANY({_FAMILIES})
 """)
 

@@ -28,6 +28,7 @@ from .death import Death
 
 NAME = "drain@onceproof"
 MOST_ROUNDS = 500
+MOST_TURNS = 10_000
 
 
 class InlineWorker:
@@ -38,7 +39,7 @@ class InlineWorker:
         self._app = runtime.app
         self._sent = sent
         self._clock = Clock(runtime.database)
-        self._broker, self._relay = runtime.new_relay(NAME)
+        self._broker, self._relay = runtime.new_relay(NAME, lead=0.0)
         self._recovery = runtime.new_recovery()
         self._chores = runtime.chores(NAME)
         self._delayed: list[tuple[float, int, Any]] = []
@@ -48,9 +49,15 @@ class InlineWorker:
 
     def drain(self, seconds: float | None = None) -> list[Operation]:
         deadline = None if seconds is None else self._now() + seconds
-        for _ in range(MOST_ROUNDS):
+        releases, rounds, turns = self._relay.releases, 0, 0
+        while rounds < MOST_ROUNDS:
+            releases.has_let_through = False
             if not self._run_what_is_due() and not self._skip_ahead(deadline):
                 return self._changed_operations()
+            # A backlog under a rate takes a few rounds for each turn.
+            if releases.has_let_through and (turns := turns + 1) < MOST_TURNS:
+                rounds = 0
+            rounds += 1
         raise AssertionError(
             f"drain() stopped after {MOST_ROUNDS} rounds, and {self._last_task} still had work. "
             "If that goes on for ever by design, run a stretch of it with drain(seconds=...)."
@@ -65,6 +72,7 @@ class InlineWorker:
     def _run_what_is_due(self) -> bool:
         self.runtime.flush()
         has_more = [chore.run_once() is True for chore in self._chores]
+        self._relay.releases.expect(0.0)
         while self._relay.run_once():
             pass
         due = []

@@ -167,6 +167,8 @@ def _together(first: Failure, second: Failure) -> Failure:
     both = first.suspension, second.suspension
     if any(each.reason is None for each in both):
         return suspended(Suspension())
+    if held := [each for each in both if each.held_at]:
+        return suspended(held[0])
     timed = [each for each in both if each.until is not None]
     earliest = min(timed, key=lambda each: each.until or 0, default=both[0])
     return suspended(replace(earliest, signals=both[0].signals + both[1].signals))

@@ -5,18 +5,27 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+from ...definitions.keys import valid_key
 from ...definitions.options import LONGEST_WAIT, Options, is_duration, yields
 from ...definitions.parameters import signature_of
 from ...definitions.policy import Effect, Policy
+from ...definitions.rates import Rate
 from ...errors import InvalidCall, SetupError
+from ...liveness.witnesses import Witnesses
 from ..attempt import Body
 
 _DELAYS = ("default_retry_delay", "retry_backoff", "retry_backoff_max", "retry_jitter")
 _RETRYING = ("autoretry_for", "max_retries", *_DELAYS)
 _OF_ITS_EFFECT = ("effect", "reconcile", "not_applied_on", "settle_time", "key_window")
-_OPTIONS = (*_OF_ITS_EFFECT, *_RETRYING, "undo", "was", "added")
+_OPTIONS = (*_OF_ITS_EFFECT, *_RETRYING, "rate", "rate_key", "undo", "was", "added")
 
 ErrorTypes = tuple[type[BaseException], ...]
+
+
+class Surroundings(NamedTuple):
+    task: str
+    rate_key: Callable[[], str]  # the workflow's own
+    witnesses: Witnesses
 
 
 class Step(NamedTuple):
@@ -25,6 +34,8 @@ class Step(NamedTuple):
     not_applied_on: ErrorTypes
     autoretry_for: ErrorTypes
     reconcile: Body
+    rate: Rate | None
+    rate_key: str | None
     undo: Callable[..., Any] | None = None
     was: tuple[str, ...] = ()
     is_added: bool = False
@@ -32,7 +43,7 @@ class Step(NamedTuple):
     def as_undo(self, function: Body) -> "Step":
         """No body is there to see its errors, so it always has retries of its own."""
         policy = replace(self.policy, reconciles=False, retries_itself=True)
-        return Step(function, policy, self.not_applied_on, self.autoretry_for, _cannot_tell)
+        return self._replace(function=function, policy=policy, reconcile=_cannot_tell, undo=None)
 
 
 def step_of(
@@ -53,6 +64,8 @@ def step_of(
         options.error_types("not_applied_on") + not_applied_on,
         options.error_types("autoretry_for") if given.get("autoretry_for") else (),
         _taking_the_step(options.function("reconcile")),
+        options.rate(),
+        None if options["rate_key"] is None else valid_key(options["rate_key"]),
         _undo(options),
         tuple(sorted(options.names("was"))) if given.get("was") else (),
         given.get("added", False),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ....models import operations, transitions
+from ....models import gates, operations, transitions
 from ....models.operations import Record
 from ....models.states import State
 from ....models.transitions import Claimant, NewStep
@@ -13,8 +13,10 @@ from ...base import stored_errors
 from ...base.codec import OMITTED
 from ...base.persistence import persistently
 from ...base.text import describe
-from ...definitions.policy import stored_policy
+from ...definitions.policy import Effect, stored_policy
 from ...errors import InvalidCall, KeyConflict, NotApplied, OperationFailed
+from ...flow import breaker, pacing
+from ...flow.pacing import Turn
 from ...operations import endings
 from ...operations.endings import Ending, Failure, Suspension
 from ...operations.replies import Replies
@@ -22,15 +24,24 @@ from .. import reconcile
 from ..attempt import Attempts, Work
 from ..receipt import Claim, Ended, Returned
 from .gate import Gate, suspended
-from .options import Step
+from .options import Step, Surroundings
 
 _ALSO_THE_PARENTS = (Ending.NOT_APPLIED, Ending.LOST, Ending.CONFLICT)
 
 
 class Steps:
     def __init__(
-        self, attempts: Attempts, replies: Replies, gate: Gate, claimant: Claimant, is_eager: bool
+        self,
+        attempts: Attempts,
+        replies: Replies,
+        gate: Gate,
+        claimant: Claimant,
+        around: Surroundings,
+        is_eager: bool,
     ) -> None:
+        self.has_doubted = self.has_had_an_answer = False  # for the breaker
+        self._around = around
+        self._turns: dict[str, Turn] = {}
         self._attempts = attempts
         self._database = attempts.database
         self._replies = replies
@@ -79,6 +90,8 @@ class Steps:
             doubt = endings.unknown(step.policy, why)
             persistently(partial(transitions.move, self._database, seen, doubt), new.key)
             return self._read(new.key)
+        if step.rate or step.rate_key:
+            self._keep_to_rate(new, step)
         claimant = self._claimant._replace(policy=step.policy.text)
         revision = seen.revision if seen else 0
         asked_at = time.monotonic()
@@ -95,13 +108,47 @@ class Steps:
             self._gate.explain_refusal()
         return record
 
+    def _keep_to_rate(self, new: NewStep, step: Step) -> None:
+        """The workflow's message waits at the step's gate."""
+        at = pacing.obstruction(self._rate_key(step), step.rate)
+        while self._gate.ending is None:
+            if step.rate:
+                take = partial(pacing.take_turn, self._database, at.gate, step.rate, new.parent)
+                if turn := persistently(take, new.key):
+                    self._turns[new.key] = turn
+                    return
+            else:
+                gate = persistently(partial(gates.read, self._database, [at.gate]), new.key)
+                if not (gate and gate[at.gate].is_throttled):
+                    return
+            if not self._is_eager:
+                why = f"its turn under the rate key {self._rate_key(step)!r}"
+                self._gate.suspend(Suspension(why, held_at=at))
+            time.sleep(pacing.LEAD)
+
+    def _rate_key(self, step: Step) -> str:
+        if step.rate_key or step.rate:
+            return step.rate_key or f"{self._around.task}#"
+        return self._around.rate_key()
+
     def _is_ours(self, record: Record) -> bool:
         return record.state is State.RUNNING and record.claim == self._claimant.token
 
     def _attempt(self, step: Step, record: Record) -> Returned | Ended:
         work = Work(step.function, partial(_classify, step))
-        with self._attempts.open(Claim.of(record, step.policy), work) as attempt:
-            return attempt.record(attempt.run())
+        claim = Claim.of(record, step.policy)._replace(turn=self._turns.pop(record.key, None))
+        if step.policy.effect is Effect.AT_MOST_ONCE:
+            self._around.witnesses.note(record)
+        with self._attempts.open(claim, work) as attempt:
+            outcome = attempt.record(attempt.run())
+        failure = outcome.failure if isinstance(outcome, Ended) else None
+        self.has_doubted |= failure is not None and breaker.counts(step.policy, failure)
+        self.has_had_an_answer |= failure is None or failure.ending is Ending.REFUSED
+        if failure and failure.throttle:
+            gate = gates.RATE + self._rate_key(step)
+            persistently(partial(gates.throttle, self._database, gate, failure.throttle), claim.key)
+            time.sleep(failure.throttle if self._is_eager else 0)
+        return outcome
 
     def _after(self, claimed: Record, outcome: Ended) -> Record:
         """Raises the attempt's error, if that is what the body is to see."""
@@ -110,7 +157,7 @@ class Steps:
             self._gate.give_up()
         if not (outcome.is_ours and failure and failure.error):
             return record
-        is_retried = record.retries > claimed.retries or endings.is_free_conflict(claimed, failure)
+        is_retried = record.retries > claimed.retries or endings.is_free(claimed, failure)
         if record.state is State.PENDING and is_retried:
             return record
         if record.state not in (State.PENDING, State.FAILED) or _was_settled(record):

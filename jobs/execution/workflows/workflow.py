@@ -25,7 +25,7 @@ from ..attempt import Attempts, Body
 from ..context import CurrentOperation, current_key
 from ..receipt import Claim
 from .gate import Gate, Suspended, suspended
-from .options import ErrorTypes, Step, step_of
+from .options import ErrorTypes, Step, Surroundings, step_of
 from .replay import Replay
 from .steps import Steps
 from .waiting import Waiting
@@ -42,6 +42,7 @@ class Workflow:
         parent: Claim,
         claimant: Claimant,
         not_applied_on: ErrorTypes,
+        around: Surroundings,
         *,
         is_eager: bool,
     ) -> None:
@@ -50,15 +51,23 @@ class Workflow:
         self._not_applied_on = not_applied_on
         self._replay = Replay(self._database, parent)
         self._gate = Gate(self._database, parent)
-        self._steps = Steps(attempts, replies, self._gate, claimant, is_eager)
+        self._steps = Steps(attempts, replies, self._gate, claimant, around, is_eager)
         self._waiting = Waiting(attempts, self._gate, parent, is_eager)
         # The body's own steps start nothing while it is undone, so undos have a gate of their own.
         self._undo_gate = Gate(self._database, parent)
-        self._undos = Steps(attempts, replies, self._undo_gate, claimant, is_eager)
+        self._undos = Steps(attempts, replies, self._undo_gate, claimant, around, is_eager)
         self._undoable: dict[str, Step] = {}
         self._step_keys: set[str] = set()
         self._skipped = 0
         self._lock = Lock()
+
+    @property
+    def has_doubted_a_step(self) -> bool:
+        return self._steps.has_doubted or self._undos.has_doubted
+
+    @property
+    def has_had_an_answer(self) -> bool:
+        return self._steps.has_had_an_answer or self._undos.has_had_an_answer
 
     def run(self, body: Body, operation: CurrentOperation) -> Any:
         if self._parent.is_undoing:

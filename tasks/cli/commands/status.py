@@ -24,6 +24,7 @@ _OUTBOX: dict[str, str] = {
     MessageState.SENT: "in the broker",
     MessageState.TAKEN: "in hand",
     MessageState.PARKED: "parked",
+    MessageState.HELD: "held",
     MessageState.KEPT: "kept for a decision",
 }
 

@@ -67,7 +67,7 @@ class World:
         self.database = wires.PostgresWire(runtime.database, self.standby)
         self.leases = wires.WiredLeases(sandbox.redis)
         self.queue = Queue(self.leases, Packer(module.app, runtime.codec), self._note_copies)
-        self.operations = Operations(self.database, runtime.receipts, 100, runtime.retention)
+        self.operations = Operations(self.database, runtime.receipts, 100, runtime.retention, dict)
         self.processes = []
         self.cut_off = set()  # keys whose process was killed or frozen
         self.crowded = []  # bodies that started with no seat free
@@ -227,7 +227,14 @@ class World:
             node.reporter.run_to()
 
     def _new_relay(self):
-        return Relay(self.database, self.queue, LEASE_TTL, "relay", self.runtime.definition_of)
+        return Relay(
+            self.database,
+            self.queue,
+            LEASE_TTL,
+            "relay",
+            self.runtime.definition_of,
+            self.runtime.receipts,
+        )
 
     def _pass_of(self, role, new, make_pass):
         """Relays and sweepers remember things between passes, unless they are killed."""
@@ -250,7 +257,11 @@ class World:
         attempts = Attempts(self.database, self.runtime.receipts, begin)
         attempts.at_checkpoint = lambda point, _key: reach(point)
         own_guard = guard.Guard(
-            attempts, self.leases, self.runtime.replies, self.runtime.generation
+            attempts,
+            self.leases,
+            self.runtime.replies,
+            self.runtime.generation,
+            self.runtime.definition_of,
         )
         try:
             deliveries = [self._delivery(call, withdrawn, release) for call in letter]

@@ -1,0 +1,1 @@
+"""Flow control: what holds operations back, and what lets them go on."""

@@ -1,0 +1,72 @@
+"""Merging the calls for a subject into runs. Each run is an operation, keyed `subject@number`."""
+
+from ...models import callers, debounced, operations, outbox_writes, transitions
+from ...models.callers import Caller
+from ...models.operations import Record
+from ...models.postgres.statement import Executor
+from ...models.states import State
+from ...models.transitions import NewOperation
+from ..definitions.task import Definition
+from ..errors import KeyConflict
+
+_LONGEST_IN_PERIODS = 10
+
+
+def take_call(
+    executor: Executor, call: NewOperation, definition: Definition, generation: int
+) -> tuple[Record, bool]:
+    """The run that will serve the call, and whether the call has made it."""
+    assert definition.debounce is not None
+    subject, quiet, number = call.plain_key or call.key, definition.debounce, 0
+    with executor.atomic() as transaction:
+        while True:
+            latest = debounced.lock_latest(transaction, subject)
+            if latest and not definition.answers_to(latest.task):
+                raise KeyConflict(f"{subject!r} is a key of the task {latest.task}. Use another.")
+            if latest and latest.state is State.PENDING and latest.attempt == 0:
+                longest = _LONGEST_IN_PERIODS * quiet
+                return debounced.merge(transaction, latest, call, quiet, longest), False
+            if latest:
+                debounced.supersede(transaction, latest)
+            number = max(number, _parts(latest.key)[1] if latest else 0) + 1
+            run = call._replace(
+                key=f"{subject}@{number}", plain_key=subject, delay=max(call.delay, quiet)
+            )
+            if transitions.record(transaction, run, generation):
+                made = operations.read(transaction, run.key)
+                assert made is not None
+                return made, True
+
+
+def take_awaited_call(
+    executor: Executor, call: NewOperation, definition: Definition, generation: int
+) -> tuple[str, bool]:
+    """For a caller who gets the run's answer under its own id. Safe to repeat."""
+    message = call.message
+    with executor.atomic() as transaction:
+        if key := debounced.key_of_caller(transaction, message.task_id):
+            return key, False
+        run, is_first = take_call(transaction, call, definition, generation)
+        callers.add_duplicate(transaction, Caller(message.task_id, run.key, False), None)
+        if not is_first:
+            outbox_writes.add(transaction, message, key=run.key)
+        return run.key, is_first
+
+
+def run_before(executor: Executor, run: Record) -> Record | None:
+    """An earlier run that may still start an attempt, which would have older arguments."""
+    subject, number = _parts(run.key)
+    while (number := number - 1) > 0:
+        earlier = operations.read(executor, f"{subject}@{number}")
+        if earlier is None or not earlier.is_concluded:
+            return earlier
+        if earlier.attempt:  # so it has waited for those before it
+            break
+    return None
+
+
+def _parts(key: str) -> tuple[str, int]:
+    """One that was recorded before its task was debounced has no number."""
+    subject, _, number = key.rpartition("@")
+    is_numbered = subject and number.isascii() and number.isdigit() and len(number) < 15
+    return (subject, int(number)) if is_numbered else (key, 0)

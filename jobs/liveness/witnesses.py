@@ -1,0 +1,68 @@
+"""Notices that Postgres has gone back in time, as after a restore or an asynchronous failover.
+
+A process remembers the latest claim of an effect that must not repeat, and shares it through Redis.
+Its next such claim is made only if Postgres still has that one.
+"""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...models import restores
+from ...models.operations import Record
+from ...models.postgres.database import Database
+from ...models.restores import Witness
+from ..definitions.task import Definition
+from ..errors import Unavailable
+from .leases import Leases
+
+logger = logging.getLogger("onceproof")
+
+
+class Witnesses:
+    """Belongs to one process."""
+
+    def __init__(
+        self, database: Database, leases: Leases, definition_of: Callable[[str], Definition | None]
+    ) -> None:
+        self.latest: Witness | None = None
+        self._database = database
+        self._leases = leases
+        self._definition_of = definition_of
+        self._shared: Witness | None = None
+        self._installation = database.verify()
+        with suppress(Unavailable):
+            self.share()
+
+    def note(self, claimed: Record) -> None:
+        self.latest = Witness(claimed.key, claimed.attempt, claimed.now.timestamp())
+
+    def share(self) -> None:
+        """Tells the others of its own, or else takes theirs, which may be newer."""
+        latest, name = self.latest, self._installation
+        if latest is not None and latest is not self._shared:
+            self._leases.remember(name, json.dumps(latest))
+            self._shared = latest
+        elif text := self._leases.recall(name):
+            theirs = Witness(*json.loads(text))
+            if latest is self.latest and (latest is None or theirs.at > latest.at):
+                self.latest = self._shared = theirs
+
+    def check(self) -> None:
+        """Holds what could be applied again, if the latest claim is gone."""
+        latest = self.latest
+        if latest is None or not restores.is_lost(self._database, latest):
+            return
+        tasks = {
+            task: self._definition_of(task) for task in restores.tasks_under_way(self._database)
+        }
+        held = {it.name if it else task for task, it in tasks.items() if not (it and it.may_repeat)}
+        restores.hold(self._database, sorted(held))
+        logger.error(
+            "Postgres has gone back in time: it has lost attempt %d of %r. What it has as waiting "
+            "may have been applied, so that is held until each task is resumed: %s",
+            latest.attempt,
+            latest.key,
+            ", ".join(sorted(held)) or "none",
+        )

@@ -1,0 +1,30 @@
+"""Where the message of a waiting operation is."""
+
+from typing import NamedTuple
+
+from ..postgres.statement import Executor, Statement, opaque
+
+
+class Whereabouts(NamedTuple):
+    state: str
+    queue: str | None
+    gate: str | None
+    error: str | None
+    seat_holder: str | None  # under its concurrency key
+    is_debounced: bool
+
+
+_OF_KEYS = Statement(f"""
+    SELECT o.key, m.state, m.queue, m.gate, m.error, (
+        SELECT key FROM {{schema}}.operations r
+        WHERE r.lane = o.lane AND slot IS NOT NULL ORDER BY slot LIMIT 1
+    ), coalesce(starts_with(o.key, o.plain_key || '@'), false)
+    FROM {{schema}}.operations o, LATERAL (
+        SELECT * FROM {{schema}}.outbox
+        WHERE key = o.key AND task_id = o.task_id COLLATE "C" LIMIT 1
+    ) m WHERE o.key = ANY({opaque("keys", "text[]")})
+""")
+
+
+def of(executor: Executor, keys: list[str]) -> dict[str, Whereabouts]:
+    return {row[0]: Whereabouts(*row[1:]) for row in executor.run(_OF_KEYS, keys=keys)}

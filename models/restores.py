@@ -1,0 +1,82 @@
+"""Noticing that Postgres has lost a claim that it had committed, and holding what could repeat."""
+
+import json
+from typing import NamedTuple
+
+from .gates import RESTORE
+from .postgres.statement import NOW, Executor, Statement, opaque
+
+# Rows of `turns`. After either, a claim that is missing has an explanation.
+_NOTICED, _DROPPED = "restore noticed", "keys dropped"
+
+
+class Witness(NamedTuple):
+    """A claim that was committed."""
+
+    key: str
+    attempt: int
+    at: float  # by the database's clock
+
+
+# Parts of a first claim.
+STANDS = """(%(witness)s::text IS NULL OR EXISTS (
+    SELECT FROM {schema}.operations w
+    WHERE w.key = %(witness)s::text AND w.attempt >= %(witness_attempt)s::int
+))"""
+EPOCH = f"extract(epoch FROM {NOW})::float8"
+
+_IS_LOST = Statement(f"""
+    SELECT NOT {STANDS} AND NOT EXISTS (
+        SELECT FROM {{schema}}.turns WHERE taken_at > to_timestamp(%(at)s::float8) AND (
+            chore = '{_NOTICED}' OR chore = '{_DROPPED}'
+                AND NOT EXISTS (SELECT FROM {{schema}}.operations WHERE key = %(witness)s::text)
+        )
+    )
+""")
+
+
+def _noting(chore: str) -> str:
+    return f"""
+        INSERT INTO {{schema}}.turns VALUES ('{chore}', '', {NOW})
+        ON CONFLICT (chore) DO UPDATE SET taken_at = excluded.taken_at
+    """
+
+
+NOTE_DROP = _noting(_DROPPED)
+
+_HOLD = Statement(f"""
+    WITH noted AS ({_noting(_NOTICED)}), held AS (
+        INSERT INTO {{schema}}.gates AS g (name, paused_at)
+        SELECT '{RESTORE}' || task, {NOW} FROM unnest({opaque("tasks", "text[]")}) task ORDER BY 1
+        ON CONFLICT (name) DO UPDATE SET paused_at = excluded.paused_at RETURNING name
+    )
+    INSERT INTO {{schema}}.events (type, key, data)
+    SELECT 'task.held', task, jsonb_build_object('task', task) || %(data)s::text::jsonb
+    FROM held, substr(name, {len(RESTORE) + 1}) task
+""")
+_TASKS_UNDER_WAY = Statement("""
+    SELECT DISTINCT task FROM unnest(
+        '{pending,awaiting_review,running,outcome_unknown,failed}'::text[]
+    ) wanted(name), LATERAL (
+        SELECT DISTINCT task FROM {schema}.operations
+        WHERE state = wanted.name COLLATE "C" AND state <> 'succeeded' AND parent IS NULL
+    ) found
+""")
+
+
+def fields(witness: Witness | None) -> dict[str, str | int | None]:
+    """The parameters of `STANDS`."""
+    return {"witness": witness and witness.key, "witness_attempt": witness and witness.attempt}
+
+
+def is_lost(executor: Executor, witness: Witness) -> bool:
+    """Whether it is gone, and nobody has acted on that yet."""
+    return bool(executor.run(_IS_LOST, at=witness.at, **fields(witness))[0][0])
+
+
+def tasks_under_way(executor: Executor) -> list[str]:
+    return [task for (task,) in executor.run(_TASKS_UNDER_WAY)]
+
+
+def hold(executor: Executor, tasks: list[str]) -> None:
+    executor.run(_HOLD, tasks=tasks, data=json.dumps({"reason": "restore"}))

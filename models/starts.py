@@ -1,0 +1,68 @@
+"""The starts that a rate counts: one row for each, for as long as its period lasts."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from sqlalchemy import BigInteger, Column, DateTime, Index, Table, Text
+
+from .postgres.metadata import metadata
+from .postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement
+
+starts = Table(
+    "starts",
+    metadata,
+    Column("gate", Text(collation="C"), primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("at", DateTime(timezone=True), nullable=False),
+    Column("needed_until", DateTime(timezone=True), nullable=False),
+    Index("starts_by_age", "needed_until"),
+)
+
+
+class Start(NamedTuple):
+    number: int
+    wait: float
+
+
+# The claim that follows makes this durable. Its message no longer counts as on its way to a start.
+_TAKE = Statement(f"""
+    WITH taken AS MATERIALIZED (
+        SELECT * FROM {{schema}}.take_start(
+            %(gate)s::text, %(most)s::int, %(spacing)s::float8, %(lead)s::float8
+        ) WHERE number IS NOT NULL AND {NEED_NOT_BE_DURABLE}
+    ), arrived AS (
+        UPDATE {{schema}}.outbox SET gate = NULL WHERE id = ANY(ARRAY(
+            SELECT id FROM {{schema}}.outbox
+            WHERE key = %(key)s::text AND (gate = %(gate)s::text AND state <> 'held') IS TRUE
+                AND EXISTS (SELECT FROM taken)
+            FOR UPDATE SKIP LOCKED
+        ))
+    )
+    SELECT number, wait FROM taken
+""")
+_PUT_OFF = Statement(f"""
+    UPDATE {{schema}}.starts SET at = {NOW}, needed_until = needed_until + ({NOW} - at)
+    WHERE gate = %(gate)s::text AND number = %(number)s::bigint AND at < {NOW}
+        AND {NEED_NOT_BE_DURABLE}
+""")
+_BETWEEN = Statement("""
+    SELECT number, at FROM {schema}.starts
+    WHERE gate = %(gate)s::text AND number BETWEEN %(first)s::bigint AND %(last)s::bigint
+""")
+
+
+def take(
+    executor: Executor, gate: str, key: str, most: int, spacing: float, lead: float
+) -> Start | None:
+    """None if no start is free within `lead` seconds."""
+    rows = executor.run(_TAKE, gate=gate, key=key, most=most, spacing=spacing, lead=lead)
+    return Start(*rows[0]) if rows else None
+
+
+def put_off(executor: Executor, gate: str, start: Start) -> None:
+    """It happens only now."""
+    executor.run(_PUT_OFF, gate=gate, number=start.number)
+
+
+def between(executor: Executor, gate: str, first: int, last: int) -> dict[int, datetime]:
+    return dict(executor.run(_BETWEEN, gate=gate, first=first, last=last))

@@ -1,0 +1,33 @@
+import pytest
+from celery import Celery
+
+from onceproof import Onceproof
+from onceproof.models.postgres.statement import NOW, Statement
+from onceproof.testing import isolated
+
+
+@pytest.fixture
+def once(module_sandbox):
+    url = module_sandbox.redis_url
+    with Celery("shop", broker=url, backend=url) as app:
+        once = Onceproof(app, database_url=module_sandbox.database_url)
+        with isolated(once):
+            yield once
+
+
+@pytest.fixture
+def sql(once):
+    return lambda text: once._services.runtime.database.run(Statement(text))
+
+
+@pytest.fixture
+def now(sql):
+    """By the clock that `drain()` moves."""
+    return lambda: sql(f"SELECT {NOW}")[0][0].timestamp()
+
+
+@pytest.fixture
+def counts(sql):
+    return lambda: dict(
+        sql("SELECT state, count(*) FROM {schema}.operations WHERE parent IS NULL GROUP BY 1")
+    )

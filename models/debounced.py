@@ -1,7 +1,7 @@
 """The runs of a debounced subject. The latest has the subject as its `plain_key`."""
 
 from .operations import RECORD, Record
-from .outbox import DUE
+from .outbox_writes import DELETE_MESSAGE, put_off
 from .postgres.statement import NOW, WAKE_RELAYS, Executor, Statement, after
 from .transitions import NewOperation
 
@@ -21,19 +21,14 @@ _MERGE = Statement(f"""
                 {after("%(delay)s::float8")}, %(not_before)s::text::timestamptz
             )
         WHERE key = %(key)s::text RETURNING *
-    ), redirected AS (
-        UPDATE {{schema}}.outbox m
-        SET state = {DUE}, since = merged.due_at, revision = merged.revision, gate = NULL
-        FROM merged WHERE m.key = %(key)s::text AND m.task_id = merged.task_id
-    )
+    ), redirected AS ({put_off("merged")})
     SELECT {RECORD}, {WAKE_RELAYS}::text FROM merged
 """)
-_TAKE_BACK = Statement("""
+_TAKE_BACK = Statement(f"""
     WITH unbound AS (
-        DELETE FROM {schema}.operations WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+        DELETE FROM {{schema}}.operations WHERE key = %(key)s::text AND task_id = %(task_id)s::text
             AND digests IS NULL AND fingerprint IS NULL AND state IS NOT DISTINCT FROM 'pending'
-    )
-    DELETE FROM {schema}.outbox WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+    ) {DELETE_MESSAGE}
 """)
 
 

@@ -117,6 +117,18 @@ _COUNT = Statement(f"""
 """)
 
 
+def no_longer_counted(if_any: str) -> str:
+    """Part of the statement that takes a start for the operation."""
+    return f"""
+        UPDATE {{schema}}.outbox SET gate = NULL WHERE id = ANY(ARRAY(
+            SELECT id FROM {{schema}}.outbox
+            WHERE key = %(key)s::text AND (gate = %(gate)s::text AND state <> {HELD}) IS TRUE
+                AND EXISTS (SELECT FROM {if_any})
+            FOR UPDATE SKIP LOCKED
+        ))
+    """
+
+
 def hold(executor: Executor, seen: Record, at: Obstruction) -> None:
     """Unless the operation has changed since it was seen."""
     executor.run(_HOLD, key=seen.key, task_id=seen.task_id, revision=seen.revision, **at._asdict())

@@ -92,6 +92,19 @@ def follow(moved: str, *, is_new_revision: bool) -> str:
     """
 
 
+def put_off(merged: str) -> str:
+    """The message of a debounced run that has taken another call."""
+    return f"""
+        UPDATE {{schema}}.outbox m
+        SET state = {DUE}, since = {merged}.due_at, revision = {merged}.revision, gate = NULL
+        FROM {merged} WHERE m.key = %(key)s::text AND m.task_id = {merged}.task_id
+    """
+
+
+DELETE_MESSAGE = (
+    "DELETE FROM {schema}.outbox WHERE key = %(key)s::text AND task_id = %(task_id)s::text"
+)
+
 # Callers' messages
 
 _MESSAGE = """

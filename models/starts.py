@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Column, DateTime, Index, Table, Text
 
+from .held_messages import no_longer_counted
 from .postgres.metadata import metadata
 from .postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement
 
@@ -30,14 +31,7 @@ _TAKE = Statement(f"""
         SELECT * FROM {{schema}}.take_start(
             %(gate)s::text, %(most)s::int, %(spacing)s::float8, %(lead)s::float8
         ) WHERE number IS NOT NULL AND {NEED_NOT_BE_DURABLE}
-    ), arrived AS (
-        UPDATE {{schema}}.outbox SET gate = NULL WHERE id = ANY(ARRAY(
-            SELECT id FROM {{schema}}.outbox
-            WHERE key = %(key)s::text AND (gate = %(gate)s::text AND state <> 'held') IS TRUE
-                AND EXISTS (SELECT FROM taken)
-            FOR UPDATE SKIP LOCKED
-        ))
-    )
+    ), arrived AS ({no_longer_counted("taken")})
     SELECT number, wait FROM taken
 """)
 _PUT_OFF = Statement(f"""

@@ -55,10 +55,10 @@ class Checks:
     def run(self) -> Verdict:
         checks: list[Callable[[], Verdict]] = [
             self._has_approval,
-            self._follows_earlier_run,
             self._is_newer_than_a_restore,
             self._is_not_paused,
             self._is_not_throttled,
+            self._follows_earlier_run,
             self._passes_the_breaker,
             self._keeps_to_its_rate,
         ]
@@ -85,10 +85,14 @@ class Checks:
         return self._postpone(self._ttl)
 
     def _follows_earlier_run(self) -> Verdict:
-        quiet = self._definition.debounce
-        if quiet and not self._record.attempt and debounce.run_before(self._database, self._record):
-            return self._postpone(min(max(quiet / 2, _SOONEST_LOOK), _LATEST_LOOK))
-        return Verdict.GO
+        quiet, record = self._definition.debounce, self._record
+        if not quiet or record.attempt:
+            return Verdict.GO
+        if (earlier := debounce.run_before(self._database, record)) is None:
+            return Verdict.GO
+        soon = min(max(quiet / 2, _SOONEST_LOOK), _LATEST_LOOK)
+        due_in = (earlier.due_at - earlier.now).total_seconds() if earlier.due_at else 0.0
+        return self._postpone(max(min(due_in, quiet), soon))  # that one may be cancelled
 
     def _is_newer_than_a_restore(self) -> Verdict:
         if not self._definition.may_repeat:

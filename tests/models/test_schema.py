@@ -180,7 +180,7 @@ def test_a_schema_that_is_behind_is_refused_and_a_later_one_is_used(sandbox):
     database.close()
 
 
-def test_one_module_writes_the_outbox():
+def test_only_its_own_modules_write_the_outbox():
     models = Path(onceproof.models.__file__).parent
     writes = re.compile(r"(INSERT INTO|UPDATE|DELETE FROM) \{+schema\}+\.outbox")
     sources = [
@@ -188,6 +188,5 @@ def test_one_module_writes_the_outbox():
         for layer in ("models", "jobs", "tasks")
         for path in (models.parent / layer).rglob("*.py")
     ]
-    assert [path.name for path in sources if writes.search(path.read_text())] == [
-        "outbox_writes.py"
-    ]
+    writers = {path.name for path in sources if writes.search(path.read_text())}
+    assert writers == {"outbox_writes.py", "held_messages.py"}

@@ -23,7 +23,7 @@ def sql(once):
 @pytest.fixture
 def now(sql):
     """By the clock that `drain()` moves."""
-    return lambda: sql(f"SELECT {NOW}")[0][0].timestamp()
+    return sql(f"SELECT {NOW}")[0][0].timestamp
 
 
 @pytest.fixture
@@ -31,3 +31,16 @@ def counts(sql):
     return lambda: dict(
         sql("SELECT state, count(*) FROM {schema}.operations WHERE parent IS NULL GROUP BY 1")
     )
+
+
+@pytest.fixture
+def define(once):
+    """Celery takes no lambda as a task."""
+
+    def define(function, **options):
+        def run(n=None):
+            return function(n)
+
+        return once.task(**options)(run)
+
+    return define

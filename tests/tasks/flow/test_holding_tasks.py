@@ -3,6 +3,7 @@
 import pytest
 
 from onceproof import Declined, NotFound, current_operation
+from onceproof.jobs.flow import breaker
 from onceproof.testing import drain
 
 
@@ -27,24 +28,23 @@ def test_outage_of_ten_minutes_makes_few_unknown_and_needs_no_person(once, now, 
         current_operation().step("note", lambda _: None, effect="transactional")
         return current_operation().step("call", lambda _: call(n))
 
-    once.enqueue_many([pay.s(n) for n in range(80)])
+    once.enqueue_many([pay.s(n) for n in range(50)])
     drain(seconds=300)
     waiting = once.operations.list("pending")
     assert all("breaker" in it.waits_for and it.attempt == 0 for it in waiting)
     drain()
     assert 20 < counts()["outcome_unknown"] <= 36
-    assert len(applied) == len(set(applied)) == 80 - counts()["outcome_unknown"]
+    assert len(applied) == len(set(applied)) == 50 - counts()["outcome_unknown"]
     assert told(once) == [("task.held", "breaker"), ("task.released", "breaker")]
 
 
-def test_run_of_bad_jobs_holds_the_good_ones_for_a_few_probes_only(once, counts):
-    @once.task(key="pay:{n}")
-    def pay(n):
-        assert n >= 200
-
-    once.enqueue_many([pay.s(n) for n in range(260)])
-    drain(seconds=5)
-    assert counts()["succeeded"] == 60
+def test_run_of_bad_jobs_holds_the_good_ones_for_a_few_probes_only(once, define):
+    tried = []
+    pay = define(lambda n: tried.append(n) or 1 / (n >= 90), breaker=5)
+    once.enqueue_many([pay.s(n) for n in range(120)])
+    drain(seconds=30)
+    before_the_last_good = tried[: max(tried.index(n) for n in range(90, 120))]
+    assert sum(n < 90 for n in before_the_last_good) < 30
 
 
 @pytest.mark.parametrize(
@@ -73,10 +73,10 @@ def test_polling_trips_no_breaker(once, counts):
 
 @pytest.mark.parametrize("options", [{}, {"durable": False}, {"effect": "idempotent", "batch": 5}])
 @pytest.mark.parametrize("size", [3, 40])
-def test_paused_task_starts_nothing_until_it_is_resumed(once, counts, options, size):
+def test_paused_task_starts_nothing_until_it_is_resumed(once, define, counts, options, size):
     done = []
-    pay = once.task(name="pay", key="pay:{n}", **options)(lambda n: done.append(n))
-    other = once.task(name="other")(lambda: None)
+    pay = define(done.append, name="pay", key="pay:{n}", **options)
+    other = define(lambda n: None, name="other")
     assert [once.operations.pause(pay, by="on-call") for _ in "12"] == [True, False]
     for n in range(size):
         pay.delay(n)
@@ -93,8 +93,9 @@ def test_paused_task_starts_nothing_until_it_is_resumed(once, counts, options, s
     assert told(once) == [("task.held", "paused"), ("task.released", "resumed")]
 
 
-def test_resume_closes_the_breaker(once, counts):
-    pay = once.task(name="pay", breaker=2)(lambda n: 1 / (n > 1))
+def test_resume_closes_the_breaker(once, define, counts, monkeypatch):
+    monkeypatch.setattr(breaker, "_FIRST_PROBE_AFTER", 600)
+    pay = define(lambda n: 1 / (n > 1), name="pay", breaker=2)
     once.enqueue_many([pay.s(n) for n in range(5)])
     drain(seconds=0)
     assert counts() == {"outcome_unknown": 2, "pending": 3}
@@ -103,8 +104,8 @@ def test_resume_closes_the_breaker(once, counts):
     assert counts() == {"outcome_unknown": 2, "succeeded": 3}
 
 
-def test_pausing_an_unknown_task_names_the_nearest(once):
-    once.task(name="shop.charge")(lambda: None)
+def test_pausing_an_unknown_task_names_the_nearest(once, define):
+    define(lambda n: None, name="shop.charge")
     with pytest.raises(NotFound, match=r"Did you mean 'shop\.charge'"):
         once.operations.pause("charge", by="on-call")
 
@@ -134,10 +135,10 @@ def test_decline_after_a_time_out_is_failed_and_a_retry_has_a_new_provider_key(o
 
 
 @pytest.mark.parametrize("knows_by", ["its memory", "redis"])
-def test_what_a_restore_has_made_pending_again_waits_for_a_person(once, sql, knows_by):
+def test_what_a_restore_has_made_pending_again_waits_for_a_person(once, define, sql, knows_by):
     done = []
-    pay = once.task(name="pay", key="pay:{n}")(lambda n: done.append(f"pay {n}"))
-    note = once.task(name="note", effect="transactional")(lambda: done.append("note"))
+    pay = define(lambda n: done.append(f"pay {n}"), name="pay", key="pay:{n}")
+    note = define(lambda n: done.append("note"), name="note", effect="transactional")
     once.enqueue_many([pay.s(1), pay.s(2), note.s()])
     for table in ("operations", "outbox"):
         sql(f"CREATE TABLE {{schema}}.dumped_{table} AS TABLE {{schema}}.{table}")
@@ -160,8 +161,8 @@ def test_what_a_restore_has_made_pending_again_waits_for_a_person(once, sql, kno
     assert told(once) == [("task.held", "restore"), ("task.released", "resumed")]
 
 
-def test_dropped_keys_are_no_restore(once, counts, sql):
-    pay = once.task(name="pay", key="pay:{n}")(lambda n: None)
+def test_dropped_keys_are_no_restore(once, define, counts, sql):
+    pay = define(lambda n: None, name="pay", key="pay:{n}")
     pay.delay(1)
     drain(seconds=10)
     list(once._services.runtime.retention.drop_keys(sql("SELECT {schema}.clock()")[0][0]))

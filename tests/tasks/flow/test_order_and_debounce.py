@@ -50,13 +50,13 @@ def runs():
 
 @pytest.fixture
 def index(once, runs):
-    @once.task(name="index", key="index:{product}", debounce=10, effect="idempotent")
+    @once.task(name="index", key="index:{product}", debounce=1000, effect="idempotent")
     def index(product, version, then=None):
         if then == "call again":
             index.delay(product, version + 1)
         if then == "fail" and "failed" not in runs:
             runs.append("failed")
-            raise NotApplied(countdown=100)
+            raise NotApplied(countdown=3000)
         runs.append((product, version))
         return version
 
@@ -64,7 +64,9 @@ def index(once, runs):
 
 
 @pytest.mark.parametrize("how", ["delay", "enqueue", "many", "sql", "broker", "chord"])
-def test_calls_merge_into_one_run_with_the_latest_arguments(once, index, runs, sql, counts, how):
+def test_calls_merge_into_one_run_with_the_latest_arguments(
+    once, define, index, runs, sql, counts, how
+):
     def send(version):
         if how == "sql":
             sql(f"SELECT {{schema}}.enqueue('index', 'index:7', '[7, {version}]')")
@@ -78,14 +80,14 @@ def test_calls_merge_into_one_run_with_the_latest_arguments(once, index, runs, s
             return index.delay(7, version)
         return None
 
-    most = once.task(name="most")(lambda versions: max(versions))
+    most = define(max, name="most")
     index.durable = how != "broker"
     results = []
     for version in (1, 2, 3):
         results.append(send(version))
-        drain(seconds=8)
+        drain(seconds=800)
     assert runs == []
-    drain(seconds=3)
+    drain(seconds=300)
     assert runs == [(7, 3)]
     assert [result.get(5) if result else 3 for result in results] == [3, 3, 3]
     assert [it.key for it in once.operations.list(task="index")] == ["index:7@1"]
@@ -95,7 +97,7 @@ def test_calls_merge_into_one_run_with_the_latest_arguments(once, index, runs, s
 def test_steady_stream_runs_ten_periods_after_its_first_call(index, runs):
     for version in range(14):
         index.delay(7, version)
-        drain(seconds=8)
+        drain(seconds=800)
     assert runs == [(7, 12)]
     drain()
     assert runs == [(7, 12), (7, 13)]
@@ -113,9 +115,9 @@ def test_call_after_the_run_began_makes_the_next_run(once, index, runs):
 
 def test_next_run_waits_for_one_that_is_retrying(once, index, runs):
     index.delay(7, 1, "fail")
-    drain(seconds=11)
+    drain(seconds=1100)
     index.delay(7, 2)
-    drain(seconds=50)
+    drain(seconds=1500)
     assert runs == ["failed"]
     drain()
     assert runs == ["failed", (7, 1), (7, 2)]

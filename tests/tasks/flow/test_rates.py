@@ -13,10 +13,10 @@ def busiest(times, period):
     return max(sum(first <= other < first + period for other in times) for first in times)
 
 
-def test_tasks_that_share_a_key_keep_to_its_rate_and_use_it(once, now, counts):
+def test_tasks_that_share_a_key_keep_to_its_rate_and_use_it(once, define, now, counts):
     starts = []
     tasks = [
-        once.task(name=name, rate="5/m", rate_key="bank")(lambda n: starts.append(now()))
+        define(lambda n: starts.append(now()), name=name, rate="5/m", rate_key="bank")
         for name in ("pay", "refund")
     ]
     once.enqueue_many([task.s(n) for n in range(15) for task in tasks])
@@ -135,14 +135,14 @@ def test_retry_after_may_be_a_date():
         ({"rate_key": "k:{missing}"}, "missing"),
     ],
 )
-def test_flow_options_that_make_no_sense_are_refused_when_defined(once, options, says):
+def test_flow_options_that_make_no_sense_are_refused_when_defined(once, define, options, says):
     with pytest.raises((SetupError, InvalidKey), match=says):
-        once.task(name="bad", **options)(lambda n: None)
+        define(lambda n: None, name="bad", **options)
 
 
-def test_two_rates_for_one_key_are_refused(once):
+def test_two_rates_for_one_key_are_refused(once, define):
     once.app.finalize()
-    once.task(name="pay", rate="60/m", rate_key="bank")(lambda: None)
-    once.task(name="same", rate="60 / minute", rate_key="bank")(lambda: None)
+    define(lambda n: None, name="pay", rate="60/m", rate_key="bank")
+    define(lambda n: None, name="same", rate="60 / minute", rate_key="bank")
     with pytest.raises(SetupError, match="'bank' the rate 2/s, and pay gives it 60/m"):
-        once.task(name="refund", rate="2/s", rate_key="bank")(lambda: None)
+        define(lambda n: None, name="refund", rate="2/s", rate_key="bank")

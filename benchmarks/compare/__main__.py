@@ -3,7 +3,7 @@ import os
 import platform
 from pathlib import Path
 
-from . import sections
+from . import sections, workflows
 from .chart import draw
 from .contenders import (
     BARE,
@@ -19,24 +19,33 @@ from .contenders import (
     WITH_RESULTS,
 )
 from .figures import Figures
+from .release import release
 from .sections import DELAY, DRAIN, ENQUEUE, GROUP, LATENCY, PIPELINES, SCALE
 from .stage import BENCHMARKS, shared_postgres
 
-SECTIONS = (
-    "drain",
-    "enqueue",
-    "latency",
-    "kills",
-    "delay",
-    "losses",
-    "copies",
-    "groups",
-    "pipelines",
-    "concurrency",
-    "scale",
-    "memory",
-    "settings",
-)
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        sections.drain,
+        sections.enqueue,
+        sections.latency,
+        sections.kills,
+        sections.delay,
+        sections.losses,
+        sections.copies,
+        sections.groups,
+        sections.pipelines,
+        sections.concurrency,
+        sections.scale,
+        sections.memory,
+        workflows.steps,
+        workflows.signals,
+        workflows.sleepers,
+        workflows.replay,
+        release,
+        sections.settings,
+    )
+}
 RATIOS = (
     *((DRAIN, ONCEPROOF.label, other.label) for other in (BARE, PROCRASTINATE, DBOS, DBOS_STEP)),
     (DRAIN, WITH_RESULTS.label, PROCRASTINATE.label),
@@ -45,7 +54,8 @@ RATIOS = (
     (ENQUEUE, ONCEPROOF.label, PROCRASTINATE.label),
     (LATENCY, ONCEPROOF.label, PROCRASTINATE.label),
     (LATENCY, DELAYED.label, PROCRASTINATE.label),
-    *((DELAY, ours.label, bare.label) for ours, bare in SENDERS),
+    *((ENQUEUE, ours.label, bare.label, "at least 0.9") for ours, bare in SENDERS),
+    *((DELAY, ours.label, bare.label, "at least 0.9") for ours, bare in SENDERS),
     (GROUP, *(one.label for one in GROUPS)),
     (PIPELINES, ONCEPROOF.label, BARE.label),
     (SCALE, "a million stored", "few stored"),
@@ -55,14 +65,15 @@ RATIOS = (
 parser = argparse.ArgumentParser(
     prog="./dev bench",
     description="Measures on private servers. Use a Linux machine that is doing nothing else.",
-    epilog="\n".join(f"{name:13}{getattr(sections, name).__doc__}" for name in SECTIONS),
+    epilog="\n".join(f"{name:13}{section.__doc__}" for name, section in SECTIONS.items()),
     formatter_class=argparse.RawDescriptionHelpFormatter,
 )
 parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: the first four")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--jobs", type=int, default=3000, help="the size of a backlog")
 parser.add_argument("--long-run", type=int, default=200_000, help="operations, for memory")
-parser.add_argument("--large", type=int, default=100_000, help="operations, for losses and groups")
+parser.add_argument("--large", type=int, default=100_000, help="for losses, groups and sleepers")
+parser.add_argument("--longest", type=int, default=5000, help="steps, for replay")
 parser.add_argument("--hold", type=float, default=40, help="seconds of waiting, for copies")
 parser.add_argument("--only", nargs="+", metavar="MODULE", help="modules of compare/systems")
 parser.add_argument("--chart", type=Path, default=BENCHMARKS.parent / "build" / "bench.png")
@@ -72,8 +83,8 @@ if unknown := set(options.sections) - set(SECTIONS):
 
 figures = Figures()
 with shared_postgres() as postgres:
-    for name in options.sections or SECTIONS[:4]:
-        getattr(sections, name)(postgres, figures, options)
+    for name in options.sections or list(SECTIONS)[:4]:
+        SECTIONS[name](postgres, figures, options)
 
 print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
 for compared in RATIOS:

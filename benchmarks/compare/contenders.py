@@ -1,6 +1,7 @@
 """Who is measured, and with which settings."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,7 @@ class Contender:
     workers: int
     settings: dict = field(default_factory=dict)
     backlog: int = 1  # a multiple of --jobs
+    source: Path | None = None  # a folder with another version of Onceproof
 
     def but(self, label=None, workers=None, backlog=None, **settings):
         return replace(
@@ -48,6 +50,15 @@ SENDERS = [
 ]
 ON_DEFAULTS = ONCEPROOF.but(workers=1, defaults=True)
 GROUPS = [ONCEPROOF.but(label, 2) for label in ("large group", "group of 100")]
+
+WORKFLOWS = Contender("Onceproof", "workflows", 4)
+STEPS = 5
+FIVE_STEPS = WORKFLOWS.but(steps=STEPS)
+# All of these are measured, and the fastest counts.
+DBOS_FIVE_STEPS = [
+    DBOS.but(f"DBOS, {workers} workers of {slots}", workers, slots=slots, steps=STEPS)
+    for workers, slots in ((2, 16), (2, 64), (4, 32))
+]
 
 CANDIDATES = [
     *(BARE.but(workers=workers) for workers in (2, 3, 4, 6)),

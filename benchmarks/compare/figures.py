@@ -8,26 +8,32 @@ from collections import defaultdict
 class Figures:
     def __init__(self):
         self.samples = defaultdict(lambda: defaultdict(list))
+        self._targets = {}
 
-    def add(self, measure, who, value):
+    def add(self, measure, who, value, target=""):
+        self._targets[measure, who] = target
         self.samples[measure][who].append(value)
         print(f"  {measure}, {who}: {_number(value)}", file=sys.stderr, flush=True)
 
-    def add_ratios(self, measure, who, other):
+    def add_ratios(self, measure, who, other, target=""):
         """One for each round, in which the two were measured seconds apart."""
         by_who = self.samples.get(measure, {})
         if who in by_who and other in by_who:
             pairs = zip(by_who[who], by_who[other], strict=True)
-            self.samples[f"{measure}: ratio"][f"{who} / {other}"] = [a / b for a, b in pairs]
+            ratio, of = f"{measure}: ratio", f"{who} / {other}"
+            self.samples[ratio][of] = [a / b for a, b in pairs]
+            self._targets[ratio, of] = target
+
+    def median(self, measure, who):
+        return statistics.median(self.samples[measure][who])
 
     def table(self):
-        lines = ["| Measure | Of | Median | Range |", "|---|---|---|---|"]
+        lines = ["| Measure | Of | Median | Range | Target |", "|---|---|---|---|---|"]
         for measure, by_who in self.samples.items():
             for who, samples in by_who.items():
                 spread = f"{_number(min(samples))} to {_number(max(samples))}" * (len(samples) > 1)
-                lines.append(
-                    f"| {measure} | {who} | {_number(statistics.median(samples))} | {spread} |"
-                )
+                median, target = _number(self.median(measure, who)), self._targets[measure, who]
+                lines.append(f"| {measure} | {who} | {median} | {spread} | {target} |")
         return "\n".join(lines)
 
 

@@ -1,8 +1,7 @@
-"""What is measured. A machine's speed drifts, so contenders take turns within each round."""
+"""What is measured of single jobs and of pipelines."""
 
 import collections
 import random
-import statistics
 import time
 from contextlib import ExitStack
 from itertools import chain, groupby
@@ -25,6 +24,7 @@ from .contenders import (
 )
 from .queue_watch import QUEUE, LostMessage, counting_pushes
 from .stage import Stage, side_by_side
+from .turns import drains, in_turns, median_delay, wait
 
 DRAIN = "Drain, jobs/s"
 ENQUEUE = "Enqueue one at a time, jobs/s"
@@ -41,7 +41,7 @@ def drain(postgres, figures, options):
     """Drain rate, and the CPU that a job takes."""
     contenders = _chosen((*PEERS, DBOS_STEP, WITH_RESULTS, BATCHED, WIDELY_BATCHED), options)
     with side_by_side(postgres, contenders) as stages:
-        for who, drained in _drains(stages, options.rounds, options.jobs):
+        for who, drained in drains(stages, options.rounds, options.jobs):
             figures.add(DRAIN, who.label, drained.rate)
             for part in ("workers", "postgres", "redis"):
                 figures.add(f"CPU of {part}, ms a job", who.label, getattr(drained, part))
@@ -49,10 +49,12 @@ def drain(postgres, figures, options):
 
 def enqueue(postgres, figures, options):
     """Enqueue rates, with no worker running."""
+    count = max(options.jobs // 3, 40)
+    contenders = _chosen((*chain(*SENDERS), ONCEPROOF, BARE, PROCRASTINATE, DBOS), options)
     with ExitStack() as stack:
-        stages = [stack.enter_context(Stage(postgres, peer)) for peer in _chosen(PEERS, options)]
-        for stage in chain(*_rounds(stages, options.rounds)):
-            figures.add(ENQUEUE, stage.contender.label, stage.drive("one_at_a_time", 1000))
+        stages = [stack.enter_context(Stage(postgres, one)) for one in contenders]
+        for stage in chain(*in_turns(stages, options.rounds)):
+            figures.add(ENQUEUE, stage.contender.label, stage.drive("one_at_a_time", count))
             if stage.contender is ONCEPROOF:
                 figures.add(ENQUEUE_MANY, ONCEPROOF.label, stage.drive("many", 20_000))
 
@@ -60,18 +62,15 @@ def enqueue(postgres, figures, options):
 def latency(postgres, figures, options):
     """From the enqueue to the effect, on idle workers."""
     with side_by_side(postgres, _chosen((*PEERS, DELAYED), options)) as stages:
-        for stage in chain(*_rounds(stages, options.rounds)):
-            with stage.turn():
-                sent = stage.drive("paced", 70)
-                delays = [at - sent[number] for number, at in stage.effects(70)[10:]]
-            figures.add(LATENCY, stage.contender.label, statistics.median(delays) * 1000)
+        for stage in chain(*in_turns(stages, options.rounds)):
+            figures.add(LATENCY, stage.contender.label, median_delay(stage, "paced"))
 
 
 def delay(postgres, figures, options):
     """The rate of .delay(), while one worker takes what is sent."""
     count = max(options.jobs // 3, 40)
     with side_by_side(postgres, chain(*SENDERS)) as stages:
-        for stage in chain(*_rounds(stages, options.rounds)):
+        for stage in chain(*in_turns(stages, options.rounds)):
             with stage.turn():
                 figures.add(DELAY, stage.contender.label, stage.drive("one_at_a_time", count))
                 stage.effects(count)
@@ -83,9 +82,9 @@ def losses(postgres, figures, options):
         stage.warm_up(20)
         stage.drive("many_slow", options.large)
         for where, place in (("head", 0), ("middle", 0.5)) * max(options.rounds // 2, 1):
-            _wait(lambda: stage.redis.llen(QUEUE) >= 10)
+            wait(lambda: stage.redis.llen(QUEUE) >= 10)
             lost, started = LostMessage(stage.redis, place), time.monotonic()
-            _wait(lost.is_back, every=0.25)
+            wait(lost.is_back, every=0.25)
             label = f"at the queue's {where}, of {options.large:,}"
             figures.add("A lost message is sent again, s", label, time.monotonic() - started)
 
@@ -126,8 +125,8 @@ def groups(postgres, figures, options):
             stage.drive("add_to_group", size)
             with stage.turn():
                 ended = min(size, options.jobs)
-                _wait(lambda stage=stage, ended=ended: stage.redis.llen("effects") >= ended)
-        for stage in chain(*_rounds(stages, options.rounds)):
+                wait(lambda stage=stage, ended=ended: stage.redis.llen("effects") >= ended)
+        for stage in chain(*in_turns(stages, options.rounds)):
             milliseconds, members = stage.drive("read_group")
             if members != sizes[stage.contender.label]:
                 raise SystemExit(f"The {stage.contender.label} counts {members} members.")
@@ -144,7 +143,7 @@ def kills(postgres, figures, _options):
             for _ in range(3):
                 started = stage.redis.llen("started")
                 stage.start_workers()
-                _wait(lambda started=started: stage.redis.llen("started") >= started + 12)
+                wait(lambda started=started: stage.redis.llen("started") >= started + 12)
                 time.sleep(moments.uniform(0, 0.4))
                 stage.kill_workers()
             cut_off = stage.redis.llen("started") - stage.redis.llen("finished")
@@ -167,7 +166,7 @@ def pipelines(postgres, figures, options):
     """Verified pipelines, beside the same canvas with no guard."""
     contenders = [one.but(pipelines=True, results=True) for one in (BARE, ONCEPROOF)]
     with side_by_side(postgres, contenders, warm_up=20) as stages:
-        for who, drained in _drains(stages, options.rounds, options.jobs // 15):
+        for who, drained in drains(stages, options.rounds, options.jobs // 15):
             figures.add(PIPELINES, who.label, drained.rate)
 
 
@@ -177,7 +176,7 @@ def concurrency(postgres, figures, options):
         ONCEPROOF.but(f"keys: {count:,}", concurrency_keys=count) for count in (1, 10, 100)
     ]
     with side_by_side(postgres, contenders) as stages:
-        for who, drained in _drains(stages, options.rounds, options.jobs // 3):
+        for who, drained in drains(stages, options.rounds, options.jobs // 3):
             figures.add("Drain with concurrency_key, jobs/s", who.label, drained.rate)
         for _ in range(options.rounds):
             stages[0].drive("park", options.jobs)
@@ -198,7 +197,7 @@ def scale(postgres, figures, options):
         for stage in stages:
             stage.sql("VACUUM ANALYZE")
         stages[0].administer("CHECKPOINT")
-        for who, drained in _drains(stages, options.rounds, options.jobs):
+        for who, drained in drains(stages, options.rounds, options.jobs):
             figures.add(SCALE, who.label, drained.rate)
 
 
@@ -221,7 +220,7 @@ def memory(postgres, figures, options):
         stage.drive("delay_for_a_day", delayed)
         stage.drive("park", parked)
         count = "SELECT count(*) FROM onceproof.outbox WHERE state = 'parked'"
-        _wait(lambda: stage.sql(count) >= parked, every=2, patience=1200)
+        wait(lambda: stage.sql(count) >= parked, every=2, patience=1200)
         label = f"with {delayed:,} delayed and {parked:,} parked"
         figures.add("Worker memory, MiB", label, stage.memory())
 
@@ -243,33 +242,12 @@ def settings(postgres, figures, options):
     """The drain rate of each candidate setting."""
     for _, alike in groupby(_chosen(CANDIDATES, options), lambda candidate: candidate.label):
         with side_by_side(postgres, alike) as stages:
-            for who, drained in _drains(stages, options.rounds, options.jobs):
+            for who, drained in drains(stages, options.rounds, options.jobs):
                 figures.add("Drain by setting, jobs/s", f"{who.label}: {who.setting}", drained.rate)
 
 
 def _chosen(contenders, options):
     return [one for one in contenders if not options.only or one.module in options.only]
-
-
-def _rounds(stages, rounds):
-    """Forwards and backwards by turns, so that no place in the order is an advantage."""
-    return (stages[:: -1 if number % 2 else 1] for number in range(rounds))
-
-
-def _drains(stages, rounds, jobs):
-    for in_order in _rounds(stages, rounds):
-        for stage in in_order:
-            stage.drive("many", jobs * stage.contender.backlog)
-        for stage in in_order:
-            yield stage.contender, stage.drain(jobs * stage.contender.backlog)
-
-
-def _wait(condition, every=0.01, patience=120):
-    deadline = time.monotonic() + patience
-    while not condition():
-        if time.monotonic() > deadline:
-            raise SystemExit("The benchmark stalled.")
-        time.sleep(every)
 
 
 def _wait_for_quiet(stage, seconds):

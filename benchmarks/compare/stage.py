@@ -58,6 +58,7 @@ class Stage:
         self.database_url = f"{self.postgres.url.rpartition('/')[0]}/{self.database}"
         self.workers = []
         self._next_number = 0
+        self._effects_a_job = contender.settings.get("steps", 1)
         self._redis_server = LocalRedis()
 
     def __enter__(self):
@@ -69,6 +70,8 @@ class Stage:
             "BENCH_REDIS_URL": self._redis_server.url,
             "BENCH_SETTINGS": json.dumps(self.contender.settings),
         }
+        if self.contender.source:
+            self._environment["PYTHONPATH"] = str(self.contender.source)
         self.administer(f"CREATE DATABASE {self.database}")
         self.drive("prepare")
         return self
@@ -120,7 +123,7 @@ class Stage:
     def warm_up(self, jobs=WARM_UP):
         self.start_workers()
         self.drive("many", jobs)
-        self.effects(jobs)
+        self.effects(jobs * self._effects_a_job)
         self.wait_until_idle()
 
     def wait_until_idle(self):
@@ -168,7 +171,7 @@ class Stage:
         """Of a backlog made while the workers were stopped, so the clock covers all their work."""
         before, started = self._cpu_seconds_of_each(), time.time()
         with self.turn():
-            seconds = self.effects(jobs)[-1][1] - started
+            seconds = self.effects(jobs * self._effects_a_job)[-1][1] - started
         readings = zip(before, self._cpu_seconds_of_each(), strict=True)
         *workers, postgres, redis = (now - then for then, now in readings)
         for worker, spent in zip(self.workers, workers, strict=True):
@@ -183,7 +186,10 @@ class Stage:
 
     def memory(self):
         """The largest worker's resident set, in MiB."""
-        return max(usage.resident_mib(worker.pid) for worker in self.workers)
+        return max(self.memory_of_each())
+
+    def memory_of_each(self):
+        return [usage.resident_mib(worker.pid) for worker in self.workers]
 
     def _cpu_seconds_of_each(self):
         children = *self.workers, self.postgres.child, self._redis_server.child

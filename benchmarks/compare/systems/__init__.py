@@ -7,6 +7,7 @@ import json
 import os
 import time
 
+import psycopg
 import redis
 
 DATABASE_URL = os.environ["BENCH_DATABASE_URL"]
@@ -27,6 +28,28 @@ def effect(number):
     if PAUSE:
         time.sleep(PAUSE)
         _ledger.rpush("finished", number)
+
+
+def effect_time(number):
+    """Waits for the next effect, which must be this one, and takes it."""
+    deadline = time.monotonic() + 120
+    while not (entry := _ledger.lpop("effects")):
+        if time.monotonic() > deadline:
+            raise SystemExit(f"The effect {number} did not come.")
+        time.sleep(0.02)
+    applied, at = entry.decode().split()
+    if applied != str(number):
+        raise SystemExit(f"The effect {applied} came in place of {number}.")
+    return float(at)
+
+
+def wait_until(query, *parameters):
+    deadline = time.monotonic() + 120
+    with psycopg.connect(DATABASE_URL, autocommit=True) as connection:
+        while not connection.execute(query, parameters).fetchone()[0]:
+            if time.monotonic() > deadline:
+                raise SystemExit(f"This did not come true: {query}")
+            time.sleep(0.05)
 
 
 def was_applied(number):

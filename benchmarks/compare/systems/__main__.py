@@ -21,13 +21,13 @@ def one_at_a_time(numbers):
         system.enqueue(number)
 
 
-def paced(numbers):
+def paced(send, numbers):
     """When each was sent. The gaps are uneven, so that they fall in step with no poll."""
     gaps, sent = random.Random(1), {}
     for number in numbers:
         time.sleep(gaps.uniform(0.02, 0.05))
         sent[number] = time.time()
-        system.enqueue(number)
+        send(number)
     return sent
 
 
@@ -40,7 +40,10 @@ else:
         one_at_a_time(numbers[:20])  # connections and imports are not what is measured
         answer = len(numbers[20:]) / timed(one_at_a_time, numbers[20:])
     elif verb == "paced":
-        answer = paced(numbers)
+        answer = paced(system.enqueue, numbers)
+    elif verb == "paced_signals":
+        system.start_waiters(numbers)
+        answer = paced(system.signal, numbers)
     elif verb == "many":
         answer = timed(system.enqueue_many, numbers)
     else:

@@ -3,6 +3,7 @@ import time
 
 import psycopg
 
+import onceproof
 from onceproof import Applied, Check, NotApplied, Onceproof, Work
 
 from . import DATABASE_URL, PAUSE, SETTINGS, effect, was_applied
@@ -60,6 +61,10 @@ def prepare():
     once.migrate()
 
 
+def source():
+    return onceproof.__file__
+
+
 def enqueue(number):
     if SETTINGS.get("pipelines"):
         once.todos.add("Count", pipeline="no-op", key=f"todo:{number}")
@@ -74,25 +79,25 @@ def enqueue_many(numbers):
         for number in numbers:
             enqueue(number)
     elif keys := SETTINGS.get("concurrency_keys"):
-        _in_chunks(lambda number: held.s(number, number % keys), numbers)
+        in_chunks(lambda number: held.s(number, number % keys), numbers)
     else:
-        _in_chunks(job.s, numbers)
+        in_chunks(job.s, numbers)
 
 
 def delay_for_a_day(numbers):
-    _in_chunks(lambda number: job.s(number).set(countdown=86_400), numbers)
+    in_chunks(lambda number: job.s(number).set(countdown=86_400), numbers)
 
 
 def many_slow(numbers):
-    _in_chunks(slow.s, numbers)
+    in_chunks(slow.s, numbers)
 
 
 def many_limited(numbers):
-    _in_chunks(limited.s, numbers)
+    in_chunks(limited.s, numbers)
 
 
 def add_to_group(numbers):
-    _in_chunks(job.s, numbers, group="all")
+    in_chunks(job.s, numbers, group="all")
 
 
 def read_group():
@@ -110,7 +115,7 @@ def park(numbers):
     blocker = once.enqueue(held.s(-numbers[0], f"full {numbers[0]}").set(countdown=86_400))
     with psycopg.connect(DATABASE_URL) as connection:
         connection.execute("UPDATE onceproof.operations SET slot = 1 WHERE key = %s", [blocker.key])
-    _in_chunks(lambda number: held.s(number, f"full {numbers[0]}"), numbers)
+    in_chunks(lambda number: held.s(number, f"full {numbers[0]}"), numbers)
 
 
 def store_finished(numbers):
@@ -138,7 +143,7 @@ def store_finished(numbers):
         )
 
 
-def _in_chunks(signature, numbers, **options):
+def in_chunks(signature, numbers, **options):
     for first in range(0, len(numbers), 10_000):
         once.enqueue_many(map(signature, numbers[first : first + 10_000]), **options)
 

@@ -4,17 +4,30 @@ import threading
 import sqlalchemy
 from dbos import DBOS, DBOSClient
 
-from . import DATABASE_URL, PAUSE, SETTINGS, effect
+from . import DATABASE_URL, PAUSE, SETTINGS, effect, wait_until
 
 SLOTS = SETTINGS.get("slots", 64)
-OPTIONS = {"queue_name": "jobs", "workflow_name": "job", "app_version": "1"}
+STEPS = SETTINGS.get("steps")
+OPTIONS = {"queue_name": "jobs", "workflow_name": "steps" if STEPS else "job", "app_version": "1"}
 # Its manual puts effects in steps. A job with one effect can do without, and saves a checkpoint.
-apply_effect = DBOS.step()(effect) if PAUSE or SETTINGS.get("step") else effect
+apply_effect = DBOS.step()(effect) if PAUSE or STEPS or SETTINGS.get("step") else effect
 
 
 @DBOS.workflow(name="job")
 def job(number):
     apply_effect(number)
+
+
+@DBOS.workflow(name="steps")
+def in_steps(number):
+    for step in range(STEPS):
+        apply_effect(f"{number}.{step}")
+
+
+@DBOS.workflow(name="waiter")
+def waiter(number):
+    if DBOS.recv("go", timeout_seconds=3600):
+        effect(number)
 
 
 def _launch(name):
@@ -56,6 +69,19 @@ def enqueue_many(numbers):
         for number in numbers:
             options = {**OPTIONS, "workflow_id": f"job:{number}"}
             _client().enqueue_in_transaction(connection, options, number)
+
+
+def start_waiters(numbers):
+    keys = [f"waiter:{number}" for number in numbers]
+    for key, number in zip(keys, numbers, strict=True):
+        _client().enqueue({**OPTIONS, "workflow_name": "waiter", "workflow_id": key}, number)
+    # `recv` records its time-out just before it waits.
+    waiting = "SELECT count(*) = %s FROM dbos.operation_outputs WHERE workflow_uuid = ANY(%s)"
+    wait_until(waiting, len(keys), keys)
+
+
+def signal(number):
+    _client().send(f"waiter:{number}", True, "go")
 
 
 def work(name):

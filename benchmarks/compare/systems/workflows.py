@@ -16,6 +16,12 @@ __all__ = ["enqueue", "prepare", "work"]
 
 STEPS = SETTINGS.get("steps")
 DAY = 86_400
+# What tells one call from another. A copied sleeper takes every other column from a real one.
+_OF_A_CALL = {"id", "key", "task_id", "created_at"}
+_OWN_COLUMNS = {
+    "operations": {*_OF_A_CALL, "plain_key", "generation", "digests", "arguments"},
+    "outbox": {*_OF_A_CALL, "envelope", "body"},
+}
 
 
 @once.task(key="steps:{number}", effect="steps")
@@ -131,20 +137,16 @@ def copy_sleep(numbers):
         )
         connection.execute(
             """
-            INSERT INTO onceproof.events
-            SELECT nextval('onceproof.event_cursors'), type, copies.key, at, data
-            FROM copies, onceproof.events real WHERE real.key = %s
-                AND type NOT IN (SELECT type FROM onceproof.events WHERE key = %s)
+            INSERT INTO onceproof.events (type, key, data)
+            SELECT type, copies.key, data FROM copies, onceproof.events real
+            WHERE real.key = %s AND (data ->> 'attempt')::int > 0 ORDER BY copies.key, position
             """,
-            [real, f"sleeper:{numbers[0]}"],
+            [real],
         )
-
-
-# What tells one call from another. Every other column is the real sleeper's.
-_OWN_COLUMNS = {
-    "operations": {"id", "key", "plain_key", "task_id", "digests", "arguments", "created_at"},
-    "outbox": {"id", "key", "task_id", "envelope", "body", "created_at"},
-}
+        connection.commit()
+        # Else the sweeper would number all these events during the first drain.
+        while connection.execute("SELECT onceproof.number_events(10000) AS n").fetchone()["n"]:
+            connection.commit()
 
 
 def wake_last():
@@ -155,5 +157,7 @@ def wake_last():
             [sleeper.name],
         ).fetchone()
         for table, column in (("waits", "wakes_at"), ("operations", "due_at"), ("outbox", "since")):
-            connection.execute(f"UPDATE onceproof.{table} SET {column} = now() WHERE key = %s", [key])
+            connection.execute(
+                f"UPDATE onceproof.{table} SET {column} = now() WHERE key = %s", [key]
+            )
     effect_time(key.removeprefix("sleeper:"))

@@ -81,5 +81,5 @@ def replay(postgres, figures, options):
             for label, length, time in zip(labels, lengths, times, strict=True):
                 figures.add("Signal to the end of the replay, ms", label, time)
                 figures.add(REPLAY, label, (time - waking) / length)
-    for shorter in labels[:-1]:
-        figures.add_ratios(REPLAY, labels[-1], shorter, "about 1, or less")
+    # The shortest replay takes less than the waking varies, so it makes no steady ratio.
+    figures.add_ratios(REPLAY, labels[2], labels[1], "about 1")

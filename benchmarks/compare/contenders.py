@@ -60,6 +60,8 @@ DBOS_FIVE_STEPS = [
     for workers, slots in ((2, 16), (2, 64), (4, 32))
 ]
 
+FLOW = Contender("Onceproof", "flow", 2, {"defaults": True})
+
 CANDIDATES = [
     *(BARE.but(workers=workers) for workers in (2, 3, 4, 6)),
     *(ONCEPROOF.but(workers=workers) for workers in (2, 3, 4, 6)),

@@ -154,10 +154,14 @@ class Stage:
             if time.monotonic() - seen_at > 120 or not all(w.running for w in self.workers):
                 sys.exit(f"{self.contender.label} stalled:\n{self.workers[0].last_words()}")
             time.sleep(0.05)
-        entries = [entry.decode().split() for entry in self.redis.lrange("effects", 0, -1)]
+        entries = self.ledger()
         self.redis.delete("effects")
         if len({number for number, _ in entries}) != count:
             sys.exit(f"{self.contender.label} did not apply each of {count} effects.")
+        return entries
+
+    def ledger(self):
+        entries = (entry.decode().split() for entry in self.redis.lrange("effects", 0, -1))
         return [(number, float(at)) for number, at in entries]
 
     @contextmanager
@@ -183,6 +187,9 @@ class Stage:
 
     def cpu_seconds(self):
         return sum(usage.cpu_seconds(worker.pid) for worker in self.workers)
+
+    def postgres_seconds(self):
+        return usage.cpu_seconds(self.postgres.child.pid)
 
     def memory(self):
         """The largest worker's resident set, in MiB."""

@@ -11,7 +11,7 @@ import os
 import httpx
 from celery import Celery
 
-from onceproof import Applied, NotApplied, Onceproof
+from onceproof import Applied, NotApplied, Onceproof, Throttled
 
 REPOSITORY = os.environ["GITHUB_REPOSITORY"]
 
@@ -51,9 +51,11 @@ def open_pull_request(event):
     reply = github.post(
         "pulls", json={"title": todo.title, "head": branch, "base": base, "body": proof}
     )
+    if reply.status_code == 429 or (reply.status_code == 403 and "Retry-After" in reply.headers):
+        raise Throttled(reply.headers.get("Retry-After", 60))
     if reply.is_client_error:
-        is_rate_limit = reply.status_code in (403, 429)
-        raise NotApplied(f"GitHub answered {reply.status_code}: {reply.text}", retry=is_rate_limit)
+        may_pass = reply.status_code == 403  # also how it says that the hour's quota is used up
+        raise NotApplied(f"GitHub answered {reply.status_code}: {reply.text}", retry=may_pass)
     return reply.raise_for_status().json()["html_url"]
 
 

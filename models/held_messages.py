@@ -39,6 +39,12 @@ class End(Enum):
 _AT_GATE = f"gate = %(gate)s::text AND {IS_HELD} = 1"
 _HOLDING = f"state = {HELD}, since = {NOW}, holder = NULL, failures = 0, error = NULL"
 
+# It stands before newer ones that are due, such as a backlog that has yet to be held. It is never
+# made older than the oldest of them, whose age tells whether the outbox is stuck.
+_BY_ITS_AGE = f"""greatest(created_at, least({NOW}, (
+    SELECT since FROM {{schema}}.outbox WHERE state = {DUE} ORDER BY state, since LIMIT 1
+)))"""
+
 
 def _asking_for_a_look(source: str) -> str:
     return f"""
@@ -63,7 +69,8 @@ _HOLD_TAKEN = Statement(f"""
         SELECT m.place, it ->> 1 AS gate, (it ->> 2)::int AS most, (it ->> 3)::float8 AS period
         FROM jsonb_array_elements({opaque("held", "text")}::jsonb) it, LATERAL (
             SELECT ctid AS place FROM {{schema}}.outbox m
-            WHERE id = (it ->> 0)::bigint AND gate IS NULL AND state IS NOT DISTINCT FROM {TAKEN}
+            WHERE id = (it ->> 0)::bigint AND gate IS DISTINCT FROM it ->> 1
+                AND state IS NOT DISTINCT FROM {TAKEN}
                 AND since IS NOT DISTINCT FROM %(taken_at)s::timestamptz AND (
                     SELECT o.state = 'pending' AND o.task_id = m.task_id COLLATE "C"
                     FROM {{schema}}.operations o WHERE o.key = m.key
@@ -86,7 +93,7 @@ def _letting_through(end: End) -> Statement:
             SELECT first + (random() * (last - first))::bigint AS somewhere
             FROM (SELECT {ends[0]}, {ends[1]}) ends(first, last)
         ), let_through AS (
-            UPDATE {{schema}}.outbox SET state = {DUE}, since = {NOW},
+            UPDATE {{schema}}.outbox SET state = {DUE}, since = {_BY_ITS_AGE}, sent_at = {NOW},
                 gate = CASE WHEN %(is_counted)s::bool THEN gate END
             WHERE ctid = ANY(ARRAY(
                 SELECT ctid FROM {{schema}}.outbox WHERE {_AT_GATE} {end.value}
@@ -107,8 +114,8 @@ _LET_THROUGH = dict(zip(End, (_OLDEST, _NEWEST, _ANYWHERE), strict=True))
 _ON_THEIR_WAY = Statement(f"""
     SELECT count(*) FROM {{schema}}.outbox m
     WHERE gate = %(gate)s::text AND {IS_HELD} = 0
-        AND (state IN ({DUE}, {SENT}, {TAKEN}) AND since BETWEEN {after("-%(within)s::float8")}
-            AND {NOW}) IS TRUE
+        AND (state IN ({DUE}, {SENT}, {TAKEN})
+            AND greatest(since, sent_at) BETWEEN {after("-%(within)s::float8")} AND {NOW}) IS TRUE
         AND (%(also_running)s::bool
             OR (SELECT state = 'pending' FROM {{schema}}.operations o WHERE o.key = m.key))
 """)
@@ -135,7 +142,7 @@ def hold(executor: Executor, seen: Record, at: Obstruction) -> None:
 
 
 def hold_taken(executor: Executor, by_id: Mapping[int, Obstruction], at: datetime) -> set[int]:
-    """For a relay. One that a gate has just let through is left out."""
+    """For a relay. One that the same gate has just let through is left out."""
     held = json.dumps([(id_, *obstruction) for id_, obstruction in by_id.items()])
     return {id_ for (id_,) in executor.run(_HOLD_TAKEN, held=held, taken_at=at)}
 

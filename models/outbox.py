@@ -104,7 +104,7 @@ outbox = Table(
     Column("queue", Text),
     Column("epoch", Text),
     Column("line", Text),  # as it was last sent
-    Column("sent_at", DateTime(timezone=True)),  # by when the broker had it
+    Column("sent_at", DateTime(timezone=True)),  # by when the broker had it, or it left its gate
     Column("marked_at", DateTime(timezone=True)),  # when a marker was sent behind it
     Column("holder", Text),  # the worker that has it, if it has stayed there for a while
     Column("followed", Integer),  # the revision of the answer whose followers have been recorded

@@ -1,6 +1,7 @@
 """Noticing that Postgres has lost a claim that it had committed, and holding what could repeat."""
 
 import json
+from enum import Enum, auto
 from typing import NamedTuple
 
 from .gates import RESTORE
@@ -18,15 +19,28 @@ class Witness(NamedTuple):
     at: float  # by the database's clock
 
 
-# Parts of a first claim.
+class Fate(Enum):
+    STANDS = auto()
+    EXPLAINED = auto()  # it is gone, but somebody has dropped its key or acted on the restore
+    LOST = auto()
+
+
+# Parts of a claim.
 STANDS = """(%(witness)s::text IS NULL OR EXISTS (
     SELECT FROM {schema}.operations w
     WHERE w.key = %(witness)s::text AND w.attempt >= %(witness_attempt)s::int
 ))"""
 EPOCH = f"extract(epoch FROM {NOW})::float8"
 
-_IS_LOST = Statement(f"""
-    SELECT NOT {STANDS} AND NOT EXISTS (
+# pg_restore drops the triggers first, and makes them last.
+_IS_UNDER_WAY = Statement("""
+    SELECT NOT EXISTS (
+        SELECT FROM pg_trigger
+        WHERE tgrelid = to_regclass('{schema}.operations') AND tgname = 'check_transition'
+    )
+""")
+_FATE = Statement(f"""
+    SELECT {STANDS}, EXISTS (
         SELECT FROM {{schema}}.turns WHERE taken_at > to_timestamp(%(at)s::float8) AND (
             chore = '{_NOTICED}' OR chore = '{_DROPPED}'
                 AND NOT EXISTS (SELECT FROM {{schema}}.operations WHERE key = %(witness)s::text)
@@ -69,9 +83,14 @@ def fields(witness: Witness | None) -> dict[str, str | int | None]:
     return {"witness": witness and witness.key, "witness_attempt": witness and witness.attempt}
 
 
-def is_lost(executor: Executor, witness: Witness) -> bool:
-    """Whether it is gone, and nobody has acted on that yet."""
-    return bool(executor.run(_IS_LOST, at=witness.at, **fields(witness))[0][0])
+def fate(executor: Executor, witness: Witness) -> Fate:
+    [(stands, is_explained)] = executor.run(_FATE, at=witness.at, **fields(witness))
+    return Fate.STANDS if stands else Fate.EXPLAINED if is_explained else Fate.LOST
+
+
+def is_under_way(executor: Executor) -> bool:
+    """Whether a restore that is not one transaction has yet to fill the tables."""
+    return bool(executor.run(_IS_UNDER_WAY)[0][0])
 
 
 def tasks_under_way(executor: Executor) -> list[str]:

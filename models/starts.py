@@ -34,10 +34,15 @@ _TAKE = Statement(f"""
     ), arrived AS ({no_longer_counted("taken")})
     SELECT number, wait FROM taken
 """)
+# The lock orders this against the start that follows it a period later.
 _PUT_OFF = Statement(f"""
-    UPDATE {{schema}}.starts SET at = {NOW}, needed_until = needed_until + ({NOW} - at)
-    WHERE gate = %(gate)s::text AND number = %(number)s::bigint AND at < {NOW}
-        AND {NEED_NOT_BE_DURABLE}
+    UPDATE {{schema}}.starts
+    SET at = greatest(at, {NOW}), needed_until = needed_until + (greatest(at, {NOW}) - at)
+    WHERE gate = %(gate)s::text AND number = %(number)s::bigint AND needed_until > {NOW}
+        AND number + %(most)s::int > (
+            SELECT started FROM {{schema}}.gates WHERE name = %(gate)s::text FOR SHARE
+        ) AND {NEED_NOT_BE_DURABLE}
+    RETURNING 1
 """)
 _BETWEEN = Statement("""
     SELECT number, at FROM {schema}.starts
@@ -53,9 +58,9 @@ def take(
     return Start(*rows[0]) if rows else None
 
 
-def put_off(executor: Executor, gate: str, start: Start) -> None:
-    """It happens only now."""
-    executor.run(_PUT_OFF, gate=gate, number=start.number)
+def put_off(executor: Executor, gate: str, most: int, start: Start) -> bool:
+    """It happens only now. False if its period is over, so that another may have its place."""
+    return bool(executor.run(_PUT_OFF, gate=gate, most=most, number=start.number))
 
 
 def between(executor: Executor, gate: str, first: int, last: int) -> dict[int, datetime]:

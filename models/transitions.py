@@ -297,6 +297,7 @@ _CLAIM_AS_SEEN = Statement(f"""
                 SELECT FROM {{schema}}.reviews r
                 WHERE r.key = o.key AND r.kind = 'operation' AND r.state = 'approved'
             ))
+            AND {restores.STANDS}
             AND (lane IS NULL OR slot IS NOT NULL OR (
                 (SELECT count(*) FROM ({_TAKEN_SEATS}) taken) < %(concurrency_limit)s::int
                 AND (%(concurrency_limit)s::int > 1 OR %(out_of_turn)s::bool OR NOT EXISTS (
@@ -393,8 +394,9 @@ def claim(
     concurrency_limit: int,
     out_of_turn: bool,
     digests: str | None = None,
+    witness: Witness | None = None,
 ) -> Record | None:
-    """None if it has changed since it was seen, lacks its approval, or must wait for a seat."""
+    """None if it has changed since it was seen, or lacks its approval, its witness or a seat."""
     try:
         rows = executor.run(
             _CLAIM_AS_SEEN,
@@ -404,6 +406,7 @@ def claim(
             concurrency_limit=concurrency_limit,
             out_of_turn=out_of_turn,
             digests=digests,
+            **restores.fields(witness),
             **claimant._asdict(),
         )
     except UniqueViolation:  # another claim took the same seat at the same moment

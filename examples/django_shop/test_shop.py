@@ -11,7 +11,7 @@ from onceproof.testing import assert_crash_safe, drain
 
 pytestmark = pytest.mark.usefixtures("onceproof_isolation")
 
-ORDER = {"email": "buyer@example.com", "cents": 1200, "payment_method": "pm_card_visa"}
+ORDER = {"email": "ann@example.com", "cents": 1200, "customer": "cus_1", "payment_method": "pm_1"}
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def payments():
     by_key = {}
 
     def create(params, options):
-        payment = SimpleNamespace(id=f"pi_{len(by_key)}")
+        payment = SimpleNamespace(id=f"pi_{len(by_key)}", status="succeeded")
         return by_key.setdefault(options["idempotency_key"], payment)
 
     with mock.patch("stripe.StripeClient") as client:

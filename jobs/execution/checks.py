@@ -13,6 +13,7 @@ from ...models.gates import Gate
 from ...models.held_messages import Obstruction
 from ...models.operations import Record
 from ...models.postgres.database import Database
+from ...models.restores import Witness
 from ..flow import breaker, debounce, pacing
 from ..flow.pacing import Turn
 from ..liveness.witnesses import Witnesses
@@ -41,6 +42,7 @@ class Checks:
         call: tuple[Sequence[Any], Mapping[str, Any]],
     ) -> None:
         self.turn: Turn | None = None
+        self.witness: Witness | None = None  # which must still stand at the claim
         self._database = database
         self._witnesses = witnesses
         self._ttl = ttl
@@ -96,7 +98,7 @@ class Checks:
 
     def _is_newer_than_a_restore(self) -> Verdict:
         if not self._definition.may_repeat:
-            self._witnesses.check()
+            self.witness = self._witnesses.check()
         gate = self._gates.get(self._restore.gate)
         if gate is None or gate.paused_at is None or self._record.created_at > gate.paused_at:
             return Verdict.GO

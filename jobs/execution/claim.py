@@ -26,7 +26,7 @@ from ..definitions.task import Identity
 from ..errors import InvalidCall, KeyConflict, OnceproofError, Unavailable
 from ..flow import debounce
 from ..liveness.heartbeats import Hold
-from ..liveness.witnesses import Witnesses
+from ..liveness.witnesses import Witnesses, refuse_while_restoring
 from ..operations import apply, endings, matching
 from ..operations.replies import Replies
 from ..operations.withdrawal import withdraw
@@ -231,6 +231,7 @@ class Claims:
 
     def _record(self, delivery: Delivery, hold: Hold) -> Answer | None:
         if delivery.is_recorded:
+            refuse_while_restoring(self._database)
             # Its key was dropped, or the message was meant for another installation.
             gone = InvalidCall(f"{delivery.key!r} came from an outbox, but is not recorded here.")
             return Answer(Verb.RAISE, error=gone, debt=Debt.OWED)
@@ -360,6 +361,7 @@ class Claims:
             concurrency_limit=limit,
             out_of_turn=delivery.mode is not Mode.WORKER,
             digests=digests,
+            witness=checks.witness,
         )
         if claimed:
             if claimed.concurrency_key is not None and limit > 1:

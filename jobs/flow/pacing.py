@@ -14,6 +14,7 @@ from ..errors import Unavailable
 # A message is let through this long before its start is free, to make up for its way to a worker.
 LEAD = 0.05
 _TRIES_TO_BE_ON_TIME = 5
+_PERIODS_FOR_ANOTHER = 10  # after a stall, every process may want one
 
 
 def margin(period: float) -> float:
@@ -29,26 +30,35 @@ class Turn(NamedTuple):
     """A start that has been taken, and whose time has come."""
 
     gate: str
+    rate: Rate
+    key: str
     start: Start
     not_before: float  # by the monotonic clock
-    tolerance: float
 
     def begin(self, executor: Executor) -> None:
-        """Call it last thing before the body. A start that is late counts from now."""
-        stamped_at = self.not_before
+        """Call it last thing before the body.
+
+        A start that is late counts from now. One that has missed its period waits for another.
+        """
+        turn, period = self, self.rate.period
         with suppress(Unavailable):
             for _ in range(_TRIES_TO_BE_ON_TIME):
-                if (now := time.monotonic()) - stamped_at <= self.tolerance:
+                if (now := time.monotonic()) - turn.not_before <= margin(period) / 3:
                     return
-                starts.put_off(executor, self.gate, self.start)
-                stamped_at = now
+                if starts.put_off(executor, self.gate, self.rate.most, turn.start):
+                    turn = turn._replace(not_before=now)
+                else:
+                    patience = _PERIODS_FOR_ANOTHER * period
+                    turn = take_turn(executor, self.gate, self.rate, self.key, patience) or turn
 
 
-def take_turn(executor: Executor, gate: str, rate: Rate, key: str) -> Turn | None:
-    """Waits for `LEAD` at most. `key` is the operation whose message may have been let through."""
-    asked_at, slack = time.monotonic(), margin(rate.period)
-    start = starts.take(executor, gate, key, rate.most, rate.period + slack, LEAD)
+def take_turn(
+    executor: Executor, gate: str, rate: Rate, key: str, patience: float = LEAD
+) -> Turn | None:
+    """`key` is the operation whose message may have been let through."""
+    asked_at, spacing = time.monotonic(), rate.period + margin(rate.period)
+    start = starts.take(executor, gate, key, rate.most, spacing, patience)
     if start is None:
         return None
     time.sleep(start.wait)
-    return Turn(gate, start, asked_at + start.wait, slack / 3)
+    return Turn(gate, rate, key, start, asked_at + start.wait)

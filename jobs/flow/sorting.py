@@ -23,12 +23,15 @@ def hold_at_gates(
     receipts: Receipts,
     definition_of: Callable[[str], Definition | None],
     batch: Taken,
+    *,
+    is_likely: bool,
 ) -> set[int]:
     """The ids of those that are held."""
     tasks = {task: definition_of(task) for task in {row.message.task for row in batch.messages}}
     # A review is opened by a worker, and must not wait for a gate.
     ours = {task: it for task, it in tasks.items() if it and not it.policy.review}
-    if len(batch.messages) < _WORTH_ASKING and not any(it.has_rate_key for it in ours.values()):
+    is_likely = is_likely or any(it.has_rate_key for it in ours.values())
+    if len(batch.messages) < _WORTH_ASKING and not is_likely:
         return set()
     before = {
         row.id: list(_gates_of(row, ours[row.message.task], receipts))

@@ -12,12 +12,20 @@ from contextlib import suppress
 from ...models import restores
 from ...models.operations import Record
 from ...models.postgres.database import Database
-from ...models.restores import Witness
+from ...models.restores import Fate, Witness
 from ..definitions.task import Definition
 from ..errors import Unavailable
 from .leases import Leases
 
 logger = logging.getLogger("onceproof")
+
+
+def refuse_while_restoring(database: Database) -> None:
+    """For whoever is about to conclude something from a row that is missing."""
+    if restores.is_under_way(database):
+        raise Unavailable(
+            "Onceproof's tables lack their triggers, so a restore is under way. Let it finish."
+        )
 
 
 class Witnesses:
@@ -49,11 +57,17 @@ class Witnesses:
             if latest is self.latest and (latest is None or theirs.at > latest.at):
                 self.latest = self._shared = theirs
 
-    def check(self) -> None:
-        """Holds what could be applied again, if the latest claim is gone."""
-        latest = self.latest
-        if latest is None or not restores.is_lost(self._database, latest):
-            return
+    def check(self) -> Witness | None:
+        """Holds what could be applied again, if the latest claim is gone. Else returns that."""
+        if (latest := self.latest) is None:
+            return None
+        fate = restores.fate(self._database, latest)
+        if fate is Fate.LOST:
+            self._hold(latest)
+        return latest if fate is Fate.STANDS else None
+
+    def _hold(self, latest: Witness) -> None:
+        refuse_while_restoring(self._database)
         tasks = {
             task: self._definition_of(task) for task in restores.tasks_under_way(self._database)
         }

@@ -118,7 +118,7 @@ class Enqueuer:
     ) -> list[Operation]:
         """Those may share a subject. They go one by one, in one order everywhere."""
         merging = [place for place, each in enumerate(batch) if is_debounced(each)]
-        merging.sort(key=lambda place: batch[place].new.plain_key or "")
+        merging.sort(key=lambda place: locking_order(batch[place]))
         with executor.atomic() as transaction:
             others = iter(self.enqueue_many(transaction, [s for s in batch if not is_debounced(s)]))
             runs = {place: self.enqueue(transaction, batch[place]) for place in merging}
@@ -153,6 +153,11 @@ class Enqueuer:
 
 def is_debounced(submission: Submission) -> bool:
     return submission.definition is not None and submission.definition.debounce is not None
+
+
+def locking_order(submission: Submission) -> str:
+    """Debounced calls come last, by subject. In any other order, two batches could deadlock."""
+    return (submission.new.plain_key or submission.new.key) if is_debounced(submission) else ""
 
 
 def _find(executor: Executor, new: NewOperation) -> Record | None:

@@ -3,12 +3,12 @@
 import logging
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
 from ...models import chores, outbox, outbox_writes
 from ...models.outbox import WEIGHT_UNIT, Obstacle, Outgoing, Parked
-from ...models.outbox_writes import Taken
+from ...models.outbox_writes import Rooms, Taken
 from ...models.postgres.database import Database
 from ..base.codec import Receipts
 from ..base.text import describe
@@ -54,6 +54,7 @@ class Relay:
         self._has_seen_broker = False
         self._resends_from = 0.0
         self._last_parked: Parked | None = None
+        self._held: Counter[str] = Counter()  # by line, in its last pass
 
     def run_once(self) -> int:
         """Publishes some of what is due, and has room in the broker. Returns how many it took."""
@@ -61,13 +62,14 @@ class Relay:
         if not self._has_seen_broker:
             self._look_at_broker()
         self.releases.run_if_due()
-        rooms = self._windows.rooms()
+        self.releases.note_busy()
+        rooms, was_holding = self._rooms(), bool(self._held)
+        self._held = Counter()
         taken = outbox_writes.take(self._database, _MOST_AT_ONCE, _MOST_BYTES_AT_ONCE, rooms)
         if taken is None:
             return 0
         self.has_more = taken.left_some or len(taken.messages) == _MOST_AT_ONCE
-        self.releases.note_busy()
-        batch = self._without_those_at_gates(self._without_those_that_must_wait(taken))
+        batch = self._without_those_at_gates(self._without_those_that_must_wait(taken), was_holding)
         if batch.messages:
             try:
                 fates = self._broker.publish(batch.messages, batch.at)
@@ -110,6 +112,16 @@ class Relay:
     def close(self) -> None:
         self._broker.close()
 
+    def _rooms(self) -> Rooms:
+        """What is held takes no room in the broker, so a backlog of that goes in growing bites."""
+        rooms = self._windows.rooms()
+        grown = {
+            line: room + 2 * count
+            for line, count in self._held.items()
+            if (room := rooms.by_line.get(line, rooms.in_any_other))
+        }
+        return rooms._replace(by_line={**rooms.by_line, **grown}) if grown else rooms
+
     def _look_at_broker(self) -> None:
         self._epoch = self._broker.epoch()
         self._has_seen_broker = True
@@ -131,10 +143,13 @@ class Relay:
                 outbox_writes.wake_for_seats(self._database, concurrency_keys)
         return batch._replace(messages=[row for row in batch.messages if row.id not in parked])
 
-    def _without_those_at_gates(self, batch: Taken) -> Taken:
-        held = hold_at_gates(self._database, self._receipts, self._definition_of, batch)
+    def _without_those_at_gates(self, batch: Taken, was_holding: bool) -> Taken:
+        held = hold_at_gates(
+            self._database, self._receipts, self._definition_of, batch, is_likely=was_holding
+        )
         if not held:
             return batch
+        self._held = Counter(batch.lines[id_] for id_ in held)
         self.releases.expect(0.0)
         self.has_more = True
         return batch._replace(messages=[row for row in batch.messages if row.id not in held])

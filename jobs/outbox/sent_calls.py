@@ -13,7 +13,7 @@ from ..errors import KeyConflict
 from ..flow import debounce
 from ..operations import matching
 from ..operations.replies import Replies
-from .enqueue import Submission, is_debounced, record_together
+from .enqueue import Submission, is_debounced, locking_order, record_together
 
 # After the first caller's id, in the id of the same call in another canvas.
 AGAIN = "~"
@@ -79,10 +79,11 @@ class SentCalls:
             batch = [calls[place].submission for place in together.values()]
             _, in_use = record_together(transaction, batch, self._generation())
             created = {*together.values()} - {together[key] for key in in_use}
+        rest = [place for place in range(len(calls)) if place not in created]
+        rest.sort(key=lambda place: locking_order(calls[place].submission))
+        recorded = {place: self.record(transaction, calls[place]) for place in rest}
         return [
-            Recorded(call.submission.new.key)
-            if place in created
-            else self.record(transaction, call)
+            recorded.get(place) or Recorded(call.submission.new.key)
             for place, call in enumerate(calls)
         ]
 

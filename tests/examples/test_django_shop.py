@@ -15,6 +15,10 @@ CARDS = {
     "plain": "pm_card_visa",
     "retried": "pm_lost_reply",
     "declined": "pm_declined",
+    "throttled": "pm_throttled",
+    "slow": "pm_processing_succeeded",
+    "bounced": "pm_processing_requires_payment_method",
+    "declined-unheard": "pm_declined_unheard",
     "no-answer": "pm_card_2",
     "no-goodbye": "pm_card_3",
     "busy": "pm_card_4",
@@ -30,7 +34,12 @@ django.setup()
 call_command("migrate", run_syncdb=True, verbosity=0)
 client = Client(SERVER_NAME="localhost")
 orders = {
-    buyer: {"email": f"{buyer}@example.com", "cents": 1200, "payment_method": card}
+    buyer: {
+        "email": f"{buyer}@example.com",
+        "cents": 1200,
+        "customer": f"owner_of_{card}",
+        "payment_method": card,
+    }
     for buyer, card in json.load(sys.stdin).items()
 }
 print(json.dumps({b: client.post("/orders", order).json()["order"] for b, order in orders.items()}))
@@ -132,7 +141,9 @@ def payment_of(shop, buyer):
     ]
 
 
-@pytest.mark.parametrize(("buyer", "requests"), [("plain", 1), ("retried", 2)])
+@pytest.mark.parametrize(
+    ("buyer", "requests"), [("plain", 1), ("retried", 2), ("throttled", 2), ("slow", 2)]
+)
 def test_an_order_is_charged_recorded_and_mailed_once(
     shop, outcome, stripe, mailbox, buyer, requests
 ):
@@ -142,9 +153,12 @@ def test_an_order_is_charged_recorded_and_mailed_once(
     assert (stripe.requests[CARDS[buyer]], mailbox.accepted[buyer]) == (requests, 1)
 
 
-def test_a_declined_card_is_not_tried_again(shop, outcome, stripe):
-    assert outcome("charge", "declined") == ("failed", 1)
-    assert (stripe.requests["pm_declined"], payment_of(shop, "declined")) == (1, "")
+@pytest.mark.parametrize(
+    ("buyer", "attempts"), [("declined", 1), ("declined-unheard", 2), ("bounced", 2)]
+)
+def test_a_declined_card_ends_failed_and_unpaid(shop, outcome, stripe, buyer, attempts):
+    assert outcome("charge", buyer) == ("failed", attempts)
+    assert (stripe.requests[CARDS[buyer]], payment_of(shop, buyer)) == (attempts, "")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ HANG_UP = None
 
 @contextmanager
 def serving(provider):
-    """Gives `provider.url`. Its `answer` returns (status, JSON), or HANG_UP."""
+    """Gives `provider.url`. Its `answer` returns (status, JSON), perhaps with headers, or HANG_UP."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -26,6 +26,8 @@ def serving(provider):
             if answer is not HANG_UP:
                 self.send_response(answer[0])
                 self.send_header("Content-Type", "application/json")
+                for name, value in dict(*answer[2:]).items():
+                    self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(json.dumps(answer[1]).encode())
 
@@ -49,15 +51,32 @@ class Stripe:
         self.payments = {}
 
     def answer(self, method, url, headers, body):
-        assert (method, url.path) == ("POST", "/v1/payment_intents")
+        if method == "GET":
+            return 200, self._as_it_is_now(url.path.removeprefix("/v1/payment_intents/"))
+        assert url.path == "/v1/payment_intents"
         form = dict(parse_qsl(body))
         card = form["payment_method"]
         self.requests[card] += 1
-        if card == "pm_declined":
-            return 402, {"error": {"type": "card_error", "message": "Your card was declined."}}
-        new = {"id": f"pi_{len(self.payments)}", "object": "payment_intent", **form}
-        payment = self.payments.setdefault(headers["Idempotency-Key"], new)
-        return HANG_UP if card == "pm_lost_reply" and self.requests[card] == 1 else (200, payment)
+        is_first = self.requests[card] == 1
+        if form.get("customer") != f"owner_of_{card}":
+            return 400, {"error": {"type": "invalid_request_error", "param": "payment_method"}}
+        if card == "pm_throttled" and is_first:
+            return 429, {"error": {"code": "rate_limit"}}, {"Retry-After": "0"}
+        if card.startswith("pm_declined"):
+            reply = 402, {"error": {"type": "card_error", "message": "Your card was declined."}}
+        else:
+            status = "processing" if card.startswith("pm_processing") else "succeeded"
+            new = {"id": f"pi_{card}_{self.requests[card]}", "status": status, **form}
+            new["object"] = "payment_intent"
+            reply = 200, self.payments.setdefault(headers["Idempotency-Key"], new)
+        return HANG_UP if is_first and card in ("pm_lost_reply", "pm_declined_unheard") else reply
+
+    def _as_it_is_now(self, id_):
+        """One that was processing has been settled by the time its request is repeated."""
+        [payment] = [payment for payment in [*self.payments.values()] if payment["id"] == id_]
+        card = payment["payment_method"]
+        settled = {"status": card.removeprefix("pm_processing_")}
+        return payment | settled if self.requests[card] > 1 else payment
 
     def charged(self, card):
         return [payment for payment in self.payments.values() if payment["payment_method"] == card]

@@ -6,6 +6,7 @@ import psycopg
 from psycopg import sql
 
 from onceproof.models import gates, held_messages, starts
+from onceproof.models.postgres.pool import _SESSION_SETTINGS
 from onceproof.models.postgres.statement import Statement
 
 from . import DATABASE_URL
@@ -31,6 +32,7 @@ def most_rows_read():
         text, parameters = statements[name]
         values = sql.SQL(", ").join(_PARAMETERS[each] for each in parameters)
         with psycopg.connect(DATABASE_URL) as connection:
+            connection.execute(_SESSION_SETTINGS)
             connection.execute(f"SET plan_cache_mode = force_{kind}_plan")
             connection.execute(b"PREPARE it AS " + text)
             explain = sql.SQL("EXPLAIN (ANALYZE, FORMAT JSON) EXECUTE it({})").format(values)

@@ -6,18 +6,23 @@ from email.message import EmailMessage
 import stripe
 from django.conf import settings
 
-from onceproof import NotApplied, current_operation
+from onceproof import Declined, NotApplied, Throttled, current_operation
 
 from .celery import once
 from .models import Order
+
+
+class Unsettled(Exception):
+    """Stripe has the payment, and cannot say yet whether it will succeed."""
 
 
 # Stripe drops a repeat of the same key, so a lost reply is simply retried.
 @once.task(
     key="charge:{order_id}",
     effect="idempotent",
-    autoretry_for=(stripe.APIConnectionError, stripe.APIError),
-    not_applied_on=(stripe.RateLimitError,),
+    rate="25/s",
+    rate_key="stripe",
+    autoretry_for=(stripe.APIConnectionError, stripe.APIError, stripe.RateLimitError, Unsettled),
     retry_backoff=True,
     max_retries=10,
 )
@@ -33,14 +38,25 @@ def charge(order_id):
             {
                 "amount": order.cents,
                 "currency": "eur",
+                "customer": order.customer,  # a saved card is refused without its owner
                 "payment_method": order.payment_method,
                 "confirm": True,
                 "off_session": True,
+                "error_on_requires_action": True,  # nobody is there to authenticate
             },
             {"idempotency_key": current_operation().idempotency_key},
         )
     except stripe.CardError as declined:
-        raise NotApplied(declined.user_message, retry=False) from declined
+        raise Declined(declined.user_message) from declined
+    except stripe.RateLimitError as limited:
+        raise Throttled(limited.headers.get("Retry-After")) from limited
+    # A reply without an error is not yet money. A repeat gets the first reply, so ask afresh.
+    if payment.status != "succeeded":
+        payment = client.v1.payment_intents.retrieve(payment.id)
+    if payment.status in ("requires_payment_method", "canceled"):
+        raise Declined(f"{payment.id} has the status {payment.status}")
+    if payment.status != "succeeded":
+        raise Unsettled(f"{payment.id} has the status {payment.status}")
     return payment.id
 
 

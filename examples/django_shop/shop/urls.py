@@ -8,7 +8,7 @@ from .celery import once
 from .models import Order
 from .tasks import charge, mark_paid
 
-OrderForm = modelform_factory(Order, fields=["email", "cents", "payment_method"])
+OrderForm = modelform_factory(Order, fields=["email", "cents", "customer", "payment_method"])
 
 
 @require_POST

@@ -3,7 +3,7 @@
 import pytest
 
 from onceproof import Declined, NotFound, current_operation
-from onceproof.jobs.flow import breaker
+from onceproof.jobs.flow import breaker, pacing
 from onceproof.testing import drain
 
 
@@ -169,3 +169,24 @@ def test_dropped_keys_are_no_restore(once, define, counts, sql):
     pay.delay(2)
     drain()
     assert (counts(), told(once)) == ({"succeeded": 1}, [])
+
+
+def test_restore_between_the_checks_and_a_claim_is_noticed(once, define, sql, monkeypatch):
+    done = []
+    pay = define(done.append, name="pay", key="pay:{n}", rate="100/s")
+    once.enqueue_many([pay.s(1), pay.s(2).set(countdown=60)])
+    for table in ("operations", "outbox"):
+        sql(f"CREATE TABLE {{schema}}.dumped_{table} AS TABLE {{schema}}.{table}")
+    drain(seconds=1)
+    take_turn = pacing.take_turn
+
+    def restore_first(*arguments):
+        monkeypatch.setattr(pacing, "take_turn", take_turn)
+        for table in ("operations", "outbox"):
+            sql(f"DELETE FROM {{schema}}.{table}")
+            sql(f"INSERT INTO {{schema}}.{table} TABLE {{schema}}.dumped_{table}")
+        return take_turn(*arguments)
+
+    monkeypatch.setattr(pacing, "take_turn", restore_first)
+    drain()
+    assert (done, told(once)) == ([1], [("task.held", "restore")])

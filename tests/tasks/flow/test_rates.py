@@ -6,6 +6,8 @@ from email.utils import format_datetime
 import pytest
 
 from onceproof import InvalidKey, SetupError, Throttled, current_operation
+from onceproof.jobs.definitions.rates import Rate
+from onceproof.jobs.flow import pacing
 from onceproof.testing import drain
 
 
@@ -146,3 +148,13 @@ def test_two_rates_for_one_key_are_refused(once, define):
     define(lambda n: None, name="same", rate="60 / minute", rate_key="bank")
     with pytest.raises(SetupError, match="'bank' the rate 2/s, and pay gives it 60/m"):
         define(lambda n: None, name="refund", rate="2/s", rate_key="bank")
+
+
+def test_start_that_has_missed_its_period_waits_for_another(once, sql):
+    database, rate = once._services.runtime.database, Rate(1, 0.2)
+    stalled = pacing.take_turn(database, "rate:x", rate, "a")
+    pacing.take_turn(database, "rate:x", rate, "b", patience=1)
+    [(second,)] = sql("SELECT at FROM {schema}.starts WHERE number = 2")
+    stalled.begin(database)
+    [(began,)] = sql("SELECT {schema}.clock()")
+    assert (began - second).total_seconds() >= rate.period

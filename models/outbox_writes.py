@@ -248,14 +248,18 @@ _REROUTE = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
+# A restore may have undone the attempt since its answer. Its route and followers are in this row.
 _CLEAR = Statement(f"""
-    DELETE FROM {{schema}}.outbox WHERE id = ANY(ARRAY(
+    DELETE FROM {{schema}}.outbox m WHERE id = ANY(ARRAY(
         SELECT (
             SELECT id FROM {{schema}}.outbox
             WHERE key = answered ->> 0 AND task_id = answered ->> 1
         )
         FROM jsonb_array_elements({opaque("answered", "text")}::jsonb) answered
-    )) AND {NEED_NOT_BE_DURABLE}
+    )) AND (
+        SELECT o.state IN ('pending', 'running') AND o.task_id = m.task_id COLLATE "C"
+        FROM {{schema}}.operations o WHERE o.key = m.key
+    ) IS NOT TRUE AND {NEED_NOT_BE_DURABLE}
 """)
 
 _WAKE_DUPLICATES = Statement(f"""

@@ -154,7 +154,7 @@ def test_nothing_is_applied_twice_after_a_restore_under_live_workers(site):
     for worker in site.workers:
         worker.thaw()
     assert dumped.returncode == 0, dumped.stderr
-    eventually(lambda: not sandbox.sql("SELECT FROM {schema}.outbox WHERE key ^@ 'pay:'"))
+    eventually(lambda: not sandbox.sql("SELECT 1 FROM {schema}.outbox WHERE key ^@ 'pay:'"))
 
     def restore():  # Postgres may end it to break a deadlock with a relay
         done = sandbox.run(programs / "pg_restore", "--clean", "-1", database, "dump")

@@ -23,7 +23,12 @@ def sql(once):
 @pytest.fixture
 def now(sql):
     """By the clock that `drain()` moves."""
-    return sql(f"SELECT {NOW}")[0][0].timestamp
+
+    def now():
+        [(moment,)] = sql(f"SELECT {NOW}")
+        return moment.timestamp()
+
+    return now
 
 
 @pytest.fixture

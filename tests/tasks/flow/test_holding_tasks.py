@@ -42,7 +42,10 @@ def test_run_of_bad_jobs_holds_the_good_ones_for_a_few_probes_only(once, define)
     tried = []
     pay = define(lambda n: tried.append(n) or 1 / (n >= 90), breaker=5)
     once.enqueue_many([pay.s(n) for n in range(120)])
-    drain(seconds=30)
+    for _ in range(20):
+        if set(tried) >= set(range(90, 120)):
+            break
+        drain(seconds=5)
     before_the_last_good = tried[: max(tried.index(n) for n in range(90, 120))]
     assert sum(n < 90 for n in before_the_last_good) < 30
 

@@ -73,7 +73,10 @@ def rates(postgres, figures, options):
         with Stage(postgres, FLOW.but(rate=rate)) as stage:
             stage.warm_up(100)
             stage.drive("calls", count := most * (WINDOWS + 2))
+            done, before = stage.redis.llen("effects"), _cpu_seconds(stage)
             times = sorted(at for _, at in stage.effects(count))
+            spent = (_cpu_seconds(stage) - before) / max(count - done, 1)
+        figures.add("Rate: CPU of workers and postgres, ms a job", rate, 1000 * spent)
         fullest = max(bisect_left(times, at + 1) - place for place, at in enumerate(times))
         figures.add("Rate: most in any second", rate, fullest, f"at most {most}")
         # From each start of the second period to its like in the last, so that no burst counts.
@@ -100,6 +103,10 @@ def long_line(postgres, figures, options):
             figures.add(COST, who, _cost(stage, 500))
             figures.add("Line: another key's longest delay, s", who, _delay(stage), "under 1")
     figures.add_ratios(COST, MANY, FEW, "about 1")
+
+
+def _cpu_seconds(stage):
+    return stage.cpu_seconds() + stage.postgres_seconds()
 
 
 def _cost(stage, jobs):

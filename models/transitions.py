@@ -315,6 +315,7 @@ _CLAIM_STEP = Statement(f"""
         WHERE key = %(parent)s::text AND claim = %(token)s::text AND {has_state(State.RUNNING)}
             AND CASE WHEN %(role)s::text = '{Role.UNDO}' THEN undoing IS NOT NULL
                 ELSE undoing IS NULL AND NOT cancel_requested END
+            AND {restores.STANDS}
         FOR SHARE
     ), claimed AS (
         INSERT INTO {{schema}}.operations AS o (
@@ -415,10 +416,11 @@ def claim(
 
 
 def claim_step(
-    executor: Executor, step: NewStep, revision: int, claimant: Claimant
+    executor: Executor, step: NewStep, revision: int, claimant: Claimant, witness: Witness | None
 ) -> Record | None:
     """Only while the claimant holds the parent, and that goes on. A new step has revision 0."""
-    rows = executor.run(_CLAIM_STEP, revision=revision, **step._asdict(), **claimant._asdict())
+    fields = {**step._asdict(), **claimant._asdict(), **restores.fields(witness)}
+    rows = executor.run(_CLAIM_STEP, revision=revision, **fields)
     return Record.of(rows[0]) if rows else None
 
 

@@ -56,6 +56,8 @@ class Witnesses:
             theirs = Witness(*json.loads(text))
             if latest is self.latest and (latest is None or theirs.at > latest.at):
                 self.latest = self._shared = theirs
+        else:  # Redis has lost it, and the next process to start would know of none
+            self._shared = None
 
     def check(self) -> Witness | None:
         """Holds what could be applied again, if the latest claim is gone. Else returns that."""

@@ -31,6 +31,11 @@ def pay(n):
     ledger.record(f"pay:{n}")
 
 
+@once.task(effect="idempotent")
+def note():
+    ledger.record("note")
+
+
 @once.task(name="ship", key="ship:{n}", breaker=3)
 def ship(n):
     if OUTAGE.exists():

@@ -166,3 +166,16 @@ def test_nothing_is_applied_twice_after_a_restore_under_live_workers(site):
     site.enqueue(site.tasks.pay, (6, 7))
     eventually(lambda: site.states("pay") == {"pending": 6, "succeeded": 2}, "the new ones")
     assert site.ledger.counts("pay:") == once_each("pay", range(8))
+
+
+def test_a_message_that_meets_a_half_restored_table_is_not_answered_as_a_failure(site):
+    sql, table = site.sandbox.sql, "{schema}.operations"
+    made = site.once.enqueue(site.tasks.note.s().set(queue=QUEUES[0], countdown=3600))
+    sql(f"ALTER TRIGGER check_transition ON {table} RENAME TO not_yet_made")
+    sql(f"UPDATE {table} SET key = 'not yet copied', due_at = now() WHERE key = %s", [made.key])
+    sql("UPDATE {schema}.outbox SET since = now() WHERE key = %s", [made.key])
+    site.workers[0].wait_for_log("a restore is under way")
+    assert not site.tasks.app.AsyncResult(made.task_id).ready()
+    sql(f"UPDATE {table} SET key = %s WHERE key = 'not yet copied'", [made.key])
+    sql(f"ALTER TRIGGER not_yet_made ON {table} RENAME TO check_transition")
+    assert site.tasks.app.AsyncResult(made.task_id).get(PATIENCE) is None

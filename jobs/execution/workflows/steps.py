@@ -95,9 +95,7 @@ class Steps:
         claimant = self._claimant._replace(policy=step.policy.text)
         revision = seen.revision if seen else 0
         asked_at = time.monotonic()
-        claimed = self._gate.begin(
-            partial(transitions.claim_step, self._database, new, revision, claimant)
-        )
+        claimed = self._gate.begin(partial(self._write_claim, new, step, revision, claimant))
         # Frozen or cut off for so long, it may have been given up.
         if claimed and time.monotonic() - asked_at <= claimant.ttl / 2:
             return claimed
@@ -107,6 +105,21 @@ class Steps:
         if not (record and self._is_ours(record)):
             self._gate.explain_refusal()
         return record
+
+    def _write_claim(
+        self, new: NewStep, step: Step, revision: int, claimant: Claimant
+    ) -> Record | None:
+        """The claim becomes this process's witness, so it must not hide the loss of the last.
+
+        This attempt remembers its steps, and goes on. It is a replay that would repeat them.
+        """
+        witnesses = self._around.witnesses
+        witness = witnesses.latest if step.policy.effect is Effect.AT_MOST_ONCE else None
+        claimed = transitions.claim_step(self._database, new, revision, claimant, witness)
+        if claimed or witness is None:
+            return claimed
+        witnesses.check()
+        return transitions.claim_step(self._database, new, revision, claimant, None)
 
     def _keep_to_rate(self, new: NewStep, step: Step) -> None:
         """The workflow's message waits at the step's gate."""

@@ -4,6 +4,7 @@ import pytest
 
 from onceproof import Declined, NotFound, current_operation
 from onceproof.jobs.flow import breaker, pacing
+from onceproof.models import outbox_writes
 from onceproof.testing import drain
 
 
@@ -193,3 +194,26 @@ def test_restore_between_the_checks_and_a_claim_is_noticed(once, define, sql, mo
     monkeypatch.setattr(pacing, "take_turn", restore_first)
     drain()
     assert (done, told(once)) == ([1], [("task.held", "restore")])
+
+
+def test_steps_that_a_failover_has_lost_in_mid_attempt_are_not_applied_again(once, sql):
+    done = []
+
+    @once.task(name="pay", key="pay:{n}", effect="steps")
+    def pay(n):
+        op = current_operation()
+        op.step("first", lambda _: done.append("first"))
+        if done == ["first"]:
+            sql("DELETE FROM {schema}.operations WHERE parent IS NOT NULL")
+        op.step("second", lambda _: done.append("second"))
+        op.sleep("a while", 60)
+
+    pay.delay(1)
+    drain()
+    assert (done, told(once)) == (["first", "second"], [("task.held", "restore")])
+
+
+def test_answer_from_before_a_restore_does_not_clear_the_restored_message(once, define, sql):
+    made = once.enqueue(define(lambda n: None).s())
+    outbox_writes.clear(once._services.runtime.database, [(made.key, made.task_id)])
+    assert sql("SELECT key FROM {schema}.outbox") == [(made.key,)]

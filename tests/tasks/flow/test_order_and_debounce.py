@@ -1,9 +1,11 @@
 """`ordered` and `debounce`."""
 
 import pytest
+from celery import group
 from celery import chord
 
 from onceproof import NotApplied
+from onceproof.models import debounced
 from onceproof.testing import drain
 
 
@@ -125,3 +127,15 @@ def test_next_run_waits_for_one_that_is_retrying(once, index, runs):
 
 def test_eager_calls_each_run(index, runs):
     assert [index.apply((7, version)).get() for version in (1, 2)] == [1, 2]
+
+
+def test_canvas_locks_its_subjects_in_one_order_so_that_two_cannot_deadlock(
+    once, define, monkeypatch
+):
+    locked, lock = [], debounced.lock_latest
+    index = define(lambda n: n, key="index:{n}", effect="idempotent", debounce=5)
+    monkeypatch.setattr(debounced, "lock_latest", lambda on, it: locked.append(it) or lock(on, it))
+    result = group(index.s(n) for n in (3, 1, 2)).delay()
+    assert locked == ["index:1", "index:2", "index:3"]
+    drain()
+    assert result.get(5) == [3, 1, 2]

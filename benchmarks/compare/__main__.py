@@ -77,7 +77,9 @@ parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: the
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--jobs", type=int, default=3000, help="the size of a backlog")
 parser.add_argument("--long-run", type=int, default=200_000, help="operations, for memory")
-parser.add_argument("--large", type=int, default=100_000, help="losses, groups, sleepers, long_line")
+parser.add_argument(
+    "--large", type=int, default=100_000, help="losses, groups, sleepers, long_line"
+)
 parser.add_argument("--backlog", type=int, default=5000, help="for outage; a fifth for bad_jobs")
 parser.add_argument("--longest", type=int, default=5000, help="steps, for replay")
 parser.add_argument("--hold", type=float, default=40, help="seconds of waiting, for copies")

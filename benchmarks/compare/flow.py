@@ -97,8 +97,8 @@ def long_line(postgres, figures, options):
                 before = stage.drive("most_rows_read")
                 stage.sql("VACUUM ANALYZE")
                 for name, rows in stage.drive("most_rows_read").items():
-                    rows = max(rows, before[name])
-                    figures.add("Line: most rows in a scan", name, rows, "under 1,000")
+                    most = max(rows, before[name])
+                    figures.add("Line: most rows in a scan", name, most, "under 1,000")
                 stage.administer("CHECKPOINT")
             figures.add(COST, who, _cost(stage, 500))
             figures.add("Line: another key's longest delay, s", who, _delay(stage), "under 1")

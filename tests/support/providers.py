@@ -17,7 +17,7 @@ HANG_UP = None
 
 @contextmanager
 def serving(provider):
-    """Gives `provider.url`. Its `answer` returns (status, JSON), perhaps with headers, or HANG_UP."""
+    """Gives `provider.url`. Its `answer` returns (status, JSON[, headers]), or HANG_UP."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -12,10 +12,24 @@ from onceproof.models.postgres.statement import Statement
 from . import DATABASE_URL
 
 _PARAMETERS = {
-    **{"gate": "rate:tenant:busy", "key": "call:0", "task_id": "none", "revision": 1},
-    **{"limit": 10, "is_counted": True, "within": 5, "also_running": False, "after": ""},
-    **{"most": 200, "period": 1, "spacing": 1, "lead": 3600, "number": 1, "first": 1, "last": 9},
-    **{"held": '[[1, "rate:tenant:busy", 200, 1]]', "taken_at": "now"},
+    "gate": "rate:tenant:busy",
+    "key": "call:0",
+    "task_id": "none",
+    "revision": 1,
+    "limit": 10,
+    "is_counted": True,
+    "within": 5,
+    "also_running": False,
+    "after": "",
+    "most": 200,
+    "period": 1,
+    "spacing": 1,
+    "lead": 3600,
+    "number": 1,
+    "first": 1,
+    "last": 9,
+    "held": '[[1, "rate:tenant:busy", 200, 1]]',
+    "taken_at": "now",
 }
 
 

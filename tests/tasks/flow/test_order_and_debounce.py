@@ -1,8 +1,7 @@
 """`ordered` and `debounce`."""
 
 import pytest
-from celery import group
-from celery import chord
+from celery import chord, group
 
 from onceproof import NotApplied
 from onceproof.models import debounced

@@ -37,6 +37,7 @@ class End(Enum):
 
 
 _AT_GATE = f"gate = %(gate)s::text AND {IS_HELD} = 1"
+_LONG_AGO = after("-%(within)s::float8")
 _HOLDING = f"state = {HELD}, since = {NOW}, holder = NULL, failures = 0, error = NULL"
 
 # It stands before newer ones that are due, such as a backlog that has yet to be held. It is never
@@ -111,11 +112,20 @@ def _letting_through(end: End) -> Statement:
 _OLDEST, _NEWEST, _ANYWHERE = map(_letting_through, End)
 _LET_THROUGH = dict(zip(End, (_OLDEST, _NEWEST, _ANYWHERE), strict=True))
 
+# Those that find no room in the broker would pile up, and be read at every look. They lose their
+# pass, so a relay holds them again when it comes to them.
 _ON_THEIR_WAY = Statement(f"""
+    WITH lapsed AS (
+        UPDATE {{schema}}.outbox SET gate = NULL WHERE ctid = ANY(ARRAY(
+            SELECT ctid FROM {{schema}}.outbox WHERE gate = %(gate)s::text AND {IS_HELD} = 0
+                AND (state = {DUE} AND greatest(since, sent_at) < {_LONG_AGO}) IS TRUE
+            FOR UPDATE SKIP LOCKED
+        )) AND {NEED_NOT_BE_DURABLE}
+    )
     SELECT count(*) FROM {{schema}}.outbox m
     WHERE gate = %(gate)s::text AND {IS_HELD} = 0
         AND (state IN ({DUE}, {SENT}, {TAKEN})
-            AND greatest(since, sent_at) BETWEEN {after("-%(within)s::float8")} AND {NOW}) IS TRUE
+            AND greatest(since, sent_at) BETWEEN {_LONG_AGO} AND {NOW}) IS TRUE
         AND (%(also_running)s::bool
             OR (SELECT state = 'pending' FROM {{schema}}.operations o WHERE o.key = m.key))
 """)

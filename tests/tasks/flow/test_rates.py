@@ -8,6 +8,7 @@ import pytest
 from onceproof import InvalidKey, SetupError, Throttled, current_operation
 from onceproof.jobs.definitions.rates import Rate
 from onceproof.jobs.flow import pacing
+from onceproof.models import held_messages
 from onceproof.testing import drain
 
 
@@ -158,3 +159,19 @@ def test_start_that_has_missed_its_period_waits_for_another(once, sql):
     stalled.begin(database)
     [(began,)] = sql("SELECT {schema}.clock()")
     assert (began - second).total_seconds() >= rate.period
+
+
+def test_what_a_gate_lets_through_goes_first_and_does_not_pile_up(once, define, sql, counts):
+    database = once._services.runtime.database
+    call, plain = define(lambda n: None, name="call", rate="2/h"), define(lambda n: None)
+    once.enqueue_many([call.s(n) for n in range(6)])
+    drain(seconds=1)
+    once.enqueue_many([plain.s(n) for n in range(3)])
+    held_messages.let_through(database, "rate:call", 2, held_messages.End.OLDEST, is_counted=True)
+    line = "SELECT task = 'call', gate FROM {schema}.outbox WHERE state = 'due' ORDER BY since, id"
+    assert sql(line) == [(True, "rate:call")] * 2 + [(False, None)] * 3
+    assert held_messages.on_their_way(database, "rate:call", 3600, also_running=True) == 2
+    assert held_messages.on_their_way(database, "rate:call", 0, also_running=True) == 0
+    assert {gate for _, gate in sql(line)} == {None}
+    drain()
+    assert counts() == {"succeeded": 9}

@@ -42,13 +42,19 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: "{{ $value }} operations may or may not have been applied. Settle them."
+          summary: "{{ $value }} operations may or may not have been applied, or have a failed undo. Settle them."
 
       - alert: OnceproofUnknownsAreSurging
         expr: increase(onceproof_unknowns_total[10m]) > 20
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.task }} keeps ending unknown. Its provider may be down."
+
+      - alert: OnceproofWorkflowsKeepAborting
+        expr: increase(onceproof_aborts_total[1h]) > 20
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.task }} keeps ending aborted. Run `onceproof ops list --state aborted`."
 
       - alert: OnceproofLateResult
         expr: increase(onceproof_late_results_total[1h]) > 0

@@ -13,7 +13,7 @@ from ..base.escaping import quoted
 from ..base.phrases import counted, listed, span
 from ..errors import OnceproofError, SetupError
 from ..pipelines.flow.unserved import explain
-from .overview import Obstacle, Overview, Status, Stuck
+from .overview import Cause, Obstacle, Overview, Status, Stuck
 
 # Spells a command line, from its words and its options.
 Command = Callable[..., str]
@@ -98,7 +98,7 @@ def examine(
         *or_else(outbox(status), fine("outbox", "No message is overdue.")),
         *(held_up(each, command) for each in stuck),
         late_results(diagnostics.late_results(database, _LATE_RESULTS_FOR), command),
-        unknowns(status, command),
+        unknowns(status, overview.causes(), command),
     ]
 
 
@@ -203,12 +203,14 @@ def turned_away(database: Database, command: Command) -> Iterator[Finding]:
         yield problem("pipelines", message, f"{holdup.fix} To cancel: {cancel}")
 
 
-def unknowns(status: Status, command: Command) -> Finding:
+def unknowns(status: Status, causes: list[Cause], command: Command) -> Finding:
     if not (number := status.operations["outcome_unknown"].number):
         return fine("unknowns", "No outcome is unknown.")
+    undos = sum(cause.operations for cause in causes if cause.is_failed_undo)
+    of_undos = f" An undo has failed in {counted(undos, 'workflow')}." if undos else ""
     return Finding(
         "unknowns",
         Level.NOTE,
-        f"{counted(number, 'unknown outcome')} to settle.",
+        f"{counted(number, 'unknown outcome')} to settle.{of_undos}",
         command("ops", "list", options="--state outcome_unknown"),
     )

@@ -2,20 +2,24 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
-from ...models import operations, outlines, reviews
+from ...models import operations, outlines, reviews, waits
 from ...models.admin import search
 from ...models.admin.search import Waiting
-from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.reviews import ReviewRecord
-from ...models.states import LIVE_STATES, State
+from ...models.waits import Kind, Wait
 from ..base.codec import Receipts
 from ..definitions.keys import stored_key
 from ..definitions.policy import Policy, stored_policy
 from ..errors import NotFound
-from ..snapshots import Event, Operation, event_of, listed, snapshot
+from ..operations.apply import has_steps
+from ..snapshots import LEFT_OUT, Event, Operation, event_of, listed, snapshot
+from . import workflows
+from .choices import Case
 from .secret_arguments import SecretArguments
+from .workflows import When, Workflow
 
 _EVENTS_TOLD = 200
 _MESSAGES_TOLD = 50
@@ -34,13 +38,18 @@ class History:
     due_at: datetime | None  # its next attempt, or the next question to `reconcile`
     cancel_requested: bool
     is_erased: bool
-    # Any of: applied, not_applied, run_again, reconcile, retry, cancel, review, forget.
+    # Any of: applied, not_applied, run_again, reconcile, retry, signal, cancel, review, forget.
     actions: list[str]
+    case: Case
+    workflow: Workflow | None
 
     @property
-    def unknown_steps(self) -> list[Operation]:
-        """These are settled in its place."""
-        return [step for step in self.steps if step.state is State.OUTCOME_UNKNOWN]
+    def distinct_actions(self) -> list[str]:
+        """For a failed undo, `retry` is another word for `run_again`."""
+        return [it for it in self.actions if it != "retry" or "run_again" not in self.actions]
+
+    def meaning(self, when: When) -> str | None:
+        return workflows.meaning(self.case, when)
 
 
 def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: str) -> History:
@@ -55,6 +64,12 @@ def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: 
         [itself, *(listed(step, receipts) for step in steps)],
         itself if whole is record else snapshot(whole, receipts),
     )
+    case = Case(record, whole, [step.record for step in steps])
+    # A signal may come before any worker has said that this is a workflow.
+    its_waits = waits.of(executor, key) if has_steps(record) or record.policy is None else []
+    signals = {it.name: signal_data(receipts, it) for it in its_waits if it.kind == Kind.SIGNAL}
+    data = dict(zip(signals, secrets.hide_in(list(signals.values()), itself), strict=True))
+    is_workflow = has_steps(record) or bool(its_waits or steps)
     return History(
         operation=operation,
         policy=stored_policy(record.policy) if record.policy else None,
@@ -64,26 +79,15 @@ def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: 
         earlier_events=total - len(events),
         reviews=[each for each in reviews.history(executor, key) if each.kind == "operation"],
         messages=search.messages(executor, key, _MESSAGES_TOLD),
-        due_at=record.due_at,
+        due_at=workflows.due_at(record),
         cancel_requested=record.cancel_requested,
         is_erased=whole.arguments is None,
-        actions=actions_for(record, whole, [step.record for step in steps]),
+        actions=case.actions,
+        case=case,
+        workflow=workflows.workflow_of(case, its_waits, data) if is_workflow else None,
     )
 
 
-def actions_for(record: Record, whole: Record, steps: list[Record]) -> list[str]:
-    """`whole` is the operation itself, or a step's parent."""
-    can_run, is_step = whole.arguments is not None, record.parent is not None
-    is_unknown = record.state is State.OUTCOME_UNKNOWN
-    can_settle = is_unknown and not any(step.state is State.OUTCOME_UNKNOWN for step in steps)
-    allowed = {
-        "applied": can_settle,
-        "not_applied": can_settle,
-        "run_again": can_settle and can_run,
-        "reconcile": can_settle and can_run and stored_policy(record.policy).reconciles,
-        "retry": record.state is State.FAILED and can_run and not is_step,
-        "review": record.state is State.AWAITING_REVIEW,
-        "cancel": record.state in LIVE_STATES and not is_step and not record.cancel_requested,
-        "forget": record.is_concluded and not is_unknown and can_run and not is_step,
-    }
-    return [action for action, is_allowed in allowed.items() if is_allowed]
+def signal_data(receipts: Receipts, wait: Wait) -> Any:
+    is_large = wait.data is None and wait.data_type is not None
+    return dict(LEFT_OUT) if is_large else receipts.unpack(wait.data_type, wait.data)

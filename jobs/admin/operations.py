@@ -27,6 +27,7 @@ from .reasons import waits_for
 from .retention import Retention
 
 OUTCOMES = ("applied", "not_applied", "run_again")
+_CAN_RUN_A_STEP = (State.FAILED, State.OUTCOME_UNKNOWN, State.RUNNING, State.PENDING)
 
 
 class Operations:
@@ -197,19 +198,8 @@ class Operations:
     def _apply(self, executor: Executor, record: Record, to: Move) -> Operation:
         if to.state is State.PENDING:
             whole = self._existing(executor, record.parent) if record.parent else record
-            if whole.arguments is None:
-                raise InvalidCall(f"{whole.key!r} cannot run again: its arguments were erased.")
-            if record.parent and whole.state not in (
-                State.FAILED,
-                State.OUTCOME_UNKNOWN,
-                State.RUNNING,
-                State.PENDING,
-            ):
-                raise InvalidCall(f"{record.key!r} cannot run again: its parent is {whole.state}.")
-            if record.parent and not _may_run_again(record, whole):
-                raise InvalidCall(
-                    f"{record.key!r} cannot run again: {whole.key!r} has gone on without it."
-                )
+            if reason := why_not_again(record, whole):
+                raise InvalidCall(reason)
         moved = (
             apply.move_step(executor, record, to)
             if record.parent
@@ -261,12 +251,29 @@ def _settling(record: Record, outcome: str, receipt: Payload) -> Move:
         return moves.abort(record.undoing)
     if outcome == "not_applied":
         return replace(moves.fail(None, in_doubt=False), passes=record.role == Role.UNDO)
-    if record.undoing is not None:
-        raise InvalidCall(
-            f"{record.key!r} is being undone, so it cannot succeed. Run it again to go on undoing, "
-            "or settle it as not applied to leave the rest standing."
-        )
+    if reason := why_not_applied(record):
+        raise InvalidCall(reason)
     return (moves.succeed_late if has_failed else moves.confirm)(receipt)
+
+
+def why_not_applied(record: Record) -> str | None:
+    if record.undoing is None:
+        return None
+    return (
+        f"{record.key!r} is being undone, so it cannot succeed. Run it again to go on undoing, "
+        "or settle it as not applied to leave the rest standing."
+    )
+
+
+def why_not_again(record: Record, whole: Record) -> str | None:
+    """`whole` is the operation itself, or a step's parent."""
+    if whole.arguments is None:
+        return f"{whole.key!r} cannot run again: its arguments were erased."
+    if record.parent and whole.state not in _CAN_RUN_A_STEP:
+        return f"{record.key!r} cannot run again: its parent is {whole.state}."
+    if record.parent and not _may_run_again(record, whole):
+        return f"{record.key!r} cannot run again: {whole.key!r} has gone on without it."
+    return None
 
 
 def _may_run_again(step: Record, parent: Record) -> bool:

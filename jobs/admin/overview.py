@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import Any
 
 from ...models import joins, operations, outbox, reviews, served_queues
 from ...models.admin import counts, groups, search, stuck
@@ -23,6 +24,8 @@ from ..errors import InvalidCall, NotFound
 from ..groups import group_key
 from ..reviews import subject_of
 from ..snapshots import LEFT_OUT, Group, Operation, group_of, listed, snapshot
+from . import workflows
+from .choices import Case, cases
 from .history import History, tell
 from .secret_arguments import SecretArguments
 
@@ -39,6 +42,7 @@ class Status:
 
     at: datetime
     operations: dict[str, Count]
+    waiting: dict[str, Count]  # the workflows and steps among the pending, which are no backlog
     outbox: dict[str, Count]
     open_reviews: int
     oldest_due: float | None  # how long a message has waited for a relay
@@ -68,9 +72,11 @@ class Overview:
     def status(self, *, exactly: bool = False) -> Status:
         """Large counts are estimates, unless asked for `exactly`, which reads every row."""
         ages = counts.ages(self._database)
+        by_state = counts.operations_by_state(self._database, exactly=exactly)
         return Status(
             at=ages.now,
-            operations=counts.operations_by_state(self._database, exactly=exactly),
+            operations=by_state,
+            waiting=counts.waiting(self._database, by_state[State.PENDING]),
             outbox=counts.messages_by_state(self._database, exactly=exactly),
             open_reviews=counts.open_reviews(self._database),
             oldest_due=ages.oldest_due,
@@ -170,9 +176,28 @@ class Overview:
 
     def history(self, key: str) -> History:
         told = tell(self._database, self._receipts, self._secrets, key)
-        return replace(
-            told, operation=_showable(told.operation), steps=list(map(_showable, told.steps))
+        workflow = told.workflow and replace(
+            told.workflow,
+            entries=[replace(it, data=_showable_value(it.data)) for it in told.workflow.entries],
         )
+        steps = list(map(_showable, told.steps))
+        return replace(told, operation=_showable(told.operation), steps=steps, workflow=workflow)
+
+    def data_in_full(self, key: str, entry: workflows.Entry) -> Any:
+        """A signal's data, also if a history has left it out."""
+        if entry.data != LEFT_OUT or not (record := operations.read(self._database, key)):
+            return entry.data
+        data = self._receipts.unpack(*search.signal_data(self._database, key, entry.name))
+        return _showable_value(self._secrets.hide_in([data], snapshot(record, self._receipts))[0])
+
+    def cases(self, found: Iterable[Operation]) -> Iterator[Case]:
+        return cases(self._database, (each.key for each in found))
+
+    def doings(self, found: Iterable[Operation]) -> dict[str, str]:
+        """For a list, in which `pending` would not tell a workflow that waits from a backlog."""
+        keys = [each.key for each in found if each.state is State.PENDING]
+        records = search.outlines_of(self._database, keys)
+        return {it.key: doing for it in records if (doing := workflows.doing(it))}
 
     def reviews(
         self, state: str | None = "open", limit: int = 100, after: str | None = None
@@ -213,9 +238,12 @@ def _showable(operation: Operation) -> Operation:
     """A value that holds itself, or an endless integer, would break the whole page."""
     if reason := _why_not_shown(operation.args, operation.kwargs):
         operation = replace(operation, args=[], kwargs={OMITTED: reason})
-    if reason := _why_not_shown(operation.result):
-        operation = replace(operation, result={OMITTED: reason})
-    return operation
+    return replace(operation, result=_showable_value(operation.result))
+
+
+def _showable_value(value: Any) -> Any:
+    reason = None if value is None else _why_not_shown(value)
+    return {OMITTED: reason} if reason else value
 
 
 def _why_not_shown(*values: object) -> str | None:

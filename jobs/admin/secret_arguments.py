@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ...models import secret_parameters
 from ...models.postgres.statement import Executor
@@ -35,6 +36,11 @@ class SecretArguments:
         for task, layout in self._layouts().items():
             known.setdefault(task, []).append(layout)
         return [_hidden(each, whole or each, known) for each in operations]
+
+    def hide_in(self, values: Sequence[Any], whole: Operation) -> list[Any]:
+        """Such as signals' data, which may repeat a secret argument as a result may."""
+        as_results = [replace(whole, args=[], kwargs={}, result=value) for value in values]
+        return [each.result for each in self.hide(as_results, whole)] if values else []
 
     def _record(self) -> None:
         if not self._is_recorded:

@@ -1,9 +1,10 @@
 """Counts and ages for `status`, Flower and metrics. No cost here grows with the history."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
-from ..outbox import FIRST_IN_LINE, LINE, LINES, SENT, MessageState
+from ..outbox import DUE, FIRST_IN_LINE, LINE, LINES, SENT, MessageState
 from ..postgres.statement import NOW, Executor, Statement
 from ..states import State
 
@@ -14,6 +15,9 @@ _PAGES_SAMPLED = 300
 _MOST_ROWS_IN_A_PAGE = 291
 _READS_SINGLE_PAGES_FROM = 140_000  # a server_version_num
 _GROUPED_UP_TO = 10_000
+SCHEDULED = "scheduled"  # a message whose time has not come. It is counted apart from the due
+# How a workflow's error begins while it waits for a person to settle a failed undo.
+_FAILED_UNDO = "The undo"
 
 
 class Count(NamedTuple):
@@ -32,6 +36,10 @@ class Cause(NamedTuple):
     example_key: str
     example_error: str | None
 
+    @property
+    def is_failed_undo(self) -> bool:
+        return self.error_type == _FAILED_UNDO
+
 
 class Ages(NamedTuple):
     """In seconds; None if there is no such thing."""
@@ -43,25 +51,25 @@ class Ages(NamedTuple):
     relay_worker: str | None
 
 
-def _bounded_counts(table: str, states: tuple[str, ...]) -> Statement:
+def _bounded_counts(table: str, conditions: dict[str, str]) -> Statement:
     return Statement(
         " UNION ALL ".join(
             f"""SELECT '{state}', count(*) FROM (
-                SELECT FROM {{schema}}.{table} WHERE state = '{state}' LIMIT {COUNTED_UP_TO}
+                SELECT FROM {{schema}}.{table} WHERE {condition} LIMIT {COUNTED_UP_TO}
             ) found"""
-            for state in states
+            for state, condition in conditions.items()
         )
     )
 
 
-def _random_sample(table: str) -> Statement:
+def _random_sample(table: str, state: str) -> Statement:
     return Statement(f"""
-        SELECT state, count(*) FROM {{schema}}.{table}
-        TABLESAMPLE SYSTEM (%(percent)s::float4) REPEATABLE (0) GROUP BY state
+        SELECT {state}, count(*) FROM {{schema}}.{table}
+        TABLESAMPLE SYSTEM (%(percent)s::float4) REPEATABLE (0) GROUP BY 1
     """)
 
 
-def _even_sample(table: str) -> Statement:
+def _even_sample(table: str, state: str) -> Statement:
     """States lie together by age, so a few evenly spaced pages tell more than many random ones.
 
     The limit cuts nothing. It keeps the planner's guess below the cost at which it would compile.
@@ -70,7 +78,7 @@ def _even_sample(table: str) -> Statement:
         SELECT state, count(*) FROM generate_series(0, %(sampled)s::int - 1) n, LATERAL (
             SELECT (2 * n + 1) * %(pages)s::bigint / (2 * %(sampled)s::int) AS page
         ) spaced, LATERAL (
-            SELECT state FROM {{schema}}.{table}
+            SELECT {state} AS state FROM {{schema}}.{table}
             WHERE ctid >= ('(' || page || ',0)')::tid AND ctid < ('(' || page + 1 || ',0)')::tid
             LIMIT {_MOST_ROWS_IN_A_PAGE}
         ) found GROUP BY state
@@ -78,14 +86,42 @@ def _even_sample(table: str) -> Statement:
 
 
 class _Table:
-    def __init__(self, name: str, states: tuple[str, ...], unindexed: str | None = None) -> None:
+    def __init__(
+        self, name: str, states: tuple[str, ...], indexed: dict[str, str], state: str = "state"
+    ) -> None:
+        """`indexed` has a condition for each state that an index finds. `state` labels a row."""
         self.name, self.states = name, states
-        self.indexed = _bounded_counts(name, tuple(s for s in states if s != unindexed))
-        self.random_sample, self.even_sample = _random_sample(name), _even_sample(name)
+        self.indexed = _bounded_counts(name, indexed)
+        self.random_sample = _random_sample(name, state)
+        self.even_sample = _even_sample(name, state)
 
 
-_OPERATIONS = _Table("operations", tuple(map(str, State)), unindexed=State.SUCCEEDED)
-_OUTBOX = _Table("outbox", tuple(map(str, MessageState)))
+def _is(states: Iterable[str]) -> dict[str, str]:
+    return {str(state): f"state = '{state}'" for state in states}
+
+
+_OPERATIONS = _Table(
+    "operations", tuple(map(str, State)), _is(s for s in State if s is not State.SUCCEEDED)
+)
+# As a subquery, the clock is read once and not for each row.
+_IS_LATER = f"state = {DUE} AND since > (SELECT {NOW})"
+_OUTBOX = _Table(
+    "outbox",
+    (*map(str, MessageState), SCHEDULED),
+    {
+        **_is(MessageState),
+        str(MessageState.DUE): f"state = {DUE} AND since <= (SELECT {NOW})",
+        SCHEDULED: _IS_LATER,
+    },
+    f"CASE WHEN {_IS_LATER} THEN '{SCHEDULED}' ELSE state END",
+)
+# A pending step has no message of its own: it waits for its workflow's next attempt.
+_WAITS_AS = f"""CASE WHEN state <> 'pending' THEN NULL WHEN parent IS NOT NULL THEN 'steps'
+    WHEN waits_for <> '' AND due_at > (SELECT {NOW}) THEN 'workflows' END"""
+_WAITING = _Table("operations", ("workflows", "steps"), {}, _WAITS_AS)
+_ALL_WAITING = Statement(
+    f"SELECT {_WAITS_AS}, count(*) FROM {{schema}}.operations WHERE state = 'pending' GROUP BY 1"
+)
 
 _PAGES = Statement("""
     SELECT pg_relation_size(('{schema}.' || %(table)s::text)::regclass)
@@ -109,10 +145,13 @@ _AGES = Statement(f"""
     FROM (SELECT) always LEFT JOIN {{schema}}.turns ON chore = 'relay'
 """)
 _CAUSES = Statement(f"""
-    SELECT task, left(split_part(coalesce(error, ''), ':', 1), 80), count(*), min(updated_at),
+    SELECT task, CASE WHEN is_undoing AND starts_with(error, '{_FAILED_UNDO} ')
+        THEN '{_FAILED_UNDO}' ELSE left(split_part(error, ':', 1), 80) END,
+        count(*), min(updated_at),
         max(updated_at), min(key), substr(min(key || chr(1) || error), length(min(key)) + 2)
     FROM (
-        SELECT key, task, left(coalesce(error, ''), 300) AS error, updated_at
+        SELECT key, task, left(coalesce(error, ''), 300) AS error, updated_at,
+            undoing IS NOT NULL AS is_undoing
         FROM {{schema}}.operations
         WHERE state BETWEEN %(state)s::text AND %(state)s::text AND state <> 'succeeded'
         ORDER BY state DESC, id DESC LIMIT {_GROUPED_UP_TO}
@@ -128,6 +167,20 @@ def operations_by_state(executor: Executor, *, exactly: bool = False) -> dict[st
 
 def messages_by_state(executor: Executor, *, exactly: bool = False) -> dict[str, Count]:
     return _by_state(executor, _OUTBOX, exactly)
+
+
+def waiting(executor: Executor, pending: Count) -> dict[str, Count]:
+    """The workflows and the steps that wait. They are read one by one if the pending were."""
+    found: dict[str, int] = {}
+    if not pending.is_exact:
+        [(pages, version)] = executor.run(_PAGES, table=_WAITING.name)
+        found = _estimates(executor, _WAITING, pages, version)
+    elif pending.number:
+        found = dict(executor.run(_ALL_WAITING))
+    return {
+        kind: Count(min(found.get(kind, 0), pending.number), pending.is_exact)
+        for kind in _WAITING.states
+    }
 
 
 def _by_state(executor: Executor, table: _Table, exactly: bool) -> dict[str, Count]:

@@ -10,19 +10,21 @@ from sqlalchemy import ColumnElement, Select, case, exists, func, literal_column
 from .. import outlines
 from ..events import EVENT
 from ..joins import id_of_group, join_members
-from ..operations import operations
+from ..operations import Record, operations
 from ..outlines import Outline
 from ..postgres.database import Database
-from ..postgres.statement import NOW, Executor, Row, Statement, readable_time
+from ..postgres.statement import NOW, Executor, Row, Statement, opaque, readable_time
 from ..reviews import ReviewRecord, reviews
 from ..slices import SMALL_BYTES, slices
 from ..states import State
+from ..waits import Kind
 
 _LAST_CHARACTER = "\U0010ffff"
 _LAST_ID = 2**63 - 1
 # Ids follow creation times, give or take the length of a statement or a step of the clock.
 _DISORDER = timedelta(minutes=5)
 _CLOSE_ENOUGH = 5_000
+_KEYS_AT_ONCE = 1_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,13 @@ _IDS_AROUND = Statement(f"""
     ) END FROM span
 """)
 _ID = Statement("SELECT id FROM {schema}.operations WHERE key = %(key)s::text")
+_OUTLINES = Statement(f"""
+    SELECT {outlines.OUTLINE} FROM {{schema}}.operations WHERE key = ANY({opaque("keys", "text[]")})
+""")
+_SIGNAL_DATA = Statement(f"""
+    SELECT data_type, data FROM {{schema}}.waits
+    WHERE key = %(key)s::text AND kind = '{Kind.SIGNAL}' AND name = %(name)s::text
+""")
 _TASKS = Statement("""
     WITH RECURSIVE found(name) AS (
         SELECT min(task) FROM {schema}.operations
@@ -167,6 +176,18 @@ def _newest_first(query: Select[Any], criteria: Criteria) -> Select[Any]:
         return query.where(*_equalities(state, None)).order_by(column.id.desc())
     query = query.where(leading >= value, leading <= value)
     return query.order_by(leading.desc(), column.id.desc())
+
+
+def outlines_of(executor: Executor, keys: list[str]) -> Iterator[Record]:
+    """Those that exist, in no order, with large arguments and results left empty."""
+    for first in range(0, len(keys), _KEYS_AT_ONCE):
+        yield from map(Record.of, executor.run(_OUTLINES, keys=keys[first : first + _KEYS_AT_ONCE]))
+
+
+def signal_data(executor: Executor, key: str, name: str) -> tuple[str | None, str | None]:
+    """Its content type and its text, unless it has been erased."""
+    rows = executor.run(_SIGNAL_DATA, key=key, name=name)
+    return (rows[0][0], rows[0][1]) if rows else (None, None)
 
 
 def task_names(executor: Executor) -> list[str]:

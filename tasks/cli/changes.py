@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import click
@@ -35,7 +35,11 @@ class Change:
     # Gets the operation as it was previewed, and returns its new state.
     apply: Callable[[Target, Operation], State]
     caution: str | None = None
-    done_in: State | None = None  # a repeat finds it so, which is no refusal
+    done_in: Sequence[State] = ()  # a repeat finds it so, which is no refusal
+    # It also applies to some in these states, each with the words for which.
+    sometimes: Mapping[State, str] = field(default_factory=dict)
+    choice: str | None = None  # its name among an operation's actions, if that is not `action`
+    notes: Mapping[State, str] = field(default_factory=dict)  # on the states that it leads to
     always_asks: bool = False
     with_steps: bool = False
 
@@ -52,16 +56,16 @@ def carry_out(
     if selection.keys_from == "-" and not (yes or dry_run):
         raise BadUsage("Standard input holds the keys, so pass --dry-run or --yes.")
     target, tally = current_target(), EventCounter()
-    found = selection.find(target, change.states, with_steps=change.with_steps)
-    chosen = _fitting(change, selection, found, tally)
-    if change.action == "resolve" and not selection.is_bulk:
-        _refuse_parents(target, chosen)
+    chosen, cautions = _choose(change, selection, target, tally)
     asks = change.always_asks or selection.is_bulk
     if chosen and (asks or dry_run):
         _preview(change, chosen, len(tally.refused), is_whole=dry_run, err=as_json)
+        for caution in cautions:
+            screen.say(screen.styled(caution, fg="yellow"), err=as_json)
     try:
         if not chosen:
-            screen.hint(f"Nothing to {change.action}: no match is {either(change.states)}.")
+            why = "." if tally.refused else f": no match is {either(change.states)}."
+            screen.hint(f"Nothing to {change.action}{why}")
         elif consent.is_given("Go on?", yes=yes or not asks, dry_run=dry_run):
             _apply(change, target, chosen, tally, is_bulk=selection.is_bulk)
     finally:  # also after Ctrl-C or an outage, to say how far it got
@@ -73,32 +77,49 @@ def carry_out(
         raise click.exceptions.Exit(1)
 
 
-def _fitting(
-    change: Change, selection: Selection, found: list[Operation], tally: EventCounter
-) -> list[Operation]:
+def _choose(
+    change: Change, selection: Selection, target: Target, tally: EventCounter
+) -> tuple[list[Operation], list[str]]:
+    """Those that it applies to, and what to know first. A preview promises nothing else."""
+    in_any_case = (*change.states, *change.done_in)
+    states = [*change.states, *change.sometimes]
+    found = selection.find(target, states, with_steps=change.with_steps)
+    choice = change.choice or change.action
+    allowed, objections, cautions = set(), {}, {}
+    for case in target.runtime.overview.cases(found):
+        key = case.record.key
+        if choice in case.actions:
+            allowed.add(key)
+        objections[key] = case.objection(choice)
+        special = case.choices.get(choice)
+        cautions[key] = f"{special.label}. {special.meaning}" if special else change.caution
+    fitting = []
     for each in found:
-        if each.state not in (*change.states, change.done_in):
-            needed = either(change.states)
+        if each.state in in_any_case or each.key in allowed:
+            fitting.append(each)
+        elif selection.is_by_name:
+            needed = either(change.states) + "".join(
+                f", or {it}" for it in change.sometimes.values()
+            )
             reason = f"{each.key!r} is {each.state}, and {change.action} is only for {needed}."
-            if not selection.is_bulk:
-                raise StaleDecision(reason)
-            tally.refused[each.key] = reason
-    chosen = [each for each in found if each.key not in tally.refused]
+            _refuse(each, reason, selection, tally)
     # A parent goes on by itself when its steps are settled.
-    stems = {each.key[:at]: each for each in chosen for at in _marks(each.key)}
-    return [
-        each
-        for each in chosen
-        if not (change.with_steps and each.key in stems and stems[each.key].task_id == each.task_id)
-    ]
+    stems = {each.key[:at]: each for each in fitting for at in _marks(each.key)}
+    chosen = []
+    for each in fitting:
+        if change.with_steps and each.key in stems and stems[each.key].task_id == each.task_id:
+            continue
+        if objection := objections.get(each.key):
+            _refuse(each, objection, selection, tally)
+        else:
+            chosen.append(each)
+    return chosen, list(dict.fromkeys(filter(None, (cautions.get(it.key) for it in chosen))))
 
 
-def _refuse_parents(target: Target, chosen: list[Operation]) -> None:
-    """Before the preview, which would promise what cannot be done."""
-    for each in chosen:
-        if steps := target.runtime.overview.history(each.key).unknown_steps:
-            names = ", ".join(repr(step.key) for step in steps)
-            raise InvalidCall(f"Settle the step {names}, and {each.key!r} goes on by itself.")
+def _refuse(it: Operation, reason: str, selection: Selection, tally: EventCounter) -> None:
+    if not selection.is_bulk:
+        raise StaleDecision(reason)
+    tally.refused[it.key] = reason
 
 
 def _marks(key: str) -> list[int]:
@@ -118,9 +139,7 @@ def _preview(
         tasks = Counter(each.task for each in chosen).most_common()
         screen.say("By task: ", ", ".join(f"{name} {n:,}" for name, n in tasks), err=err)
     if skipped:
-        screen.say(f"{skipped:,} more are in another state, and will be left alone.", err=err)
-    if change.caution:
-        screen.say(screen.styled(change.caution, fg="yellow"), err=err)
+        screen.say(f"{skipped:,} more do not allow this, and will be left alone.", err=err)
 
 
 def _apply(
@@ -146,6 +165,9 @@ def _report(change: Change, tally: EventCounter) -> None:
         them = counted(len(tally.changed), "operation")
         now = ", ".join(f"{number:,} {state}" for state, number in states)
         screen.say(change.outcome.format(them=them), f". Now: {now}.")
+    for state, note in change.notes.items():
+        if state in tally.changed.values():
+            screen.say(note)
     if tally.refused:
         screen.hint(f"Left alone: {counted(len(tally.refused), 'operation')}.")
         for reason in list(tally.refused.values())[:_SHOWN]:

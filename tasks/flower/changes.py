@@ -5,12 +5,14 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from ...jobs.admin.ask_reconcile import ask_reconcile
+from ...jobs.admin.choices import Case
 from ...jobs.errors import InvalidCall, NotFound, StaleDecision, Unavailable
+from ...jobs.snapshots import Operation
 from . import seen
 from .handler import TabHandler
 from .pages import criteria_of
 from .seen import Seen
-from .wording import ACTIONS
+from .wording import ACTIONS, choices
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
@@ -34,12 +36,23 @@ class Form(TabHandler):
         operation = one.recall(runtime.operations)
         if action == "retry":
             runtime.operations.retry(operation, self.person)
+        elif action == "cancel":
+            self._undo(runtime, one, operation)
         elif action == "reconcile":
             definition = getattr(runtime.app.tasks.get(operation.task), "_definition", None)
             has_one = definition is not None and definition.policy.reconciles
             ask_reconcile(runtime.database, one.key, self.person, task_has_one=has_one)
         else:
             runtime.operations.resolve(operation, action, self.person, result)
+
+    def _undo(self, runtime: "Runtime", one: Seen, operation: Operation) -> None:
+        """In bulk, cancelling is for failed workflows. One that has been retried must go on."""
+        for case in runtime.overview.cases([operation]):
+            if (case.record.task_id, case.record.revision) != (one.task_id, one.revision):
+                raise StaleDecision(f"{one.key!r} has changed since you looked at it.")
+            if "cancel" not in case.actions:
+                raise InvalidCall(f"{one.key!r} is no failed workflow with steps to undo.")
+        runtime.operations.cancel(one.key, self.person)
 
 
 class Change(Form):
@@ -60,7 +73,7 @@ class Change(Form):
 
 class OperationChange(Change):
     def apply(self, runtime: "Runtime") -> None:
-        action = self.choice(*ACTIONS, "cancel")
+        action = self.choice(*ACTIONS)
         if action == "cancel":
             runtime.operations.cancel(self.query("key"), self.person)
         else:
@@ -109,8 +122,8 @@ class BulkQuestion(Form):
 
     def _gather(self, runtime: "Runtime") -> dict[str, Any]:
         criteria, most = criteria_of(self), runtime.settings.max_page
-        actions = [name for name, action in ACTIONS.items() if action.state == criteria.state]
-        if not actions:
+        usual = [name for name, it in ACTIONS.items() if it.state and it.state == criteria.state]
+        if not usual:
             raise InvalidCall("Only unknown and failed operations can be changed in bulk.")
         if self.field("scope") == "all":
             operations = runtime.overview.find(criteria, most)
@@ -118,13 +131,26 @@ class BulkQuestion(Form):
             operations = [one.recall(runtime.operations) for one in self.seen(runtime)]
         if not operations:
             raise StaleDecision("No operation matches any more.")
+        cases = list(runtime.overview.cases(operations))
         return {
             "operations": operations,
             "seen": seen.dump(operations),
             "tasks": Counter(operation.task for operation in operations).most_common(),
-            "actions": actions,
+            "actions": _offered(usual, cases),
+            "choices": choices(cases),
             "may_be_more": len(operations) == most,
         }
+
+
+def _offered(usual: list[str], cases: list[Case]) -> list[str]:
+    """Workflows and their undos allow more than their state usually does, or less."""
+    allowed = {action for case in cases for action in case.actions}
+    is_special = all(case.choices or case.unsettled for case in cases)
+    offered = allowed if is_special else {*usual, *allowed}
+    if not (actions := [name for name in ACTIONS if name in offered]):
+        objections = (case.objection("run_again") for case in cases)
+        raise InvalidCall(next(filter(None, objections), "None of these can be changed."))
+    return [name for name in actions if name in usual or name != "run_again"]
 
 
 class BulkChange(Form):

@@ -30,6 +30,11 @@ _PROBLEMS = {
 }
 
 
+def problem_of(error: OnceproofError) -> tuple[int, str]:
+    """The status and the title of its page."""
+    return next(page for kind, page in _PROBLEMS.items() if isinstance(error, kind))
+
+
 class TabHandler(BaseHandler):
     section = ""
 
@@ -93,10 +98,7 @@ class TabHandler(BaseHandler):
                 self._threads.submit(lambda: work(self.services.runtime))
             )
         except OnceproofError as error:
-            status, title = next(
-                page for kind, page in _PROBLEMS.items() if isinstance(error, kind)
-            )
-            self.show_problem(status, title, redact(str(error)))
+            self.show_problem(*problem_of(error), redact(str(error)))
             raise web.Finish from None
 
     def show(self, template: str, **values: Any) -> None:
@@ -115,11 +117,11 @@ class TabHandler(BaseHandler):
             "say": wording,
             "link": self.link,
             "query": self.query,
-            "clock": self._clock,
+            "clock": self.clock,
             "changes_are_off": self.why_changes_are_off(),
         }
 
-    def _clock(self, moment: datetime) -> str:
+    def clock(self, moment: datetime) -> str:
         return f"{moment.astimezone(self.services.app.timezone):%Y-%m-%d %H:%M:%S %Z}"
 
     def _allows_anyone(self) -> bool:

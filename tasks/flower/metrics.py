@@ -31,6 +31,7 @@ _COUNTED = {
     "replays": ("operation.replayed", "Duplicates that were answered from the record."),
     "unknowns": ("operation.outcome_unknown", "Times that an outcome became unknown."),
     "failures": ("operation.failed", "Times that an operation ended failed."),
+    "aborts": ("operation.aborted", "Workflows that ended aborted."),
     "conflicts": ("operation.conflict", "Calls refused because their key had other arguments."),
     "late_results": ("operation.late_result", "Successes of attempts that had been replaced."),
 }
@@ -99,6 +100,12 @@ class Readings:
         yield _by_state("operations", "Operations. Large counts are estimates.", operations)
         yield _by_state("outbox_messages", "Messages in the outbox.", messages)
         yield _by_state("outbox_age_seconds", "How long the oldest message has waited.", ages)
+        waiting = GaugeMetricFamily(
+            "onceproof_waiting", "Pending operations that are no backlog.", labels=["kind"]
+        )
+        for kind, count in status.waiting.items():
+            waiting.add_metric([kind], count.number)
+        yield waiting
         yield _by_state("todos", "Todos.", todos)
         yield _gauge("open_reviews", "Reviews that wait for a person.", status.open_reviews)
         yield _gauge("relay_live", "Whether any worker's relay is running.", status.relay_is_live)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...jobs.admin.overview import Criteria
 from ...jobs.admin.todos import StepView
+from ...jobs.definitions.policy import Effect
 from ...jobs.errors import NotFound
 from ...jobs.pipelines.evidence import Role
 from ...jobs.pipelines.values import TodoState
@@ -36,7 +37,7 @@ class Page(TabHandler):
         values = await self.off_the_loop(self.read)
         if values.get("is_moving"):
             self.set_header("Refresh", str(_RELOAD_AFTER))
-        self.show(self.template, dump_seen=seen.dump, **values)
+        self.show(self.template, **{"dump_seen": seen.dump, "doings": {}, **values})
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         raise NotImplementedError
@@ -68,9 +69,11 @@ class Search(Page):
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         text, few = self.query("q").strip(), self.most(20)
+        operations = runtime.overview.find(Criteria(prefix=text or None), few)
         return {
             "text": text,
-            "operations": runtime.overview.find(Criteria(prefix=text or None), few),
+            "operations": operations,
+            "doings": runtime.overview.doings(operations),
             "todos": runtime.pipelines.inspection.summaries(search=text or None, limit=few),
             "page_size": few,
         }
@@ -81,8 +84,10 @@ class OperationList(Page):
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         size, after = self.most(_PAGE), self.query("after") or None
+        operations = runtime.overview.find(criteria_of(self), size, after)
         return {
-            "operations": runtime.overview.find(criteria_of(self), size, after),
+            "operations": operations,
+            "doings": runtime.overview.doings(operations),
             "filters": {name: self.query(name) for name in FILTERS},
             "states": list(State),
             "page_size": size,
@@ -95,7 +100,16 @@ class OperationPage(Page):
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         history = runtime.overview.history(self.query("key"))
         is_moving = history.operation.state in _MOVING
-        return {"history": history, "operation": history.operation, "is_moving": is_moving}
+        # Until a worker has claimed it, only its task says that it is a workflow.
+        definition = getattr(runtime.app.tasks.get(history.operation.task), "_definition", None)
+        is_workflow = history.workflow or (definition and definition.policy.effect is Effect.STEPS)
+        return {
+            "history": history,
+            "operation": history.operation,
+            "workflow": history.workflow,
+            "can_signal": is_workflow and "signal" in history.actions,
+            "is_moving": is_moving,
+        }
 
 
 class GroupList(Page):

@@ -35,7 +35,7 @@ def _show_states(flower: Any, _: "Services") -> None:
 def _add_tab(flower: Any, services: "Services") -> None:
     from tornado.web import StaticFileHandler
 
-    from . import changes, pages
+    from . import changes, pages, signal_form
     from .layout import Templates
 
     root = f"{_prefix(flower)}/onceproof"
@@ -49,7 +49,7 @@ def _add_tab(flower: Any, services: "Services") -> None:
     }
     routes = [
         (f"{re.escape(root)}{path}/?", handler, shared)
-        for path, handler in {**pages.ROUTES, **changes.ROUTES}.items()
+        for path, handler in {**pages.ROUTES, **changes.ROUTES, **signal_form.ROUTES}.items()
     ]
     static = {"path": str(Path(__file__).with_name("static"))}
     flower.add_handlers(

@@ -17,7 +17,11 @@ from ..worker.announcements import KEY_PREFIX, Shown
 _KEY = re.compile(re.escape(KEY_PREFIX) + r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _SUBJECTS = frozenset(Shown)
 _ENDINGS = states.READY_STATES | {states.RETRY}
-_EXPLAINS = {states.SUCCESS: Shown.REPLAYED, states.FAILURE: Shown.OUTCOME_UNKNOWN}
+_EXPLAINS = {
+    Shown.REPLAYED: states.SUCCESS,
+    Shown.OUTCOME_UNKNOWN: states.FAILURE,
+    Shown.ABORTED: states.FAILURE,
+}
 
 
 @dataclass
@@ -31,7 +35,7 @@ class _Row:
     @property
     def state(self) -> str:
         is_over = self.celery_state in _ENDINGS
-        if self.word and (not is_over or _EXPLAINS.get(self.celery_state) is self.word):
+        if self.word and (not is_over or _EXPLAINS.get(self.word) == self.celery_state):
             return self.word.upper()
         return self.celery_state
 

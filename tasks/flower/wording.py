@@ -3,9 +3,13 @@
 import heapq
 import pprint
 from collections import Counter
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
+from ...jobs.admin import workflows
+from ...jobs.admin.choices import Case, Choice
+from ...jobs.admin.history import History
 from ...jobs.admin.overview import NEED_A_PERSON, Count
 from ...jobs.admin.todos import StepView
 from ...jobs.base.masking import masked
@@ -15,6 +19,7 @@ from ...jobs.pipelines.evidence import FAILURES, SEVERITY, Outcome, Result, Role
 from ...jobs.pipelines.verdict import Verdict
 from ...jobs.reviews import subject_of
 from ...jobs.snapshots import Event, Group
+from ...models import operations
 from ...models.reviews import ReviewRecord
 from ...models.states import ENDED_STATES, State
 
@@ -22,11 +27,12 @@ _LONGEST_TEXT = 50_000
 _MOST_DIFF_LINES = 3_000
 _MOST_CHECKS = 25
 _TONES = {
-    "good": ("succeeded", "done", "passed", "finished", "approved"),
-    "bad": ("failed", "checks_failed", "conflict", "error"),
-    "doubt": ("outcome_unknown", "unknown", "late_result"),
+    "good": ("succeeded", "done", "passed", "finished", "approved", "received", "slept"),
+    "bad": ("failed", "checks_failed", "conflict", "error", "undo_failed"),
+    "doubt": ("outcome_unknown", "unknown", "late_result", "late_signal", "undo_unknown", "stands"),
     "ask": ("awaiting_review", "open"),
-    "busy": ("running",),
+    "busy": ("running", "waiting", "sleeping", "retrying", "undoing"),
+    "undone": ("aborted", "undone"),
 }
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 _EVENTS = {
@@ -38,11 +44,11 @@ _EVENTS = {
     "operation.reconcile": "Reconcile was asked for",
     "review.open": "Review opened",
 }
-_TOLD_ELSEWHERE = ("task", "attempt", "kind")
+_TOLD_ELSEWHERE = ("task", "attempt", "kind", "undoing")
 
 
 class Action(NamedTuple):
-    state: str  # of the operations that it is for
+    state: str | None  # of the operations that it is always offered for
     label: str
     meaning: str
 
@@ -61,7 +67,36 @@ ACTIONS = {
         "outcome_unknown", "Ask reconcile", "A worker asks the provider, if the task knows how."
     ),
     "retry": Action("failed", "Retry", "It runs again with the same arguments."),
+    "cancel": Action(None, "Cancel", "It ends, and a workflow's steps are undone."),
 }
+
+
+def choices(cases: Sequence[Case]) -> dict[str, Choice]:
+    """Each action's words. Where it means several things among them, it says them all."""
+    words = {}
+    for name, action in ACTIONS.items():
+        usual = Choice(action.label, action.meaning)
+        meant = list(
+            dict.fromkeys(it.choices.get(name, usual) for it in cases if name in it.actions)
+        )
+        each = (
+            it.meaning if it == usual else f"For some: {it.label}. {it.meaning}" for it in meant
+        )
+        words[name] = (
+            meant[0] if len(meant) == 1 else Choice(usual.label, " ".join(each) or usual.meaning)
+        )
+    return words
+
+
+def question(history: History) -> str:
+    record = history.case.record
+    if record.role == operations.Role.UNDO:
+        return "This undo has failed" if record.state is State.FAILED else "Was the step undone?"
+    if record.undoing is not None:
+        return "An undo has failed" if history.case.unsettled else "Its undoing cannot go on"
+    return (
+        "It failed, and is safe to run again" if "retry" in history.actions else "Was it applied?"
+    )
 
 
 def label(state: str) -> str:
@@ -151,6 +186,8 @@ def pretty(value: Any) -> str:
 
 def headline(event: Event) -> str:
     kind, _, state = event.type.partition(".")
+    if special := workflows.headline(event):
+        return special.capitalize()
     if event.type in _EVENTS:
         return _EVENTS[event.type].format(attempt=event.data.get("attempt", ""))
     return f"Review {state}" if kind == "review" else label(state).capitalize()

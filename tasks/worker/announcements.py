@@ -25,6 +25,7 @@ class Shown(StrEnum):
     WAITING = "waiting"
     AWAITING_REVIEW = "awaiting_review"
     OUTCOME_UNKNOWN = "outcome_unknown"
+    ABORTED = "aborted"
 
 
 def sends_events(request: Any) -> bool:
@@ -74,6 +75,8 @@ def _shown(answer: Answer, task_id: str) -> Shown | None:
         return Shown.PARKED
     if record.state is State.OUTCOME_UNKNOWN:
         return Shown.OUTCOME_UNKNOWN
+    if record.state is State.ABORTED:
+        return Shown.ABORTED
     if answer.verb is Verb.RETURN and not is_first_caller:
         return Shown.REPLAYED
     # A copy of a message that is running shares its row, and must leave that alone.

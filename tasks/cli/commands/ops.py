@@ -6,6 +6,7 @@ import click
 
 from ....jobs.admin.ask_reconcile import ask_reconcile
 from ....jobs.admin.operations import OUTCOMES
+from ....jobs.admin.signalling import send_signal
 from ....jobs.errors import StaleDecision
 from ....jobs.snapshots import Operation
 from ....models.states import FINAL_STATES, State
@@ -14,7 +15,7 @@ from ..arguments.naming import operation_named
 from ..arguments.selection import Filters, Selection, filters
 from ..changes import Change, carry_out, change_options
 from ..output import operation_report, paging, screen, shapes
-from ..output.failures import BadUsage
+from ..output.failures import BadUsage, Refusal
 from ..target import Target, current_target
 
 _RESOLVING = {
@@ -59,14 +60,15 @@ def list_(limit: int, after: str | None, as_json: bool, **given: Any) -> None:
         screen.as_json(map(shapes.operation, target.runtime.overview.in_full(found)))
     elif found:
         header = ("key", "task", "state", "attempts", "updated", "error or result")
-        screen.table(map(_row, found), header)
+        doings = target.runtime.overview.doings(found)
+        screen.table((_row(it, doings.get(it.key)) for it in found), header)
     else:
         screen.hint("No operation matches.")
     paging.tell_rest(rest)
 
 
-def _row(it: Operation) -> tuple[object, ...]:
-    ending = it.error or ("" if it.result is None else shapes.spelled(it.result))
+def _row(it: Operation, doing: str | None) -> tuple[object, ...]:
+    ending = doing or it.error or ("" if it.result is None else shapes.spelled(it.result))
     return it.key, it.task, screen.state(it.state), it.attempt, screen.ago(it.updated_at), ending
 
 
@@ -90,19 +92,58 @@ def show(key: str, as_json: bool) -> None:
 
 
 @ops.command()
+@click.argument("key")
+@click.argument("name")
+@click.argument("argument", required=False, metavar="[JSON]")
+@click.option("--data", metavar="JSON", help="What the workflow's wait returns.")
+@options.by
+@options.json_flag
+def signal(
+    key: str, name: str, argument: str | None, data: str | None, by: str, as_json: bool
+) -> None:
+    """Send a signal to a workflow, before or after it begins to wait.
+
+    A repeat changes nothing. The exit status is 1 if the wait has timed out or the workflow has
+    ended.
+
+    \b
+    onceproof -A shop ops signal checkout:7 paid
+    onceproof -A shop ops signal checkout:7 paid --data '{"id": "ch_81"}'
+    """
+    given = [text for text in (argument, data) if text is not None]
+    if len(given) > 1:
+        raise BadUsage("Give the data once: after the name, or with --data.")
+    try:
+        value = options.json_value(given[0]) if given else None
+    except ValueError as error:
+        raise BadUsage(f"The data was not sent: {error}") from None
+    target = current_target()
+    runtime, key = target.runtime, operation_named(target, key).key
+    sent = send_signal(runtime.database, runtime.operations, key, name, value, by, screen.moment)
+    if as_json:
+        screen.as_json(sent._asdict())
+    if sent.outcome == "late":
+        raise Refusal(sent.message)
+    if not as_json:
+        screen.say(sent.message)
+
+
+@ops.command()
 @click.argument("words", nargs=-1, metavar="[KEY]... OUTCOME")
 @click.option(
     "--result", type=options.json_value, metavar="JSON", help="What callers get, if applied."
 )
 @change_options
 def resolve(words: tuple[str, ...], result: object, by: str, **given: Any) -> None:
-    """Settle unknown outcomes, once you have found out.
+    """Settle unknown outcomes and failed undos.
 
     \b
     OUTCOME is one of:
       applied      it happened; the operation is succeeded
       not_applied  it did not happen; the operation is failed
       run_again    it did not happen, or a repeat is harmless; it runs again
+
+    For an undo, applied means that it was done by hand, and not_applied lets its step stand.
 
     \b
     onceproof -A shop ops resolve charge:7 applied --result '{"id": "ch_81"}'
@@ -122,6 +163,8 @@ def resolve(words: tuple[str, ...], result: object, by: str, **given: Any) -> No
         outcome=f"Settled {{them}} {how}",
         caution=caution,
         apply=lambda target, it: target.runtime.operations.resolve(it, outcome, by, result).state,
+        sometimes={State.FAILED: "an undo that has failed"},
+        choice=outcome,
         always_asks=True,
         with_steps=True,
     )
@@ -132,7 +175,7 @@ def resolve(words: tuple[str, ...], result: object, by: str, **given: Any) -> No
 @_keys
 @change_options
 def retry(by: str, **given: Any) -> None:
-    """Run failed operations again.
+    """Run failed operations and failed undos again.
 
     \b
     onceproof -A shop ops retry charge:7
@@ -144,6 +187,7 @@ def retry(by: str, **given: Any) -> None:
         intent="This will run {them} again",
         outcome="Retried {them}",
         apply=lambda target, it: target.runtime.operations.retry(it, by).state,
+        sometimes={State.OUTCOME_UNKNOWN: "a workflow whose undo has failed"},
     )
     _run(change, **given)
 
@@ -154,7 +198,8 @@ def retry(by: str, **given: Any) -> None:
 def cancel(by: str, **given: Any) -> None:
     """End operations that wait, and ask running ones to stop.
 
-    One that may have reached the outside never becomes cancelled.
+    One that may have reached the outside never becomes cancelled. A workflow that has begun is
+    undone and ends aborted. So is a failed one whose steps still stand.
 
     \b
     onceproof -A shop ops cancel charge:7
@@ -174,7 +219,9 @@ def cancel(by: str, **given: Any) -> None:
         outcome="Asked {them} to stop",
         caution="A cancelled key stays used. One that is running may still succeed.",
         apply=apply,
-        done_in=State.CANCELLED,
+        done_in=[State.CANCELLED, State.ABORTED],
+        sometimes={State.FAILED: "a failed workflow with steps to undo"},
+        notes={State.PENDING: "A workflow is pending while it is undone, and then ends aborted."},
     )
     _run(change, **given)
 

@@ -12,6 +12,7 @@ from ....jobs.base.phrases import counted, span
 from ....jobs.base.redaction import redact
 from ....jobs.pipelines.values import TodoState
 from ....jobs.snapshots import Group
+from ....models.admin.counts import SCHEDULED
 from ....models.outbox import MessageState
 from ....models.states import State
 from ..arguments import options
@@ -19,6 +20,10 @@ from ..output import group_report, paging, screen, shapes
 from ..target import Target, current_target
 
 _GROUPS = 8
+_CAUSES = {
+    False: "Unknown outcomes, which may or may not have been applied",
+    True: "Workflows in which an undo has failed, so that its step still stands",
+}
 _OUTBOX: dict[str, str] = {
     MessageState.DUE: "to publish",
     MessageState.SENT: "in the broker",
@@ -26,6 +31,7 @@ _OUTBOX: dict[str, str] = {
     MessageState.PARKED: "parked",
     MessageState.HELD: "held",
     MessageState.KEPT: "kept for a decision",
+    SCHEDULED: "scheduled for later",
 }
 
 
@@ -57,11 +63,13 @@ def status(exact: bool, as_json: bool) -> None:
             (screen.styled(name, bold=True), text)
             for name, text in (
                 ("Operations", _counts(now.operations)),
+                ("Waiting", _waiting(now)),
                 ("Todos", _counts({state: Count(number) for state, number in todos.items()})),
                 ("Reviews", f"{now.open_reviews:,} open"),
                 ("Outbox", _outbox(now)),
                 ("Relay", _relay(now)),
             )
+            if text
         ],
         whole=True,
     )
@@ -73,15 +81,25 @@ def status(exact: bool, as_json: bool) -> None:
         group_report.table(groups, indent="  ")
         if more_groups:
             screen.say("  and more")
-    if causes:
-        screen.heading("Unknown outcomes, which may or may not have been applied")
-        screen.table(map(_cause_row, causes), ("count", "task", "from", "to", "error"), indent="  ")
+    for is_failed_undo, heading in _CAUSES.items():
+        if rows := [_cause_row(it) for it in causes if it.is_failed_undo is is_failed_undo]:
+            screen.heading(heading)
+            screen.table(rows, ("count", "task", "from", "to", "error"), indent="  ")
     screen.commands(_next(target, now, causes, todos) + _next_for_groups(target, groups))
 
 
 def _counts(counts: dict[str, Count]) -> screen.Styled:
     said = [f"{_number(n)} {screen.state(state)}" for state, n in counts.items() if n.number]
     return screen.Styled(", ".join(said) or "none")
+
+
+def _waiting(now: Status) -> str:
+    said = [
+        f"{_number(count)} {kind.removesuffix('s' * (count.number == 1))}"
+        for kind, count in now.waiting.items()
+        if count.number
+    ]
+    return f"{' and '.join(said)} of the pending, for a signal or a later time" if said else ""
 
 
 def _number(count: Count) -> str:
@@ -149,10 +167,11 @@ def _next_for_groups(target: Target, groups: list[Group]) -> list[tuple[str, str
 
 
 def _shape(now: Status, causes: list[Cause], todos: Counter[str]) -> shapes.Shape:
-    counts = {"operations": now.operations, "outbox": now.outbox}
+    counts = {"operations": now.operations, "waiting": now.waiting, "outbox": now.outbox}
     return {
         "at": shapes.time(now.at),
         "operations": {state: count.number for state, count in now.operations.items()},
+        "waiting": {kind: count.number for kind, count in now.waiting.items()},
         "todos": dict(todos),
         "reviews": {"open": now.open_reviews},
         "outbox": {
@@ -169,6 +188,7 @@ def _shape(now: Status, causes: list[Cause], todos: Counter[str]) -> shapes.Shap
         "unknown_causes": [
             {
                 **cause._asdict(),
+                "failed_undo": cause.is_failed_undo,
                 "first_at": shapes.time(cause.first_at),
                 "last_at": shapes.time(cause.last_at),
             }

@@ -1,8 +1,11 @@
 """`ops show`: what happened to an operation, what that means, and the commands that can follow."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
+from ....jobs.admin import workflows
 from ....jobs.admin.history import History
+from ....jobs.admin.workflows import Entry, Workflow
 from ....jobs.base.phrases import counted, span
 from ....jobs.definitions.policy import Effect
 from ....jobs.snapshots import Event
@@ -13,6 +16,7 @@ from ..target import Target
 from . import screen, shapes
 
 _LONGEST_VALUE = 2_000
+_LONGEST_DETAIL = 200
 _MEANINGS = {
     State.PENDING: "It waits for a worker, or for its next attempt.",
     State.AWAITING_REVIEW: "It runs only after a person approves it.",
@@ -23,7 +27,6 @@ _MEANINGS = {
     State.DENIED: "A person denied it. Nothing was applied.",
     State.EXPIRED: "It expired before it ran. Nothing was applied.",
     State.CANCELLED: "It was cancelled. Nothing was applied.",
-    State.ABORTED: "It ended early. Its steps say what stands and what was undone.",
 }
 _ACTIONS = {
     "reconcile": ("Have its reconcile function ask again", "ops reconcile"),
@@ -50,6 +53,7 @@ def tell(target: Target, history: History) -> None:
     screen.say(_meaning(history))
     screen.say()
     has_result = it.state is State.SUCCEEDED
+    undoing = history.workflow and history.workflow.undoing
     screen.fields(
         [
             ("Task", it.task),
@@ -60,17 +64,17 @@ def tell(target: Target, history: History) -> None:
             ("Celery id", it.task_id),
             ("Attempts", it.attempt),
             ("Result", _cut(shapes.spelled(it.result)) if has_result else None),
-            ("Error", shapes.plain(it.error)),
+            ("Error", None if it.error == undoing else shapes.plain(it.error)),
+            ("Why undone", shapes.plain(undoing)),
             ("Created", screen.when(it.created_at)),
             ("Updated", screen.when(it.updated_at)),
             ("Due", history.due_at and screen.when(history.due_at)),
             ("Message", _message(history)),
         ]
     )
-    if history.steps:
+    if history.workflow and history.workflow.entries:
         screen.heading("Steps")
-        rows = [(s.key, screen.state(s.state), s.idempotency_key, s.error) for s in history.steps]
-        screen.table(rows, indent="  ")
+        screen.table(_step_rows(history, history.workflow), indent="  ", whole=True)
     if history.events:
         screen.heading("History")
         if history.earlier_events:
@@ -88,6 +92,7 @@ def shape(target: Target, history: History) -> shapes.Shape:
         "cancel_requested": history.cancel_requested,
         "erased": history.is_erased,
         "steps": map(shapes.operation, target.runtime.overview.in_full(history.steps)),
+        "workflow": history.workflow and _workflow(target, history, history.workflow),
         "reviews": [shapes.review(review) for review in history.reviews],
         "events": [
             {**shapes.event(event), "cursor": event.cursor if event.cursor < PROVISIONAL else None}
@@ -95,6 +100,30 @@ def shape(target: Target, history: History) -> shapes.Shape:
         ],
         "next": [{"action": action, "command": line} for action, _, line in _next(target, history)],
     }
+
+
+def _workflow(target: Target, history: History, workflow: Workflow) -> shapes.Shape:
+    def entry(it: Entry) -> shapes.Shape:
+        data = target.runtime.overview.data_in_full(history.operation.key, it)
+        return shapes.entry(replace(it, data=data))
+
+    return {
+        "waits_for": workflow.waits_for,
+        "waits_until": shapes.time(workflow.waits_until),
+        "undoing": shapes.plain(workflow.undoing),
+        "entries": map(entry, workflow.entries),
+    }
+
+
+def _step_rows(history: History, workflow: Workflow) -> Iterator[tuple[object, ...]]:
+    provider_keys: dict[str | None, str] = {it.key: it.idempotency_key for it in history.steps}
+    for it in workflow.entries:
+        said = [_cut(shapes.plain(it.detail(screen.moment)), _LONGEST_DETAIL)]
+        if it.data is not None:
+            said.append(f"Data: {_cut(shapes.spelled(it.data), _LONGEST_DETAIL)}")
+        if it.key:
+            said.append(f"({'undo ' * bool(it.undo_key)}{provider_keys[it.undo_key or it.key]})")
+        yield it.kind, it.key or it.name, screen.state(it.status), " ".join(filter(None, said))
 
 
 def details(event: Event) -> str:
@@ -106,8 +135,10 @@ def details(event: Event) -> str:
 
 
 def _meaning(history: History) -> str:
+    if special := history.meaning(screen.when):
+        return special
     it, meaning = history.operation, _MEANINGS[history.operation.state]
-    if history.unknown_steps:
+    if history.case.unsettled:
         return f"{meaning} Settle its unknown step, and it goes on by itself."
     if it.state is State.OUTCOME_UNKNOWN:
         asking = " Its reconcile function is still asking." if history.due_at else ""
@@ -140,6 +171,8 @@ def _message(history: History) -> str | None:
     """Why a pending operation has not begun, as far as the outbox knows."""
     if history.operation.state is not State.PENDING:
         return None
+    if history.workflow and history.workflow.waits_for:
+        return None
     for each in history.messages:
         if each.task_id == history.operation.task_id:
             since = screen.moment(each.since)
@@ -157,7 +190,8 @@ def _history_row(event: Event) -> tuple[str, object, str]:
     word = event.type.removeprefix("operation.").replace(".", " ")
     if event.type in _WORDS:
         word = _WORDS[event.type].format(attempt=event.data.get("attempt"))
-    told = {"task", "attempt", "kind", "state"}
+    word = workflows.headline(event) or word
+    told = {"task", "attempt", "kind", "state", "undoing"}
     rest = replace(event, data={k: v for k, v in event.data.items() if k not in told})
     return screen.moment(event.at), screen.state(word), details(rest)
 
@@ -166,16 +200,22 @@ def _next(target: Target, history: History) -> list[tuple[str, str, str]]:
     key = history.operation.key
     choices = [
         ("show", "Settle this step", target.command("ops", "show", step.key))
-        for step in history.unknown_steps
+        for step in history.case.unsettled
     ]
+    if history.workflow and "signal" in history.actions:
+        purpose = "Send the signal (--data JSON is what its wait returns)"
+        for name in history.workflow.awaited_signals:
+            choices.append(("signal", purpose, target.command("ops", "signal", key, name)))
+    special = {name: f"{it.label}. {it.meaning}" for name, it in history.case.choices.items()}
     for action, (purpose, words) in _ACTIONS.items():
-        if action in history.actions:
+        if action in history.distinct_actions:
             outcome = [action] if words == "ops resolve" else []
-            choices.append((action, purpose, target.command(*words.split(), key, *outcome)))
+            command = target.command(*words.split(), key, *outcome)
+            choices.append((action, special.get(action, purpose), command))
     if history.parent:
         choices.append(("show", "See the whole", target.command("ops", "show", history.parent)))
     return choices
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (--json has all)"
+def _cut(text: str, longest: int = _LONGEST_VALUE) -> str:
+    return text if len(text) <= longest else f"{text[:longest]}... (--json has all)"

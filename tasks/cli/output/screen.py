@@ -16,15 +16,17 @@ from ....jobs.base.escaping import line, paragraphs
 from ....jobs.base.phrases import span
 
 _COLOURS = {
-    "green": ("succeeded", "done", "passed", "approved", "ok"),
-    "red": ("failed", "problem"),
-    "yellow": ("outcome_unknown", "unknown", "awaiting_review", "open", "note"),
-    "cyan": ("running",),
+    "green": ("succeeded", "done", "passed", "approved", "ok", "received", "slept"),
+    "red": ("failed", "problem", "undo_failed"),
+    "yellow": ("outcome_unknown", "unknown", "awaiting_review", "open", "note", "undo_unknown"),
+    "cyan": ("running", "waiting", "sleeping", "retrying", "undoing"),
+    "magenta": ("aborted", "undone"),
 }
 _COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
 _GAP = "  "
 _NARROWEST_LAST = 30
 _WIDEST_LAST = 160
+_DEEPEST_ITERATOR = 2
 
 
 class Styled(str):
@@ -100,7 +102,7 @@ def commands(choices: Sequence[tuple[str, str]], title: str = "Next") -> None:
 
 
 def as_json(value: object, *, one_line: bool = False) -> None:
-    """An iterator, also one in a dict, is printed as a list, without being held whole."""
+    """An iterator, also one within dicts, is printed as a list, without being held whole."""
     for piece in [json.dumps(value, allow_nan=False)] if one_line else _json_pieces(value, "\n"):
         click.echo(piece, nl=False)
     click.echo()
@@ -110,7 +112,7 @@ def _json_pieces(value: object, margin: str) -> Iterator[str]:
     parts: Iterable[tuple[str, object]]
     if isinstance(value, Iterator):
         brackets, parts = "[]", (("", item) for item in value)
-    elif isinstance(value, dict) and any(isinstance(each, Iterator) for each in value.values()):
+    elif isinstance(value, dict) and _holds_iterator(value, _DEEPEST_ITERATOR):
         brackets, parts = "{}", ((f"{json.dumps(name)}: ", item) for name, item in value.items())
     else:
         yield json.dumps(value, indent=len(_GAP), allow_nan=False).replace("\n", margin)
@@ -121,6 +123,11 @@ def _json_pieces(value: object, margin: str) -> Iterator[str]:
         yield from _json_pieces(item, margin + _GAP)
         before = ","
     yield margin + brackets[1] if before == "," else brackets
+
+
+def _holds_iterator(value: object, depth: int) -> bool:
+    inner = value.values() if depth and isinstance(value, dict) else ()
+    return isinstance(value, Iterator) or any(_holds_iterator(each, depth - 1) for each in inner)
 
 
 def moment(at: datetime) -> str:

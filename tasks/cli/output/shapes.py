@@ -11,6 +11,7 @@ from ....jobs.base.redaction import redact, redact_prose
 from ....jobs.reviews import subject_of
 
 if TYPE_CHECKING:
+    from ....jobs.admin.workflows import Entry
     from ....jobs.pipelines.values import Evidence, Run, Todo
     from ....jobs.snapshots import Event, Group, Operation
     from ....models.reviews import ReviewRecord
@@ -52,6 +53,14 @@ def operation(it: "Operation") -> Shape:
         **_pick(it, "key task task_id state attempt revision idempotency_key maybe_applied"),
         **_pick(it, "args kwargs result error", plain),
         **_pick(it, "created_at updated_at", time),
+    }
+
+
+def entry(it: "Entry") -> Shape:
+    return {
+        **_pick(it, "kind name status key undo_key"),
+        **_pick(it, "error by data", plain),
+        **_pick(it, "begun_at until signalled_at", time),
     }
 
 

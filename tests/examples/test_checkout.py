@@ -32,7 +32,7 @@ class Services:
         return 200, {"id": f"{what}-{body['order']}"}
 
     def applied(self, order):
-        return {what: body for what, body in self._of(order)}
+        return dict(self._of(order))
 
     def history(self, order):
         return [what for what, _ in self._of(order)]

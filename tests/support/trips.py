@@ -16,7 +16,7 @@ class Trips:
         )
 
     def waits(self, key, reason):
-        query = """SELECT FROM {schema}.operations o JOIN {schema}.outbox m USING (key)
+        query = """SELECT 1 FROM {schema}.operations o JOIN {schema}.outbox m USING (key)
             WHERE key = %s AND waits_for = %s AND due_at > now()
                 AND m.state = 'due' AND m.since > now()"""
         eventually(lambda: self._sandbox.sql(query, [key, reason]), f"{key} to wait for {reason}")

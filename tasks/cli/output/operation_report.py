@@ -204,8 +204,8 @@ def _next(target: Target, history: History) -> list[tuple[str, str, str]]:
     ]
     if history.workflow and "signal" in history.actions:
         purpose = "Send the signal (--data JSON is what its wait returns)"
-        for name in history.workflow.awaited_signals:
-            choices.append(("signal", purpose, target.command("ops", "signal", key, name)))
+        names = history.workflow.awaited_signals
+        choices += [("signal", purpose, target.command("ops", "signal", key, it)) for it in names]
     special = {name: f"{it.label}. {it.meaning}" for name, it in history.case.choices.items()}
     for action, (purpose, words) in _ACTIONS.items():
         if action in history.distinct_actions:

@@ -189,9 +189,9 @@ def meaning(case: Case, when: When) -> str | None:
             return "It failed, and nothing was undone. Retry it, or cancel it to have it undone."
         return waiting or None
     if any(step.state is State.FAILED for step in case.unsettled):
-        return "It is being undone, and an undo has failed. Settle that, and the rest go on."
+        return "It is being undone, and an undo has failed."
     if case.unsettled:
-        return "It is being undone, and a step's outcome is unknown. Settle that, and it goes on."
+        return "It is being undone, and a step's outcome is unknown."
     if record.state is State.OUTCOME_UNKNOWN:
         return "It is being undone, and cannot go on until a person decides."
     return f"It is being undone, and will end aborted. {waiting}".rstrip()
@@ -206,6 +206,8 @@ def _meaning_of_step(case: Case) -> str | None:
     if step.role == Role.UNDO:
         if step.is_passed:
             return "A person let its step stand, so this undo never runs again."
+        if step.in_doubt:
+            return "This undo has failed, but an attempt may have been applied. Ask the provider."
         return "This undo has failed, so its step still stands. The workflow waits for a decision."
     if "retry" not in case.actions and case.whole.arguments is not None:
         return "Its workflow has gone on without it, so it never runs again."

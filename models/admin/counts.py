@@ -144,8 +144,9 @@ _AGES = Statement(f"""
     ), extract(epoch FROM {NOW} - taken_at)::float8, worker
     FROM (SELECT) always LEFT JOIN {{schema}}.turns ON chore = 'relay'
 """)
+_IS_FAILED_UNDO = f"is_undoing AND starts_with(error, '{_FAILED_UNDO} ')"
 _CAUSES = Statement(f"""
-    SELECT task, CASE WHEN is_undoing AND starts_with(error, '{_FAILED_UNDO} ')
+    SELECT task, CASE WHEN {_IS_FAILED_UNDO}
         THEN '{_FAILED_UNDO}' ELSE left(split_part(error, ':', 1), 80) END,
         count(*), min(updated_at),
         max(updated_at), min(key), substr(min(key || chr(1) || error), length(min(key)) + 2)
@@ -156,7 +157,7 @@ _CAUSES = Statement(f"""
         WHERE state BETWEEN %(state)s::text AND %(state)s::text AND state <> 'succeeded'
         ORDER BY state DESC, id DESC LIMIT {_GROUPED_UP_TO}
     ) newest
-    GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2 LIMIT %(limit)s::int
+    GROUP BY 1, 2 ORDER BY bool_or({_IS_FAILED_UNDO}) DESC, 3 DESC, 1, 2 LIMIT %(limit)s::int
 """)
 _OPEN_REVIEWS = Statement("SELECT count(*) FROM {schema}.reviews WHERE state = 'open'")
 
@@ -214,7 +215,7 @@ def ages(executor: Executor) -> Ages:
 
 
 def causes(executor: Executor, state: State, limit: int) -> list[Cause]:
-    """The commonest first, among the newest operations in a state other than succeeded."""
+    """Failed undos, then the commonest, among the newest in a state other than succeeded."""
     return [Cause(*row) for row in executor.run(_CAUSES, state=str(state), limit=limit)]
 
 

@@ -39,6 +39,7 @@ class Criteria:
     since: datetime | None = None
     until: datetime | None = None
     with_steps: bool = True
+    only_workflows: bool = False  # and their steps
 
 
 class Waiting(NamedTuple):
@@ -137,6 +138,8 @@ def _conditions(criteria: Criteria) -> list[ColumnElement[bool]]:
         conditions.append(column.created_at < criteria.until)
     if not criteria.with_steps:
         conditions.append(column.parent.is_(None))
+    if criteria.only_workflows:
+        conditions.append(column.parent.is_not(None) | column.policy.contains('"effect":"steps"'))
     if criteria.error:
         conditions.append(column.error.icontains(criteria.error, autoescape=True))
     if criteria.group is not None:

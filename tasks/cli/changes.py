@@ -36,7 +36,7 @@ class Change:
     apply: Callable[[Target, Operation], State]
     caution: str | None = None
     done_in: Sequence[State] = ()  # a repeat finds it so, which is no refusal
-    # It also applies to some in these states, each with the words for which.
+    # It also applies to some workflows or steps in these states, each with the words for which.
     sometimes: Mapping[State, str] = field(default_factory=dict)
     choice: str | None = None  # its name among an operation's actions, if that is not `action`
     notes: Mapping[State, str] = field(default_factory=dict)  # on the states that it leads to
@@ -82,8 +82,9 @@ def _choose(
 ) -> tuple[list[Operation], list[str]]:
     """Those that it applies to, and what to know first. A preview promises nothing else."""
     in_any_case = (*change.states, *change.done_in)
-    states = [*change.states, *change.sometimes]
-    found = selection.find(target, states, with_steps=change.with_steps)
+    found = selection.find(
+        target, change.states, list(change.sometimes), with_steps=change.with_steps
+    )
     choice = change.choice or change.action
     allowed, objections, cautions = set(), {}, {}
     for case in target.runtime.overview.cases(found):
@@ -113,7 +114,9 @@ def _choose(
             _refuse(each, objection, selection, tally)
         else:
             chosen.append(each)
-    return chosen, list(dict.fromkeys(filter(None, (cautions.get(it.key) for it in chosen))))
+    said = dict.fromkeys(cautions.get(each.key, change.caution) for each in chosen)
+    lead = "For some: " if len(said) > 1 else ""
+    return chosen, [it if it == change.caution else lead + it for it in said if it]
 
 
 def _refuse(it: Operation, reason: str, selection: Selection, tally: EventCounter) -> None:

@@ -96,19 +96,28 @@ class Selection(Filters):
     def is_by_name(self) -> bool:
         return bool(self.keys) or self.keys_from is not None
 
-    def find(self, target: Target, states: Sequence[State], *, with_steps: bool) -> list[Operation]:
-        """Named ones in any state; filtered ones in `states`, oldest first."""
+    def find(
+        self,
+        target: Target,
+        states: Sequence[State],
+        of_workflows: Sequence[State],
+        *,
+        with_steps: bool,
+    ) -> list[Operation]:
+        """Named ones in any state; filtered ones in those states, oldest first."""
         if self.keys_from is not None:
             return _listed_in(target, self.keys_from)
         if self.keys:
             return list({each.key: each for each in _named(target, self.keys)}.values())
-        if self.state is not None and self.state not in states:
+        if self.state is not None and self.state not in (*states, *of_workflows):
             raise BadUsage(f"This applies to {either(states)}, and not to {self.state}.")
         criteria = replace(self.criteria(target), with_steps=with_steps)
         found = [
             _light(each)
-            for state in ([State(self.state)] if self.state else states)
-            for each in target.runtime.overview.find_all(replace(criteria, state=state))
+            for state in ([State(self.state)] if self.state else [*states, *of_workflows])
+            for each in target.runtime.overview.find_all(
+                replace(criteria, state=state, only_workflows=state not in states)
+            )
         ]
         found = list({each.key: each for each in found}.values())
         return sorted(found, key=lambda each: (each.created_at, each.key))

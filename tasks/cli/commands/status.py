@@ -22,7 +22,7 @@ from ..target import Target, current_target
 _GROUPS = 8
 _CAUSES = {
     False: "Unknown outcomes, which may or may not have been applied",
-    True: "Workflows in which an undo has failed, so that its step still stands",
+    True: "Workflows in which an undo has failed, so that its step may still stand",
 }
 _OUTBOX: dict[str, str] = {
     MessageState.DUE: "to publish",

@@ -136,7 +136,7 @@ def details(event: Event) -> str:
 
 def _meaning(history: History) -> str:
     if special := history.meaning(screen.when):
-        return special
+        return special + " Settle that, and it goes on by itself." * bool(history.case.unsettled)
     it, meaning = history.operation, _MEANINGS[history.operation.state]
     if history.case.unsettled:
         return f"{meaning} Settle its unknown step, and it goes on by itself."

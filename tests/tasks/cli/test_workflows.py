@@ -1,7 +1,6 @@
 """The commands show a workflow as it is, and allow just what the library does."""
 
 import re
-from datetime import UTC, datetime
 
 import pytest
 
@@ -9,9 +8,7 @@ from support.commands import Commands
 from support.trips import Trips
 
 DOCTOR = "doctor --ignore durability --ignore eviction --ignore workers"
-FAR_YEAR = re.compile(
-    rf"\b({datetime.now(UTC).year + 999}|{datetime.now(UTC).year + 1000})-|\d,\d+ d\b"
-)
+FAR_YEAR = re.compile(r"\b3\d{3}-\d\d-\d\d|\d,\d{3} d\b")
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,28 @@
 """Hooks into what Celery's `Request` does by itself when a task is revoked or cancelled."""
 
+import logging
 from typing import Any
 
 from celery.exceptions import TaskRevokedError
 from celery.worker import state
 from celery.worker.request import Request
 
+logger = logging.getLogger("onceproof")
+
 
 class HookedRequest(Request):
     """Stores no outcome and sends no event for either. A subclass decides."""
+
+    has_left_broker = False
+
+    def leave_broker(self) -> None:
+        """Acknowledges it now. Celery still takes it for unfinished work, which it may cancel."""
+        self._on_ack(logger, self._connection_errors)
+        self._on_ack = self._on_reject = _do_nothing
+        self.has_left_broker = True
+
+    def info(self, safe: bool = False) -> dict[str, Any]:
+        return {**super().info(safe), "acknowledged": self.acknowledged or self.has_left_broker}
 
     def on_revoked(self, *, terminated: bool, signum: Any, expired: bool) -> None:
         raise NotImplementedError
@@ -31,6 +45,10 @@ class HookedRequest(Request):
 
     def _announce_cancelled(self, *_args: Any, **_kwargs: Any) -> None:
         self.on_cancelled()
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
 
 
 def context_of(request: Any) -> Any:

@@ -67,6 +67,14 @@ class PoolWatch:
         if pool_has_processes:
             self.loops.append(Loop("pool heartbeats", self._vouch_for_children, retry_after))
 
+    @property
+    def may_acknowledge_early(self) -> bool:
+        """That makes room for one more message, which some workers must not have.
+
+        One was told to keep none in reserve, and another has some that it cannot give back.
+        """
+        return not self._errands and self.holdings.consumer.prefetch_multiplier != 1
+
     def start(self, app: Any) -> None:
         self._by_app[app] = self
         for loop in self.loops:

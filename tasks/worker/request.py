@@ -68,6 +68,9 @@ class GuardedRequest(MaskedRequest):
             self.revoked()  # it may have waited long inside the pool, and shares our notes
         if "withdrawn" in self._notes:
             self.forget_termination()  # the guard is about to end it in good order
+        pool_watch = self._pool_watch
+        if pool_watch and pool_watch.may_acknowledge_early and is_from_outbox(self.request_dict):
+            self.leave_broker()  # which would time a long job out, or deliver it again
         super().on_accepted(pid, time_accepted)
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
@@ -182,5 +185,7 @@ class GuardedRequest(MaskedRequest):
         """Only one of the two sends it again, or what follows it would be sent twice."""
         if is_left_to_outbox:
             self._acknowledge_now()
+        elif self.has_left_broker and (pool_watch := self._pool_watch):
+            pool_watch.report_rejected(held_in(self), self._settle)
         else:
             self.reject(requeue=True)

@@ -86,6 +86,26 @@ def test_another_apps_priority_queue_is_used_as_it_is(orders, channel):
     assert (first.headers["operation_key"], first.properties["delivery_mode"]) == ("charge:p7", 2)
 
 
+def test_a_running_job_has_left_the_broker_but_not_the_outbox(orders, module_sandbox, channel):
+    """So RabbitMQ's consumer timeout cannot end it."""
+    doomed = module_sandbox.worker(APP, pool="prefork", args=["--queues=long"])
+    inspect = orders.app.control.inspect([doomed.hostname], limit=1)
+
+    def next_call():
+        message = channel.basic_get("long", no_ack=True)
+        return message and message.headers["task"] == orders.charge.name and message
+
+    with orders.ledger.hold("charging:long") as gate:
+        orders.once.enqueue(orders.charge.s("long").set(queue="long"))
+        gate.wait_for_arrival()
+        for _ in range(2):  # its loop sends the acknowledgement before the second answer
+            [running] = eventually(lambda: (inspect.active() or {}).get(doomed.hostname), "the job")
+        doomed.kill()
+    assert running["acknowledged"]
+    # RabbitMQ would have given its own back at once, and marked it.
+    assert not eventually(next_call, "the outbox's message").delivery_info["redelivered"]
+
+
 def test_a_broken_connection_redelivers_but_repeats_nothing(orders, link):
     with orders.ledger.hold("charging:cut") as gate:
         orders.once.enqueue(orders.charge.s("cut"))

@@ -109,8 +109,9 @@ def test_nothing_that_waits_is_copied(site):
 
 
 def fill_the_prefetch(site, prefix):
-    site.enqueue(*names(prefix, 4))
-    site.ledger.wait_for(f"arrived {prefix}3")
+    """One runs, and four are in reserve."""
+    site.enqueue(*names(prefix, 5))
+    site.ledger.wait_for(f"arrived {prefix}4")
 
 
 def test_a_message_that_a_later_one_overtakes_is_sent_again_while_its_queue_is_busy(site):
@@ -167,12 +168,12 @@ def test_a_worker_that_is_told_to_stop_hands_back_what_it_has_not_begun(site):
         stopping = site.running
         stopping.begin_warm_stop()
         # No other worker lives, so it has published them itself.
-        eventually(lambda: site.depth() == 3)
+        eventually(lambda: site.depth() == 4)
         site.running = site.worker()
-        site.ledger.wait_for("ran stop3")
+        site.ledger.wait_for("ran stop4")
         assert stopping.running
     stopping.wait_exit()
-    assert site.finish(*names("stop", 4)) == [1, 2, 2, 2]
+    assert site.finish(*names("stop", 5)) == [1, 2, 2, 2, 2]
 
 
 def test_what_a_killed_worker_held_goes_to_the_next(site):

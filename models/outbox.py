@@ -19,6 +19,7 @@ from .postgres.statement import (
     Statement,
     opaque,
 )
+from .served_queues import SERVED_BY
 
 
 class MessageState(StrEnum):
@@ -250,6 +251,20 @@ _SENT_IN_LINE = Statement(f"""
 """)
 _DUE_WORK = Statement("SELECT queue, messages FROM {schema}.due_work()")
 
+# Each queue's are listed by one worker: the last that has said that it serves the queue.
+# The limit comes first, or a worker with none would read them all.
+_SCHEDULED = Statement(f"""
+    SELECT since, task, task_id, queue, envelope, body_type,
+        CASE WHEN octet_length(body) <= %(longest)s::int THEN body END
+    FROM (SELECT * FROM {{schema}}.outbox m WHERE state = {DUE} AND since > {NOW} {OLDEST_FIRST}) m
+    WHERE error IS NULL AND coalesce(queue, %(default_queue)s::text) IN ({SERVED_BY})
+    ORDER BY since, id
+""")
+_BODY = Statement("""
+    SELECT body_type, body FROM {schema}.outbox
+    WHERE key = %(key)s::text AND task_id = %(task_id)s::text
+""")
+
 _PARKED_AFTER = Statement(f"""
     SELECT m.since, m.id, m.key, o.key IS NULL OR {CONCLUDED}, o.lane
     FROM (
@@ -308,6 +323,20 @@ def in_broker(executor: Executor, queue: str, line: str) -> InBroker:
 def due_work(executor: Executor) -> dict[str | None, int]:
     """By queue: the messages that are due, in the broker or with a worker."""
     return {row[0]: row[1] for row in executor.run(_DUE_WORK)}
+
+
+def scheduled(
+    executor: Executor, worker: str, default_queue: str, limit: int, longest: int
+) -> list[tuple[datetime, Message]]:
+    """Its share of the next `limit`. A body of more than `longest` bytes is left empty."""
+    rows = executor.run(
+        _SCHEDULED, worker=worker, default_queue=default_queue, limit=limit, longest=longest
+    )
+    return [(row[0], Message._make((*row[1:5], Payload(row[5], row[6] or "")))) for row in rows]
+
+
+def body_of(executor: Executor, key: str, task_id: str) -> Payload | None:
+    return next((Payload(*row) for row in executor.run(_BODY, key=key, task_id=task_id)), None)
 
 
 def parked_after(executor: Executor, last: Parked | None, limit: int) -> list[Parked]:

@@ -23,6 +23,10 @@ SERVED = f"""
     SELECT substr(chore, {len(_PREFIX) + 1}) FROM {{schema}}.turns
     WHERE starts_with(chore, '{_PREFIX}') AND taken_at > {after("-%(silence)s::float8")}
 """
+SERVED_BY = f"""
+    SELECT substr(chore, {len(_PREFIX) + 1}) FROM {{schema}}.turns
+    WHERE starts_with(chore, '{_PREFIX}') AND worker = %(worker)s::text
+"""
 _SERVED = Statement(SERVED)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from celery.worker.control import Panel, control_command
+from celery.worker.control import Panel
 
 
 def around_unknown_tasks(consumer: Any, hook: Callable[..., None]) -> None:
@@ -52,9 +52,9 @@ def around_control_command(name: str, hook: Callable[..., Any]) -> None:
     def command(*args: Any, **kwargs: Any) -> Any:
         return hook(theirs, *args, **kwargs)
 
-    control_command(name=name, args=about.args, variadic=about.variadic, signature=about.signature)(
-        command
-    )
+    Panel.data[name] = command
+    if about.alias:
+        Panel.data[about.alias] = command
 
 
 def ask_workers(app: Any, command: str, timeout: float) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from ..patches.consumer import (
 )
 from ..patches.request import context_of, never_execute
 from ..task import definition_named
+from . import scheduled
 from .log_records import consumer_saying
 from .pool_watch import PoolWatch, active_requests
 from .request import GuardedRequest
@@ -38,7 +39,7 @@ def adapt(consumer: Any) -> None:
     around_unreadable_messages(consumer, partial(_account_for_unreadable, consumer))
     # Redis that is full or read-only answers with an error, at which the worker would exit.
     reconnect_after(consumer, redis.ResponseError)
-    _make_revokes_durable()
+    _extend_remote_control()
 
 
 def _wait_for_newer_worker(
@@ -136,8 +137,9 @@ def _stop(request: Any, pool_watch: PoolWatch) -> None:
 
 
 @cache
-def _make_revokes_durable() -> None:
-    """Celery sends no signal for a revoke until the message arrives, which may be days later."""
+def _extend_remote_control() -> None:
+    around_control_command("scheduled", scheduled.with_the_outbox)
+    # Celery sends no signal for a revoke until the message arrives, which may be days later.
     for command in ("revoke", "terminate"):
         around_control_command(command, _revoke_in_postgres_too)
 

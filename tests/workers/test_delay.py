@@ -1,5 +1,7 @@
 """`.delay()` is durable, its result is never lost, and hooks belong to the attempt."""
 
+from datetime import UTC, datetime, timedelta
+
 import celery
 import pytest
 from celery import chord
@@ -115,6 +117,19 @@ def test_attempt_shows_as_started(shop, box):
         gate.wait_for_arrival()
         assert result.state == "STARTED"
     assert result.get(timeout=PATIENCE) == 1
+
+
+def test_inspect_lists_a_call_that_waits_in_postgres_with_its_time(shop):
+    eta = (datetime.now(UTC) + timedelta(hours=1)).replace(microsecond=0)
+    result = shop.charge.apply_async(["later"], {"cents": 3}, eta=eta)
+
+    def listed():
+        by_worker = shop.app.control.inspect(limit=1).scheduled() or {}
+        return [e for told in by_worker.values() for e in told if e["request"]["id"] == result.id]
+
+    [entry] = eventually(listed, "the call")
+    call = entry["request"]["name"], entry["request"]["args"], entry["request"]["kwargs"]
+    assert (entry["eta"], call) == (eta.isoformat(), (shop.charge.name, ["later"], {"cents": 3}))
 
 
 def test_copy_puts_back_a_result_for_callers_without_postgres(shop, box, lose):

@@ -96,11 +96,17 @@ def test_celery_logs_no_secret_of_a_whole_message(logins, worker, task, args, se
     assert "LEAK" not in worker.output()
 
 
-def test_inspect_shows_no_secret_of_a_waiting_call(logins, worker):
-    straight(logins.login.s("later", "LEAK-1", {"token": "LEAK-2"}).set(countdown=3600))
-    inspect = logins.app.control.inspect(limit=1)
-    told = eventually(lambda: (inspect.scheduled() or {}).get(worker.hostname), "the call")
-    assert told[0]["request"]["args"] == ["later", "[redacted]", {"token": "[redacted]"}]
+@pytest.mark.parametrize("place", ["worker", "outbox"])
+def test_inspect_shows_no_secret_of_a_waiting_call(logins, worker, place):
+    call = logins.login.s(place, "LEAK-1", {"token": "LEAK-2"}).set(countdown=3600)
+    task_id = (straight(call) if place == "worker" else call.delay()).id
+
+    def listed():
+        told = (logins.app.control.inspect(limit=1).scheduled() or {}).get(worker.hostname, [])
+        assert "LEAK" not in str(told)
+        return [each["request"]["args"] for each in told if each["request"]["id"] == task_id]
+
+    assert eventually(listed, "the call") == [[place, "[redacted]", {"token": "[redacted]"}]]
 
 
 @pytest.mark.parametrize("note", ["-----BEGIN PRIVATE KEY-----", 'password="', "a://b:"])

@@ -44,6 +44,7 @@ class CurrentOperation:
         "_concurrency_key",
         "_flow",
         "_generation",
+        "_has_given_key",
         "_outer",
         "_session",
         "attempt",
@@ -63,6 +64,7 @@ class CurrentOperation:
         self.attempt = attempt
         self.slot = current_slot.get()
         self._generation = generation
+        self._has_given_key = False
         self._concurrency_key = concurrency_key
         self._cancel_requested = cancel_requested
         self._session: Callable[[], Session] | None = None
@@ -72,6 +74,7 @@ class CurrentOperation:
     @property
     def idempotency_key(self) -> str:
         """The same on every attempt. Give it to the provider."""
+        self._has_given_key = True
         return idempotency_key(self.key, self._generation)
 
     @property
@@ -146,6 +149,11 @@ def current_operation() -> CurrentOperation:
             "task or in its reconcile, on the thread that Celery called."
         )
     return operation
+
+
+def has_given_idempotency_key() -> bool:
+    """Whether the attempt that is running has asked for it, so that a provider may know it."""
+    return current_operation()._has_given_key  # noqa: SLF001
 
 
 def current_key() -> str | None:

@@ -2,14 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from celery.exceptions import Ignore, Reject
 
 from ...jobs.base.text import describe
 from ...jobs.definitions.keys import valid_key
+from ...jobs.definitions.policy import Effect
 from ...jobs.errors import KeyConflict, NotApplied
-from ...jobs.execution.context import current_operation
+from ...jobs.execution.context import current_operation, has_given_idempotency_key
 from ...jobs.execution.delivery import Answer, Delivery, Mode
 from ...jobs.execution.receipt import Continued
 from ...jobs.liveness.leases import new_token
@@ -49,6 +51,7 @@ class Call:
         self.slot = slot_of(request.headers)
         self.has_run = False
         self._kwargs: Mapping[str, Any] = {}  # the body's, with the defaults that the call kept
+        self._for_retry: Arguments | None = None
 
         given_key = request.headers.get(KEY_HEADER)
         self._identity, self._message = None, None
@@ -100,6 +103,8 @@ class Call:
 
     def _body(self, args: Sequence[Any], kwargs: Mapping[str, Any], retries: int) -> Any:
         task, request = self.task, self.request
+        if self._for_retry:  # an eager one, which gets no new message
+            args, kwargs = request.args, request.kwargs = deepcopy(self._for_retry)
         request.retries, self.has_run, self._kwargs = retries, True, kwargs
         if request.delivery_info and current_operation().attempt > retries + 1:
             request.delivery_info["redelivered"] = True  # a body that requeues itself looks here
@@ -145,7 +150,7 @@ class Call:
         return None
 
     def _changed(self, changes: Mapping[str, Any]) -> Message | None:
-        """The message for a retry with other options, or with other values in `ignore_args`."""
+        """The message for a retry with other options or arguments."""
         if not changes:
             return None
         options = dict(changes)
@@ -159,12 +164,28 @@ class Call:
             options["headers"] = {**self.request.headers, **(options["headers"] or {})}
         retry = self.task.signature_from_request(self.request, args, kwargs, **options)
         message, args, kwargs = self._composer.of_signature(retry, self.task)
-        if names := definition_of(self.task).differences(before, (args, kwargs)):
+        definition = definition_of(self.task)
+        names = definition.differences(before, (args, kwargs))
+        if names and not self._may_change_arguments():
             raise KeyConflict(
                 f"retry() cannot change {', '.join(names)} of {self.key!r}. "
                 "Send a new call, or list the parameter in ignore_args."
             )
+        if not definition.policy.review:
+            self._for_retry = args, kwargs
         return message
+
+    def _may_change_arguments(self) -> bool:
+        """Only if nothing rests on them: no key, seat, approval, `reconcile` or provider."""
+        definition = definition_of(self.task)
+        policy = definition.policy
+        is_repeatable = policy.effect is Effect.TRANSACTIONAL or (
+            policy.effect is Effect.IDEMPOTENT and policy.key_window is None
+        )
+        has_key = definition.has_key or self.key != self.request.id
+        return is_repeatable and not (
+            has_key or definition.is_gated or policy.reconciles or has_given_idempotency_key()
+        )
 
 
 def _with_the_rest(

@@ -25,7 +25,7 @@ from ...jobs.execution.context import current_slot
 from ...jobs.execution.delivery import Answer, Delivery, Mode, Verb
 from ...jobs.execution.guard import Guard
 from ...jobs.execution.inline import run_inline
-from ...models import operations
+from ...models import operations, outbox
 from ...models.states import State
 from .. import hooks
 from ..canvases import failures
@@ -146,7 +146,11 @@ class Calls:
     def _recorded_arguments(self, key: str) -> Arguments | None:
         attempts = self.guard.attempts
         record = persistently(partial(operations.read, attempts.database, key), key)
-        return record and attempts.receipts.arguments(record.arguments_type, record.arguments)
+        if record is None:
+            return None
+        # Its message has them as a retry may have changed them.
+        body = persistently(partial(outbox.body_of, attempts.database, key, record.task_id), key)
+        return attempts.receipts.arguments(*(body or (record.arguments_type, record.arguments)))
 
 
 def _direct_request(task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Context:

@@ -114,8 +114,9 @@ class Slotted(Scheduler):
         result = None
         for slot in slots:
             try:
+                # Beat's producer would wait for a frozen broker, with the task-sent event.
                 result = super().apply_async(
-                    _for_slot(entry, task, slot), producer, False, **kwargs
+                    _for_slot(entry, task, slot), None if task.durable else producer, False, **kwargs
                 )
             except Exception:
                 self._unsent[entry.name] = _Unsent(since, _now(entry) + _RETRY_AFTER)

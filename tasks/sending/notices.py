@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from ...jobs.base.masking import masked_repr
 from ...jobs.base.text import describe
 from ..messages import secret_parameters
 from ..messages.redis_client import with_timeouts
+from ..patches import events
 
 logger = logging.getLogger("onceproof")
 
@@ -141,12 +142,17 @@ class Notices:
             with self._despite_an_outage(), self._producer() as producer:
                 self._app.backend.on_task_call(producer, task_ids[0])
 
-    def sent(self, notice: Notice) -> None:
+    def sent(self, notice: Notice, producer: Any = None) -> None:
+        """An event that the broker does not take goes out before the next one that it does."""
         notice.after_publish()
-        if self._app.conf.task_send_sent_event and self._may_try:
-            with self._despite_an_outage(), self._producer() as producer:
-                dispatcher = self._app.events.Dispatcher(enabled=False)
-                dispatcher.publish("task-sent", notice.event(), producer, retry=False)
+        if not self._app.conf.task_send_sent_event:
+            return
+        events.hold(self._app, "task-sent", notice.event())
+        if self._may_try:
+            is_usable = producer is not None and producer.connection.connected
+            chosen = nullcontext(producer) if is_usable else self._producer()
+            with self._despite_an_outage(), chosen as publisher:
+                events.publish_held(self._app, publisher)
 
     @property
     def _may_try(self) -> bool:

@@ -94,7 +94,7 @@ class Sender:
                 # Raising would fail the task before it. A worker records it, or fails it alone.
                 logger.warning("%s goes straight to the broker: %s", name, describe(error))
                 return None
-            self.announce([send])
+            self.announce([send], given.get("producer"))
         if given.get("add_to_parent", True) and (parent := self._app.current_worker_task):
             parent.add_trail(send.result)
         return send.result
@@ -124,12 +124,12 @@ class Sender:
         for (send, _), recorded in zip(guarded, records, strict=True):
             _note(send, recorded)
 
-    def announce(self, sends: Sequence[Send]) -> None:
+    def announce(self, sends: Sequence[Send], producer: Any = None) -> None:
         """For calls that have been committed. Also sends their signals and task-sent events."""
         self._after_commit({send.composed.timed.message.queue for send in sends})
         for send in sends:
             if notice := send.composed.notice:
-                self._notices.sent(notice)
+                self._notices.sent(notice, producer)
 
     def is_for_another_broker(self, options: Mapping[str, Any]) -> bool:
         producer = options.get("producer") or options.get("publisher")

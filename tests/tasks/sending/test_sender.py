@@ -209,6 +209,30 @@ def test_task_sent_event_is_published(sandbox):
     assert (event["uuid"], event["args"], event["queue"]) == (task_id, "(7,)", "shop")
 
 
+def test_task_sent_event_that_the_broker_refused_goes_out_before_the_next(sandbox, monkeypatch):
+    monkeypatch.setattr("onceproof.tasks.sending.notices._PAUSE", 0)
+    shop = sandbox.load("apps.shop")
+    shop.app.conf.task_send_sent_event = True
+
+    def refuse(*_, **__):
+        raise OSError("gone")
+
+    def next_id():
+        message = json.loads(eventually(events.get_message, "the event")["data"])
+        return json.loads(base64.b64decode(message["body"]))["uuid"]
+
+    with sandbox.redis.pubsub() as events, shop.app.connection_for_write() as connection:
+        events.psubscribe("*celeryev/task.sent")
+        eventually(events.get_message, "the subscription")
+        producer = shop.app.amqp.Producer(connection)
+        monkeypatch.setattr(producer.channel, "basic_publish", refuse)
+        first = shop.charge.apply_async([7], producer=producer)
+        assert events.get_message() is None
+        second = shop.charge.delay(8)
+        assert [next_id(), next_id()] == [first.id, second.id]
+    assert len(sandbox.sql("SELECT 1 FROM {schema}.operations")) == 2
+
+
 def test_postgres_is_not_asked_about_plain_tasks_or_results_that_come_in_time(once, charge, note):
     plain, guarded = note.delay(), charge.delay(7)
     with mock.patch.object(once._runtime, "outcomes", return_value={}) as outcomes:

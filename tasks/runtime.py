@@ -44,6 +44,8 @@ from ..models.postgres.statement import Executor
 from . import django_project
 from .canvases import chords
 from .canvases.canvases import Canvases
+from .canvases.chord_endings import ChordEndings
+from .canvases.reports import Reports
 from .messages import redis_client, secret_parameters
 from .messages.erasure import CeleryCopies
 from .messages.serialisation import KombuCodec
@@ -88,16 +90,12 @@ class Runtime:
             self.generation,
             self.definition_of,
         )
-        self.canvases = Canvases(
-            app,
-            codec,
-            self.sender,
-            chords.Chords(app, codec, self.receipts),
-            self.replies,
-            self.by_itself,
-        )
+        stored_chords = chords.Chords(app, codec, self.receipts)
+        self.canvases = Canvases(app, codec, self.sender, stored_chords, self.by_itself)
+        self.chord_endings = ChordEndings(self.canvases, stored_chords, self.replies)
+        self.reports = Reports(self.canvases, self.chord_endings, codec)
         coroutines.attach(has_django=self.django is not None)
-        self.calls = Calls(self.guard, self.composer, self.canvases)
+        self.calls = Calls(self.guard, self.composer, self.canvases, self.chord_endings)
         self.retention = Retention(database, CeleryCopies(app, codec))
         self.operations = Operations(
             database, self.receipts, settings.max_page, self.retention, self._task_names
@@ -122,7 +120,7 @@ class Runtime:
         self.grouper = Grouper(self.enqueuer, SignatureThens(app, codec, self.composer))
         self.join_kinds: dict[str, Handler] = {
             GROUP: self.grouper.handler,
-            chords.KIND: self.canvases.handler,
+            chords.KIND: self.chord_endings.handler,
         }
 
     def generation(self) -> int:

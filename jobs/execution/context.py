@@ -153,7 +153,7 @@ def current_operation() -> CurrentOperation:
 
 def has_given_idempotency_key() -> bool:
     """Whether the attempt that is running has asked for it, so that a provider may know it."""
-    return current_operation()._has_given_key  # noqa: SLF001
+    return current_operation()._has_given_key
 
 
 def current_key() -> str | None:

@@ -19,6 +19,7 @@ from .places import place_of
 
 if TYPE_CHECKING:
     from .canvases import Canvases
+    from .chord_endings import ChordEndings
 
 # A generator that waits this long for a member may never end, or may wait for those before it.
 # Its members are recorded one by one as they come, and its chord is Celery's.
@@ -39,9 +40,14 @@ def take_over_canvases(app: Any) -> None:
     app.send_task = send_task
 
 
-def canvases_of(app: Any) -> "Canvases":
+def _canvases_of(app: Any) -> "Canvases":
     canvases: Canvases = getattr(app, APP_ATTRIBUTE).runtime.canvases
     return canvases
+
+
+def _chord_endings_of(app: Any) -> "ChordEndings":
+    endings: ChordEndings = getattr(app, APP_ATTRIBUTE).runtime.chord_endings
+    return endings
 
 
 def _apply_async(theirs: Callable[..., Any], canvas: Any, /, *args: Any, **options: Any) -> Any:
@@ -62,7 +68,7 @@ def _apply_async(theirs: Callable[..., Any], canvas: Any, /, *args: Any, **optio
             _is_streaming.reset(reset)
     if not any(_is_ours(app, part) for part in trees.peek([canvas, body])):
         return theirs(canvas, *args, **options)
-    return canvases_of(app).send(theirs, canvas, args, options)
+    return _canvases_of(app).send(theirs, canvas, args, options)
 
 
 def _is_ours(app: Any, part: Mapping[str, Any]) -> bool:
@@ -114,7 +120,7 @@ def _on_chord_part_return(
     backend: Any, theirs: Any, request: Any, state: str, result: Any, *more: Any, **options: Any
 ) -> Any:
     if place := place_of(request.chord):
-        return canvases_of(backend.app).part_returned(place, request.id, state, result)
+        return _chord_endings_of(backend.app).part_returned(place, request.id, state, result)
     return theirs(request, state, result, *more, **options)
 
 
@@ -124,7 +130,7 @@ def _add_to_chord(backend: Any, theirs: Any, group_id: str, result: Any) -> Any:
     if (place := place_of(shared)) is None:
         return theirs(group_id, result)
     # The new member has just been given this very object, so the request gets another.
-    added = canvases_of(backend.app).new_place(place.join_id)
+    added = _chord_endings_of(backend.app).new_place(place.join_id)
     for request in task.request_stack.stack:
         if request.chord is shared:
             request.chord = place.as_option()

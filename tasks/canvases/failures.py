@@ -1,13 +1,16 @@
 """Errors and failed requests as plain data, so that what acts on them can be an operation."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from celery import states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
+from celery.exceptions import ChordError
 
 from ...jobs.base.text import shortened
-from . import trees
+from ..patches.missing_results import stored_state
 
 ERRBACK_HEADER = "onceproof_errback"
 
@@ -16,6 +19,7 @@ _OF_A_REQUEST = (
     *("correlation_id", "reply_to", "origin", "shadow"),
 )
 _LONGEST_TRACEBACK = 2**15
+_LOOKS_FOR_THE_CAUSE = 20
 
 
 def error_as_data(app: Any, error: BaseException) -> Any:
@@ -63,47 +67,19 @@ def is_a_failure(args: Sequence[Any]) -> bool:
     return len(args) >= 3 and isinstance(args[0], Context) and isinstance(args[1], BaseException)
 
 
-def casualties(canvas: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each task that will not run because this canvas will not, with the errbacks that it owes."""
-    options = trees.options_of(canvas)
-    errbacks = _errbacks_of(canvas)
-    if trees.kind_of(canvas) == "group":
-        found = [each for part in trees.parts_of(canvas) for each in casualties(part)]
-        for each in found:
-            each["errbacks"] += [one for one in errbacks if one not in each["errbacks"]]
-            each["is_in_group"] = True
-    else:
-        found = [_casualty(task) for task in trees.tasks_in(canvas)]
-        if trees.kind_of(canvas) == "chord" and (body := canvas["kwargs"].get("body")):
-            errbacks = errbacks or _errbacks_of(body)
-        for last in found[-1:]:
-            last["errbacks"] = errbacks
-            last["chord"] = last["chord"] or options.get("chord")
-    return found + [_casualty(task) for task in trees.tasks_in(options.get("chain"))]
+def stored_error(backend: Any, task_id: str) -> Any:
+    """Postgres has only its text. The member's worker is about to store the error itself."""
+    for _ in range(_LOOKS_FOR_THE_CAUSE):
+        if (state := stored_state(backend, task_id)) is None:
+            break
+        if state in states.READY_STATES:
+            stored = backend.get_task_meta(task_id, cache=False)["result"]
+            return stored if isinstance(stored, Exception) else None
+        time.sleep(0.05)
+    return None
 
 
-def sparing(called: Sequence[Any], found: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Celery gives a chord's errback to its inner chords too. One failure calls it once."""
-    for each in found:
-        each["errbacks"] = [one for one in each["errbacks"] if _call_of(one) not in called]
-        each["called"] = [*called, *map(_call_of, each["errbacks"])]
-    return found
-
-
-def _errbacks_of(part: Mapping[str, Any]) -> list[Any]:
-    return list(filter(trees.is_readable, trees.listed(trees.options_of(part).get("link_error"))))
-
-
-def _call_of(errback: Mapping[str, Any]) -> list[Any]:
-    return [errback["task"], list(errback.get("args") or ()), errback.get("kwargs") or {}]
-
-
-def _casualty(task: Mapping[str, Any]) -> dict[str, Any]:
-    options = trees.options_of(task)
-    return {
-        "id": options.get("task_id"),
-        "task": task["task"],
-        "group": options.get("group_id"),
-        **{name: options.get(name) for name in ("root_id", "group_index", "chord", "reply_to")},
-        "errbacks": [],
-    }
+def chord_error(culprit: str | None, cause: BaseException) -> ChordError:
+    error = ChordError(f"Dependency {culprit} raised {cause!r}")
+    error.__cause__ = cause
+    return error

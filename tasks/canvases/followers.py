@@ -22,6 +22,7 @@ from ...models.states import State
 from ..patches.missing_results import stored_state
 from . import checks, trees
 from .canvases import Canvases
+from .chord_endings import ChordEndings
 from .places import place_of, places_in
 from .plan import Plan
 
@@ -41,10 +42,17 @@ def id_in_canvas(delivery: Delivery, answer: Answer) -> str:
 
 class Followers:
     def __init__(
-        self, canvases: Canvases, request: Any, delivery: Delivery, answer: Answer, ttl: float
+        self,
+        canvases: Canvases,
+        chord_endings: ChordEndings,
+        request: Any,
+        delivery: Delivery,
+        answer: Answer,
+        ttl: float,
     ) -> None:
         self._ttl = ttl
         self._canvases = canvases
+        self._chord_endings = chord_endings
         self._request = request
         self._answer = answer
         record = answer.record
@@ -158,7 +166,7 @@ class Followers:
         if self._answer.verb is Verb.RETURN:
             members.add(transaction, self._place.join_id, [(self._key, self._place.number)])
         else:  # its class has turned the error into a result
-            self._canvases.stand_in(transaction, self._place, self._request.id, value)
+            self._chord_endings.stand_in(transaction, self._place, self._request.id, value)
 
     def _fail_chords(self, error: BaseException, transaction: Executor) -> None:
         place = self._place
@@ -172,7 +180,7 @@ class Followers:
         if not self._is_unknown:
             places = [*filter(None, [place]), *places_in(self._chain)]
             for join_id in sorted({each.join_id for each in places}):
-                self._canvases.fail_chord(transaction, join_id, self._id, error)
+                self._chord_endings.fail(transaction, join_id, self._id, error)
 
     def _commit(self, plan: Plan, also: Any) -> None:
         """Of all the copies of this message, only the one that marks its row goes on."""

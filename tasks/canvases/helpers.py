@@ -6,9 +6,8 @@ from typing import Any
 
 from ...jobs.base.text import describe
 from ...jobs.errors import NotApplied
-from ..names import ERRBACK_TASK, FAIL_TASK, RESULT_TASK
+from ..names import APP_ATTRIBUTE, ERRBACK_TASK, FAIL_TASK, RESULT_TASK
 from ..task import OnceTask
-from .entry import canvases_of
 
 logger = logging.getLogger("onceproof")
 
@@ -45,7 +44,7 @@ def _result(_task: OnceTask, value: Any) -> Any:
 def _fail(task: OnceTask, casualties: Any, error: Any, culprit: str | None) -> Any:
     """Tells the callers and errbacks of tasks that will not run."""
     try:
-        return canvases_of(task.app).report(casualties, error, culprit)
+        return getattr(task.app, APP_ATTRIBUTE).runtime.reports.report(casualties, error, culprit)
     except Exception as cause:  # the result backend's, or Postgres's
         raise NotApplied(describe(cause), countdown=min(2**task.request.retries, 60)) from cause
 

@@ -1,4 +1,4 @@
-"""The buffer in which Celery keeps a sender's events while the broker is away. It never sends them."""
+"""Celery's buffer for a sender's events while the broker is away. It never sends them itself."""
 
 import os
 from contextlib import suppress

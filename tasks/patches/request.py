@@ -14,6 +14,7 @@ class HookedRequest(Request):
     """Stores no outcome and sends no event for either. A subclass decides."""
 
     has_left_broker = False
+    _on_ack: Any
 
     def leave_broker(self) -> None:
         """Acknowledges it now. Celery still takes it for unfinished work, which it may cancel."""

@@ -116,7 +116,10 @@ class Slotted(Scheduler):
             try:
                 # Beat's producer would wait for a frozen broker, with the task-sent event.
                 result = super().apply_async(
-                    _for_slot(entry, task, slot), None if task.durable else producer, False, **kwargs
+                    _for_slot(entry, task, slot),
+                    None if task.durable else producer,
+                    False,
+                    **kwargs,
                 )
             except Exception:
                 self._unsent[entry.name] = _Unsent(since, _now(entry) + _RETRY_AFTER)

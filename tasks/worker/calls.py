@@ -30,6 +30,7 @@ from ...models.states import State
 from .. import hooks
 from ..canvases import failures
 from ..canvases.canvases import Canvases
+from ..canvases.chord_endings import ChordEndings
 from ..canvases.followers import Followers, id_in_canvas
 from ..messages.secret_parameters import secrets_of
 from ..patches.backend_hooks import around
@@ -59,10 +60,13 @@ _answered: ContextVar[_Answered | None] = ContextVar("onceproof_answered", defau
 
 
 class Calls:
-    def __init__(self, guard: Guard, composer: Composer, canvases: Canvases) -> None:
+    def __init__(
+        self, guard: Guard, composer: Composer, canvases: Canvases, chord_endings: ChordEndings
+    ) -> None:
         self.guard = guard
         self._composer = composer
         self._canvases = canvases
+        self._chord_endings = chord_endings
 
     def new(self, task: OnceTask, request: Any) -> Call:
         return Call(task, request, self._composer, self._recorded_arguments)
@@ -106,7 +110,14 @@ class Calls:
         answered = answer if error_for_celery is None else answer._replace(error=error_for_celery)
         backend, followers = task.backend, None
         if delivery.is_followed and answer.verb not in (Verb.PARK, Verb.RETRY):
-            followers = Followers(self._canvases, request, delivery, answer, self.guard.claims.ttl)
+            followers = Followers(
+                self._canvases,
+                self._chord_endings,
+                request,
+                delivery,
+                answer,
+                self.guard.claims.ttl,
+            )
             around(backend, "mark_as_done", _mark_as_done)
         _answered.set(_Answered(self.guard, followers, call, delivery, answered, sys.exception()))
         around(backend, "mark_as_failure", _mark_as_failure)
@@ -123,7 +134,8 @@ class Calls:
         is_recorded_error = answer.verb is Verb.RAISE and answer.record is not None
         if is_recorded_error and (first := id_in_canvas(delivery, answer)) != call.request.id:
             with suppress(Exception):  # one id has one error, if the backend can still tell it
-                answer = answer._replace(error=self._canvases.stored_error(first) or answer.error)
+                stored = failures.stored_error(self._canvases.app.backend, first)
+                answer = answer._replace(error=stored or answer.error)
         if not call.is_due_hooks(answer):
             hooks.silence(call.request)
         return answer

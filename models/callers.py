@@ -72,7 +72,7 @@ _WITH_OUTCOME = Statement(f"""
             UNION ALL SELECT key, false, false, created_at FROM {{schema}}.operations
             WHERE key = given.id AND task_id = given.id AND parent IS NULL
             UNION ALL SELECT key, false, false, created_at FROM {{schema}}.operations
-            WHERE task_id = given.id AND {IS_FOUND_BY_TASK_ID} AND parent IS NULL
+            WHERE task_id = given.id AND {IS_FOUND_BY_TASK_ID}
         ) callers ORDER BY created_at DESC LIMIT 1
     ) found
     WHERE (

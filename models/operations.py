@@ -24,7 +24,7 @@ from .states import LIVE_STATES, State
 _Name = Text(collation="C")
 _Time = DateTime(timezone=True)
 # Only an outcome is looked up this way, so a job costs the index one entry.
-IS_FOUND_BY_TASK_ID = """digests IS NOT NULL AND task_id <> key
+IS_FOUND_BY_TASK_ID = """parent IS NULL AND task_id <> key
     AND state NOT IN ('pending', 'awaiting_review', 'running')"""
 
 # For one that is due as of its last change, before all times; for one that was put off, its time.

@@ -105,11 +105,7 @@ class SentCalls:
             made_of = hashlib.sha256(message.body.text.encode()).hexdigest()[:16]
             message = message._replace(task_id=f"{first.task_id}{AGAIN}{made_of}")
         if first.task_id == message.task_id:
-            if conflicts:
-                return Recorded(first.key, False, True, refusal)
-            if first.digests is None:  # its id alone would not find it
-                callers.add_duplicate(executor, Caller(first.task_id, first.key, False), None)
-            return Recorded(first.key)
+            return Recorded(first.key, not conflicts, conflicts, refusal)
         digest = (
             hashlib.sha256(message.body.text.encode()).hexdigest() if call.is_followed else None
         )

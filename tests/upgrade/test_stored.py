@@ -98,6 +98,14 @@ def test_operation_goes_on_to_its_ending_with_no_effect_twice(site, legacy, shop
     assert_applied_once(site, name)
 
 
+@pytest.mark.parametrize("name", ["succeeded", "from-sql-succeeded"])
+def test_get_finds_a_result_that_the_backend_has_lost(site, legacy, shop, name):
+    task_id = legacy.task_ids[name]
+    assert shop.answer(task_id, PATIENCE) == receipt(name)
+    site.redis.delete(f"celery-task-meta-{task_id}")
+    assert shop.app.backend.get_task_meta(task_id, cache=False)["result"] == receipt(name)
+
+
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.stored])
 def test_operation_keeps_its_provider_key(site, legacy, reaches, name):
     key, stored = legacy.keys[name], legacy.read["operations"]

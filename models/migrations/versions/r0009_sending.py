@@ -5,10 +5,9 @@ from alembic import op
 revision = "0009"
 down_revision = "0008"
 
-# No operation of the first release has digests, so the index starts empty.
 _TABLES = """
 CREATE INDEX operations_ended_by_task_id ON operations USING hash (task_id)
-    WHERE digests IS NOT NULL AND task_id <> key
+    WHERE parent IS NULL AND task_id <> key
         AND state NOT IN ('pending', 'awaiting_review', 'running');
 
 CREATE TABLE duplicates (

@@ -19,13 +19,15 @@ _CULPRIT = Statement(f"""
     ) o
     WHERE join_id = %(id)s::text AND o.state IN ({_FAILED}) ORDER BY place LIMIT 1
 """)
-_WITH_RECEIPT = Statement("""
-    SELECT m.key FROM {schema}.join_members m, LATERAL (
-        SELECT FROM {schema}.operations WHERE key = m.key
-            AND CASE WHEN result_type = %(type)s::text THEN starts_with(result, %(text)s::text) END
-        OFFSET 0
+# The state matters too: a member may have given way to a new one since the counts were read.
+_WITHOUT_RESULT = Statement("""
+    SELECT 1 FROM {schema}.join_members m, LATERAL (
+        SELECT FROM {schema}.operations WHERE key = m.key AND (
+            state <> 'succeeded'
+            OR CASE WHEN result_type = %(type)s::text THEN starts_with(result, %(text)s::text) END
+        ) OFFSET 0
     ) o
-    WHERE join_id = %(id)s::text ORDER BY place LIMIT 1
+    WHERE join_id = %(id)s::text LIMIT 1
 """)
 
 
@@ -41,11 +43,10 @@ def lock_unfailed(transaction: Executor, id_: str) -> str | None:
     return rows[0][0] if rows else None
 
 
-def member_with(executor: Executor, id_: str, prefix: Payload) -> str | None:
-    """The key of a member whose receipt begins so."""
+def lacks_a_result(executor: Executor, id_: str, prefix: Payload) -> bool:
+    """Whether some member has no receipt, or one that begins so."""
     content_type, text = prefix
-    rows = executor.run(_WITH_RECEIPT, id=id_, type=content_type, text=text)
-    return str(rows[0][0]) if rows else None
+    return bool(executor.run(_WITHOUT_RESULT, id=id_, type=content_type, text=text))
 
 
 def culprit(executor: Executor, id_: str) -> str | None:

@@ -335,8 +335,10 @@ def wait_for_seat(executor: Executor, seen: Record, concurrency_limit: int) -> b
     )
 
 
-def postpone(executor: Executor, seen: Record, delay: float) -> None:
-    executor.run(_POSTPONE, key=seen.key, task_id=seen.task_id, revision=seen.revision, delay=delay)
+def postpone(executor: Executor, seen: Record, delay: float, task_id: str | None = None) -> None:
+    """Without an id, the first caller's message."""
+    task_id = task_id or seen.task_id
+    executor.run(_POSTPONE, key=seen.key, task_id=task_id, revision=seen.revision, delay=delay)
 
 
 def turn_away(executor: Executor, key: str, task_id: str, reason: str, longest: float) -> None:

@@ -8,7 +8,8 @@ from ..base.codec import is_replaced
 from ..liveness.heartbeats import Hold
 from ..operations import apply
 from ..operations.endings import Ending
-from ..operations.replies import Replies
+from ..operations.replies import Replies, is_handed_on
+from . import replaced
 from .delivery import Answer, Debt, Delivery, Mode, Verb
 from .receipt import Ended, Returned
 
@@ -23,7 +24,7 @@ class Answers:
 
     def after_attempt(self, delivery: Delivery, outcome: Returned | Ended) -> Answer:
         if isinstance(outcome, Returned):
-            if _is_handed_on(delivery, *outcome.receipt):
+            if _has_left_its_id(delivery, *outcome.receipt):
                 return Answer(Verb.PARK, debt=Debt.OWED)
             return Answer(Verb.RETURN, outcome.value, debt=Debt.OWED)
         record, error = outcome.record, outcome.failure.error if outcome.failure else None
@@ -45,8 +46,10 @@ class Answers:
     def concluded(self, delivery: Delivery, record: Record) -> Answer:
         is_first_caller = record.task_id == delivery.task_id
         debt = Debt.OWED if is_first_caller else delivery.debt
-        if is_first_caller and _is_handed_on(delivery, record.result_type, record.result):
+        if is_first_caller and _has_left_its_id(delivery, record.result_type, record.result):
             return Answer(Verb.PARK, record=record, debt=debt)
+        if is_handed_on(record):
+            return replaced.answer(self._database, self._replies, delivery, record)
         was_withdrawn = record.state in (State.CANCELLED, State.EXPIRED) or (
             record.state is State.ABORTED and record.cancel_requested
         )
@@ -60,6 +63,8 @@ class Answers:
         """For a delivery that finds its operation concluded."""
         is_first_caller = record.task_id == delivery.task_id
         answer = self.concluded(delivery, record)
+        if answer.verb is Verb.PARK and not is_first_caller:
+            return answer  # it waits for the replacement
         if not (delivery.is_recorded and is_first_caller):
             answer = answer._replace(is_replay=True)
             data = {"task": record.task, "task_id": delivery.task_id, "state": record.state}
@@ -83,6 +88,6 @@ class Answers:
         return Answer(Verb.PARK, record=record)
 
 
-def _is_handed_on(delivery: Delivery, content_type: str | None, text: str | None) -> bool:
+def _has_left_its_id(delivery: Delivery, content_type: str | None, text: str | None) -> bool:
     """For the first caller: its replacement has taken over its id, and all that follows it."""
     return delivery.mode is Mode.WORKER and is_replaced(content_type, text)

@@ -9,6 +9,7 @@ from ...models.operations import Record
 from ...models.outbox import Message
 from ...models.states import State
 from ..definitions.task import Definition, Identity
+from ..operations.outcomes import Outcome
 
 
 class Mode(Enum):
@@ -40,6 +41,8 @@ class Delivery:
     mode: Mode = Mode.WORKER
     withdrawn: State | None = None  # Celery would have dropped it: revoked, or expired
     is_followed: bool = False  # by a link, an errback, a chain or a chord
+    # What the result backend has under an id: a plain task's outcome may be only there.
+    stored_outcome: Callable[[str], Outcome | None] = lambda _: None
 
     @property
     def is_recorded(self) -> bool:

@@ -32,6 +32,8 @@ class Handler(NamedTuple):
     fire: Callable[[Executor, Join, str | None], str | None]
     # With this, `fire` waits for all to succeed, and this is called when one has ended otherwise.
     fail: Callable[[Executor, Join, str | None], None] | None = None
+    # Holds `fire` back while it is false. It is asked again when a member changes.
+    is_ready: Callable[[Executor, Join], bool] = lambda *_: True
 
 
 class Firing:
@@ -88,7 +90,8 @@ class Firing:
             return
         handler, payload = self._handlers[join.kind], joins.payload_of(transaction, join_id)
         if call is Call.FIRE:
-            joins.mark_fired(transaction, join_id, handler.fire(transaction, join, payload))
+            if handler.is_ready(transaction, join):
+                joins.mark_fired(transaction, join_id, handler.fire(transaction, join, payload))
         elif handler.fail:
             handler.fail(transaction, join, payload)
             joins.mark_failed(transaction, join_id)

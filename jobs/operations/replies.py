@@ -14,6 +14,11 @@ from ..errors import KeyConflict, OperationFailed, OutcomeUnknown, Unavailable
 from .matching import is_same_task, retyped
 
 
+def is_handed_on(record: Record) -> bool:
+    """Whether it replaced itself. Its receipt then says nothing of how its replacement ends."""
+    return is_replaced(record.result_type, record.result)
+
+
 class Replies:
     def __init__(self, database: Executor, receipts: Receipts, app_name: str) -> None:
         self._database = database
@@ -25,9 +30,7 @@ class Replies:
         return f"celery -A {shlex.quote(self._app_name)} onceproof {words} {quoted}"
 
     def has_value(self, record: Record) -> bool:
-        """The receipt of one that was replaced says nothing of how its replacement ends."""
-        is_handed_on = is_replaced(record.result_type, record.result)
-        return record.state is State.SUCCEEDED and not is_handed_on
+        return record.state is State.SUCCEEDED and not is_handed_on(record)
 
     def value_of(self, record: Record) -> Any:
         """The receipt; or raises the error that stands for the operation's state."""
@@ -38,10 +41,10 @@ class Replies:
     def error_for(self, record: Record) -> Exception:
         cause = f" ({record.error})" if record.error else ""
         show = self.command("ops show", record.key)
-        if is_replaced(record.result_type, record.result):
+        if is_handed_on(record):
             return OperationFailed(
-                f"{record.key!r} replaced itself, so only its first call has a result. "
-                f"Read it from AsyncResult({record.task_id!r}).",
+                f"{record.key!r} replaced itself, and no outcome of its replacement is known yet. "
+                f"Call it again later, or wait for AsyncResult({record.task_id!r}).",
                 record.state,
             )
         if record.state is State.OUTCOME_UNKNOWN:

@@ -21,7 +21,7 @@ def add(
     called: Any = (),
 ) -> None:
     """An operation reports it, so that it is reported even if the result backend is away."""
-    found = _sparing(called, _of(canvas))
+    found = _sparing(called, _of(app, canvas))
     data = failures.error_as_data(app, redacted_error(error))
     with plan.expanding(app.backend):
         for start in range(0, len(found), _AT_ONCE):
@@ -29,23 +29,23 @@ def add(
             app.tasks[FAIL_TASK].apply_async((some, data, culprit), add_to_parent=False, **route)
 
 
-def _of(canvas: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _of(app: Any, canvas: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each task that will not run because this canvas will not, with the errbacks that it owes."""
     options = trees.options_of(canvas)
     errbacks = _errbacks_of(canvas)
     if trees.kind_of(canvas) == "group":
-        found = [each for part in trees.parts_of(canvas) for each in _of(part)]
+        found = [each for part in trees.parts_of(canvas) for each in _of(app, part)]
         for each in found:
             each["errbacks"] += [one for one in errbacks if one not in each["errbacks"]]
             each["is_in_group"] = True
     else:
-        found = [_casualty(task) for task in trees.tasks_in(canvas)]
+        found = [_casualty(app, task) for task in trees.tasks_in(canvas)]
         if trees.kind_of(canvas) == "chord" and (body := canvas["kwargs"].get("body")):
             errbacks = errbacks or _errbacks_of(body)
         for last in found[-1:]:
             last["errbacks"] = errbacks
             last["chord"] = last["chord"] or options.get("chord")
-    return found + [_casualty(task) for task in trees.tasks_in(options.get("chain"))]
+    return found + [_casualty(app, task) for task in trees.tasks_in(options.get("chain"))]
 
 
 def _sparing(called: Sequence[Any], found: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -64,12 +64,13 @@ def _call_of(errback: Mapping[str, Any]) -> list[Any]:
     return [errback["task"], list(errback.get("args") or ()), errback.get("kwargs") or {}]
 
 
-def _casualty(task: Mapping[str, Any]) -> dict[str, Any]:
+def _casualty(app: Any, task: Mapping[str, Any]) -> dict[str, Any]:
     options = trees.options_of(task)
     return {
         "id": options.get("task_id"),
         "task": task["task"],
         "group": options.get("group_id"),
         **{name: options.get(name) for name in ("root_id", "group_index", "chord", "reply_to")},
+        "leaves_outcome": trees.leaves_outcome(app, task),
         "errbacks": [],
     }

@@ -15,7 +15,7 @@ from ...models.joins import Join
 from ...models.postgres.statement import Executor
 from ...models.states import State
 from ..names import RESULT_TASK
-from . import casualties, failures, trees
+from . import casualties, trees
 from .canvases import Canvases
 from .chords import Chord, Chords
 from .places import Place
@@ -23,7 +23,7 @@ from .places import Place
 
 class ChordEndings:
     def __init__(self, canvases: Canvases, stored: Chords, replies: Replies) -> None:
-        self.handler = Handler(self._call_body, self._member_failed)
+        self.handler = Handler(self._call_body, self._member_failed, _has_all_results)
         self._app = canvases.app
         self._canvases = canvases
         self._chords = stored
@@ -74,16 +74,6 @@ class ChordEndings:
     def _call_body(self, transaction: Executor, join: Join, payload: str | None) -> str | None:
         assert payload is not None
         chord, plan = self._chords.read(payload), self._canvases.new_plan()
-        # Only a duplicate keeps such a place: the first call hands its own to its replacement.
-        key = chords.member_with(transaction, join.id, REPLACED_PREFIX)
-        if key and (record := operations.read(transaction, key)):
-            if not join.failed_at:
-                error = self._replies.error_for(record)
-                casualties.add(
-                    self._app, plan, chord.body, failures.chord_error(key, error), None, chord.route
-                )
-                plan.commit(transaction)
-            return None
         is_wanted = not all(task.get("immutable") for task in trees.tasks_in(chord.body))
         try:
             results = self._chords.results(transaction, join.id, chord) if is_wanted else []
@@ -112,3 +102,8 @@ class ChordEndings:
             plan = self._canvases.new_plan()
             casualties.add(self._app, plan, chord.body, error, culprit, chord.route, called)
             plan.commit(transaction)
+
+
+def _has_all_results(transaction: Executor, join: Join) -> bool:
+    """A duplicate of an operation that replaced itself holds its place until it is answered."""
+    return not chords.lacks_a_result(transaction, join.id, REPLACED_PREFIX)

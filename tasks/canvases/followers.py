@@ -15,6 +15,7 @@ from ...jobs.base.persistence import persistently
 from ...jobs.errors import InvalidCall, KeyConflict
 from ...jobs.execution.delivery import Answer, Delivery, Verb
 from ...jobs.joins import members
+from ...jobs.operations.replies import is_handed_on
 from ...jobs.outbox.sent_calls import AGAIN
 from ...models import callers, outbox_writes
 from ...models.postgres.statement import Executor
@@ -163,16 +164,18 @@ class Followers:
         """Its sender may have been unable to: a plain task's worker, or the first release's."""
         if self._place is None:
             return
-        if self._answer.verb is Verb.RETURN:
+        record = self._answer.record
+        if self._answer.verb is Verb.RETURN and not (record and is_handed_on(record)):
             members.add(transaction, self._place.join_id, [(self._key, self._place.number)])
-        else:  # its class has turned the error into a result
+        else:  # it is a replacement's result, or its class has turned the error into one
             self._chord_endings.stand_in(transaction, self._place, self._request.id, value)
 
     def _fail_chords(self, error: BaseException, transaction: Executor) -> None:
         place = self._place
         conflicts = self._answer.record is None and isinstance(self._answer.error, KeyConflict)
         if self._answer.record or conflicts:  # for `get()`, should the backend lose their failure
-            rest = (t for t in trees.tasks_in(self._chain) if trees.guarded(self._canvases.app, t))
+            app = self._canvases.app
+            rest = (task for task in trees.tasks_in(self._chain) if trees.leaves_outcome(app, task))
             ids = [id_ for task in rest if (id_ := trees.options_of(task).get("task_id"))]
             callers.add_casualties(transaction, self._key, ids, conflicts=conflicts)
         if place and self._answer.record:

@@ -37,7 +37,7 @@ def _define_tasks(sender: Any, **_: Any) -> None:
 
 
 def _result(_task: OnceTask, value: Any) -> Any:
-    """Stands in a chord for a member that has no receipt."""
+    """Stands for a chord's member, or a replacement, that has no receipt."""
     return value
 
 

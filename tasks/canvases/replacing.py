@@ -14,7 +14,7 @@ from ...models import joins, outbox_writes
 from ...models.postgres.statement import Executor
 from ..messages.envelope import KEY_HEADER
 from ..task import definition_of
-from . import trees
+from . import plain_replacements, trees
 from .canvases import Canvases
 from .places import place_of
 
@@ -30,7 +30,7 @@ def replace(canvases: Canvases, request: Any, signature: Any, theirs: Callable[[
     plan, ignore = canvases.new_plan(), None
     with plan.expanding(app.backend):
         try:
-            value = theirs(canvases.checked(copy))
+            value = theirs(plain_replacements.marked(app, canvases.checked(copy), request.id))
         except Ignore as raised:
             ignore = raised
     if any(send.key == key for send in plan.sends):

@@ -8,10 +8,11 @@ from celery.app.task import Context
 from ...jobs.base.text import describe
 from ...jobs.execution.context import current_operation
 from ...jobs.execution.receipt import Continued
+from ...jobs.operations.outcomes import NOT_RUN, telling_of_failure
 from ...models import callers
 from ...models.postgres.statement import Executor
 from ..messages.serialisation import KombuCodec
-from . import failures, trees
+from . import failures
 from .canvases import Canvases
 from .chord_endings import ChordEndings
 from .places import place_of
@@ -44,7 +45,7 @@ class Reports:
         plan.prepare_backend()
 
         key = current_operation().key
-        ids = [each["id"] for each in casualties if each["id"] and trees.guarded(self._app, each)]
+        ids = [each["id"] for each in casualties if each["id"] and each["leaves_outcome"]]
 
         def commit(transaction: Executor) -> None:
             plan.commit(transaction)
@@ -52,10 +53,11 @@ class Reports:
             for failed in places:
                 self._chord_endings.fail(transaction, *failed)
 
-        return Continued(commit, self._codec.dump_result(self._why(error, culprit)))
+        receipt = telling_of_failure(f"{NOT_RUN}: {self._why(error, culprit)}")
+        return Continued(commit, self._codec.dump_result(receipt))
 
     def _why(self, error: Any, culprit: str | None) -> str:
-        """The report's receipt, which `get()` tells if the result backend loses their failure."""
+        """What `get()` tells, if the result backend loses their failure."""
         cause = describe(failures.error_from(self._app, error))
         if culprit is None:
             return cause

@@ -5,6 +5,7 @@ from typing import Any
 
 from celery import Signature
 
+from ..messages.envelope import REPLACES_HEADER
 from ..patches.canvas import is_lazy
 from ..patches.tasks import registered
 from ..task import OnceTask
@@ -116,6 +117,11 @@ def guarded(app: Any, part: Mapping[str, Any]) -> OnceTask | None:
     name = part.get("task")
     task = registered(app, name) if isinstance(name, str) else None
     return task if isinstance(task, OnceTask) else None
+
+
+def leaves_outcome(app: Any, part: Mapping[str, Any]) -> bool:
+    """Whether Postgres will know how it has ended, if it runs."""
+    return bool(guarded(app, part)) or REPLACES_HEADER in (options_of(part).get("headers") or {})
 
 
 def is_durable(app: Any, part: Mapping[str, Any]) -> bool:

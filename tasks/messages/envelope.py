@@ -26,6 +26,8 @@ KEY_HEADER = "operation_key"
 RECORDED_HEADER = "onceproof_recorded"
 # For `request.eta`. The outbox has done the waiting, so Celery's own header stays empty.
 ETA_HEADER = "onceproof_eta"
+# On the plain task in which a replacement ends. It holds the id that the task has taken over.
+REPLACES_HEADER = "onceproof_replaces"
 SLOT_HEADER = "onceproof_slot"
 TICKET_HEADER = "onceproof_ticket"
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery
 
 from ...jobs.definitions.parameters import signature_of
+from ..messages.envelope import REPLACES_HEADER
 from ..patches.missing_results import back_up_results
 from ..patches.tasks import registered
 from ..task import OnceTask
@@ -44,8 +45,8 @@ def take_over_sending(
         # One that this app lacks may be guarded. A mock has no id.
         if isinstance(task_id := getattr(result, "id", None), str):
             may_be_guarded = task is None or isinstance(task, OnceTask)
-            is_awaited = not given.get("ignore_result")
-            lost().note_sent(task_id, is_operation=may_be_guarded and is_awaited)
+            is_recorded = may_be_guarded or REPLACES_HEADER in (given.get("headers") or ())
+            lost().note_sent(task_id, is_operation=is_recorded and not given.get("ignore_result"))
         return result
 
     app.send_task = send_task

@@ -16,9 +16,10 @@ from ...jobs.execution.delivery import Answer, Delivery, Mode
 from ...jobs.execution.receipt import Continued
 from ...jobs.liveness.leases import new_token
 from ...jobs.operations.endings import NotStarted, Requeued, RetryRequested
+from ...jobs.operations.outcomes import Outcome
 from ...models.outbox import Message
 from ...models.states import State
-from ..canvases import failures
+from ..canvases import failures, plain_replacements
 from ..messages.envelope import ETA_HEADER, KEY_HEADER, is_from_outbox, slot_of
 from ..messages.notes import notes_of
 from ..messages.serialisation import serializer_for
@@ -96,7 +97,11 @@ class Call:
             withdrawn=self.withdrawn,
             is_followed=mode is Mode.WORKER
             and bool(request.callbacks or request.chain or request.chord or request.errbacks),
+            stored_outcome=self._stored_outcome,
         )
+
+    def _stored_outcome(self, task_id: str) -> Outcome | None:
+        return plain_replacements.stored_outcome(self.task.backend, self.key, task_id)
 
     def _compose(self) -> tuple[Message, list[Any], dict[str, Any]]:
         return self._composer.of_request(self.task, self.request, self._serializer)

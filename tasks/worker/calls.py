@@ -28,11 +28,13 @@ from ...jobs.execution.inline import run_inline
 from ...models import operations, outbox
 from ...models.states import State
 from .. import hooks
-from ..canvases import failures
+from ..canvases import failures, plain_replacements
 from ..canvases.canvases import Canvases
 from ..canvases.chord_endings import ChordEndings
 from ..canvases.followers import Followers, id_in_canvas
+from ..messages.envelope import REPLACES_HEADER
 from ..messages.secret_parameters import secrets_of
+from ..names import APP_ATTRIBUTE
 from ..patches.backend_hooks import around
 from ..sending.compose import Composer
 from ..task import OnceTask, is_in_body, refuse_to_block_the_loop
@@ -219,13 +221,17 @@ def _has_had_its_call(task: OnceTask) -> bool:
 
 
 @signals.task_postrun.connect(weak=False)
-def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> None:
+def _after_celery_has_answered(
+    task: Any, retval: object = None, state: str | None = None, **_: Any
+) -> None:
     request = task.request
     if not request.is_eager:
         key_of_request.set(None)
         secrets_of_request.set(tuple)
     answered = _answered.get()
     if answered is None or answered.call.request is not request:
+        if (request.headers or {}).get(REPLACES_HEADER, 0) == request.id:
+            _record_for_the_replaced(task, state, retval)
         return
     _answered.set(None)
     guard, followers, _call, delivery, answer, handled = answered
@@ -236,6 +242,11 @@ def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> No
     if isinstance(retval, Ignore | Retry):
         # Its frames hold Celery's large copy of them, in a cycle that is collected late.
         retval.__traceback__ = None
+
+
+def _record_for_the_replaced(task: Any, state: str | None, value: object) -> None:
+    if services := getattr(task.app, APP_ATTRIBUTE, None):
+        plain_replacements.record(services.runtime.canvases, task.request.id, state, value)
 
 
 def _is_users_fault(task: Any, error: BaseException | None) -> bool:

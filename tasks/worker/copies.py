@@ -19,16 +19,18 @@ logger = logging.getLogger("onceproof")
 
 def unless_answered(guard: Guard, call: Call, delivery: Delivery, answer: Answer) -> Answer:
     record, database = answer.record, guard.attempts.database
-    if call.has_run or record is None or answer.verb in (Verb.PARK, Verb.RETRY):
+    if call.has_run or record is None:
         return answer
-    is_paid = answer.debt is Debt.PAID
+    is_paid, waits = answer.debt is Debt.PAID, answer.verb in (Verb.PARK, Verb.RETRY)
     if record.task_id != delivery.task_id:
         with suppress(OnceproofError):  # the answer can do without either
-            if delivery.is_recorded:
-                is_paid = not outbox.is_owed(database, record.key, delivery.task_id)
-            else:  # its sender did not say what this id stands for
+            if not delivery.is_recorded:  # its sender did not say what this id stands for
                 caller = callers.Caller(delivery.task_id, record.key, conflicts=False)
                 callers.add_duplicate(database, caller, None)
+            elif not waits:
+                is_paid = not outbox.is_owed(database, record.key, delivery.task_id)
+    if waits:
+        return answer
     if is_paid:
         _restore(call, answer)
     # The outbox is cleared in bulk, a moment after the answer, unless something follows.

@@ -48,13 +48,14 @@ def test_the_last_step_of_a_chain_tells_of_a_conflict_before_it(mill):
         get_after_a_loss(mill, result)
 
 
-def test_a_chain_tells_that_its_head_was_a_duplicate_of_a_replaced_operation(mill):
+def test_a_chain_tells_that_its_head_was_a_duplicate_whose_replacement_failed(mill):
     @mill.once.task(name="route", key="route:{n}", bind=True)
     def route(self, n):
-        raise self.replace(mill.add.s(1, 1))
+        raise self.replace(mill.shaky.s("always"))
 
-    first, second = route.delay(1), (route.s(1) | mill.add.s(1)).delay()
+    route.delay(1)
+    second = (route.s(1) | mill.add.s(1)).delay()
     drain()
     for result in (second, second.parent):
-        with pytest.raises(OperationFailed, match=first.id):
+        with pytest.raises(OperationFailed, match="closed"):
             get_after_a_loss(mill, result)

@@ -4,8 +4,9 @@ import pytest
 from celery import chord, group
 from celery.exceptions import ChordError
 
-from onceproof import OperationFailed
+from onceproof import NotApplied, OperationFailed, current_operation
 from onceproof.testing import assert_crash_safe, drain
+from support.sending import straight
 
 REPLACEMENTS = {
     "guarded": (lambda m: m.add.s(1, 2), 3),
@@ -28,13 +29,40 @@ def test_a_replacement_takes_over_the_id_the_link_and_the_place_in_a_chord(mill,
     assert mill.once.operations.get("first").result == {"onceproof_replaced": "first"}
 
 
+FAILING = {
+    "refused": lambda m: m.shaky.s("always"),
+    "refused in a chain": lambda m: m.shaky.s("always") | m.plain.s(),
+    "refused in a group": lambda m: group(m.shaky.s("always"), m.add.s(1, 1)),
+    "plain raises": lambda m: m.app.signature("boom"),
+}
+UNRECORDED = {"plain raises in a chain": lambda m: m.app.signature("boom") | m.add.s(1)}
+
+
 @pytest.fixture
-def route(mill):
+def route(mill, monkeypatch):
+    """Its replacement starts late, so a duplicate has to wait for it."""
+    monkeypatch.setattr("onceproof.tasks.sending.lost_results._BETWEEN_LOOKS", 0)
+    ways = {name: make for name, (make, _) in REPLACEMENTS.items()} | FAILING | UNRECORDED
+
+    @mill.app.task(name="boom", shared=False)
+    def boom():
+        raise ValueError("closed")
+
     @mill.once.task(name="route", key="route:{how}", bind=True)
     def route(self, how):
-        raise self.replace(mill.shaky.s("always") if how == "badly" else mill.add.s(1, 1))
+        mill.ran.append(("route", how))
+        raise self.replace(ways[how](mill).set(countdown=1))
 
     return route
+
+
+def lose(mill, *results):
+    backend = mill.app.backend
+    for result in results:
+        backend.delete(backend.get_key_for_task(result.id))
+    again = [mill.app.AsyncResult(result.id) for result in results]
+    assert [each.ready() for each in again] == [True] * len(again)
+    return again
 
 
 FOLLOWED = {
@@ -47,29 +75,95 @@ FOLLOWED = {
 }
 
 
-@pytest.mark.parametrize(("how", "waits"), [("well", True), ("badly", False)])
+BODY_GETS = {"alone": [], "link": [3], "chain": [3], "immutable": [0]}
+
+
+@pytest.mark.parametrize("waits", [True, False])
 @pytest.mark.parametrize("kind", FOLLOWED)
-def test_nothing_follows_a_duplicate_of_a_replaced_operation(mill, route, kind, how, waits):
-    first = route.delay(how)
+def test_what_follows_a_duplicate_gets_the_replacements_result_once(mill, route, kind, waits):
+    route.delay("guarded")
     if waits:
         drain()
-    second = FOLLOWED[kind](mill, route.s(how)).delay()
+    FOLLOWED[kind](mill, route.s("guarded")).delay()
+    drain()
+    assert [given for (given,) in mill.runs("total")] == BODY_GETS.get(kind, [[3, 0]])
+    assert (mill.runs("alarm"), len(mill.runs("route")), mill.runs("add").count((1, 2))) == (
+        [],
+        1,
+        1,
+    )
+
+
+@pytest.mark.parametrize("kind", FOLLOWED)
+def test_only_errbacks_follow_a_duplicate_if_the_replacement_fails(mill, route, kind):
+    route.delay("refused")
+    second = FOLLOWED[kind](mill, route.s("refused")).delay()
     drain()
     assert (mill.runs("total"), len(mill.runs("alarm"))) == ([], 1)
-    with pytest.raises((OperationFailed, ChordError), match=first.id):
+    with pytest.raises((OperationFailed, ChordError), match="closed"):
         mill.app.AsyncResult(second.id).get(timeout=30)
-    assert first.state == ("SUCCESS" if how == "well" else "FAILURE")
 
 
-def test_a_direct_duplicate_of_a_replaced_operation_names_the_id_with_the_result(route):
-    first = route.delay("well")
+@pytest.mark.parametrize("how", REPLACEMENTS)
+def test_every_caller_gets_the_replacements_result_whatever_the_backend_loses(mill, route, how):
+    value = REPLACEMENTS[how][1]
+    sent = [route.delay(how), route.delay(how), straight(route.s(how))]
+    drain()
+    assert [each.get(timeout=30) for each in sent] == [value] * 3
+    assert [each.get(timeout=30) for each in lose(mill, *sent)] == [value] * 3
+    assert (route(how), len(mill.runs("route"))) == (value, 1)
+    events = [event.type for event in mill.once.events.list(key=f"route:{how}")]
+    assert events.count("operation.replayed") == 3  # however long they have waited
+
+
+@pytest.mark.parametrize("how", [*FAILING, *UNRECORDED])
+def test_every_caller_learns_that_the_replacement_has_failed(mill, route, how):
+    first, second = route.delay(how), route.delay(how)
+    drain(seconds=600)
+    for result in [second] if how in UNRECORDED else [second, *lose(mill, first, second)]:
+        with pytest.raises(OperationFailed, match="closed"):
+            result.get(timeout=30)
+
+
+def test_a_duplicate_is_not_told_of_an_attempt_that_failed_before_the_replacement(mill):
+    @mill.once.task(name="route", key="route:{n}", bind=True)
+    def route(self, n):
+        if current_operation().attempt == 1:
+            raise NotApplied("closed", retry=False)
+        raise self.replace(mill.add.s(1, 2).set(countdown=2))
+
+    route.delay(1)
+    drain()
+    mill.retry("route:1")
+    second = route.delay(1)
+    drain()
+    assert second.get(timeout=30) == 3
+
+
+def test_a_duplicate_gives_up_on_a_replacement_of_which_nothing_is_heard(mill, route, monkeypatch):
+    monkeypatch.setattr("onceproof.jobs.execution.replaced._LONGEST_WAIT", 1)
+    first = route.delay("plain raises in a chain")
+    drain()
+    mill.app.backend.delete(mill.app.backend.get_key_for_task(first.id))
+    second = route.delay("plain raises in a chain")
     drain()
     with pytest.raises(OperationFailed, match=first.id):
-        route("well")
+        second.get(timeout=30)
+
+
+def test_a_direct_duplicate_does_not_wait_for_the_replacement(mill):
+    @mill.once.task(name="route", key="route:{n}", bind=True)
+    def route(self, n):
+        raise self.replace(mill.add.s(1, 2).set(countdown=3600))
+
+    first = route.delay(1)
+    drain(seconds=0)
+    with pytest.raises(OperationFailed, match=first.id):
+        route(1)
 
 
 def test_a_named_group_counts_a_replaced_member_and_not_its_replacement(mill, route):
-    mill.once.enqueue_many([route.s("badly")], group="all", then=mill.total.s())
+    mill.once.enqueue_many([route.s("refused")], group="all", then=mill.total.s())
     drain()
     [(counts,)] = mill.runs("total")
     assert (counts["succeeded"], counts["failed"]) == (1, 0)

@@ -70,8 +70,14 @@ def is_called_in_place(backend: Any, errback: Any, task: Any) -> bool:
     header = getattr(task, "__header__", None)
     if header is None or isinstance(header, partial):
         return False
-    counts = getattr(backend, "_errback_arity_greater", None)
-    return bool(counts(errback, 1) if counts else arity_greater(header, 1))
+    if counts := getattr(backend, "_errback_arity_greater", None):
+        return bool(counts(errback, 1))
+    if not errback.immutable:
+        try:
+            header(None, None, None, *errback.args, **errback.kwargs)
+        except TypeError:  # an older Celery would call it all the same, and so lose it
+            return False
+    return bool(arity_greater(header, 1))
 
 
 def bind(signature: Any, app: Any) -> None:

@@ -88,7 +88,11 @@ class _Backup:
                 next_look = time.monotonic() + _BETWEEN_LOOKS / 2
 
         assert self._wait is not None
-        return self._wait(result, timeout=timeout, on_interval=look, **options)
+        yield from self._wait(result, timeout=timeout, on_interval=look, **options)
+        # An older Celery keeps it for the next `get()`, although a retry can overturn a failure.
+        if (getattr(result, "_cache", None) or {}).get("status") == states.FAILURE:
+            while self._backend._pending_messages.take(result.id, None):
+                pass
 
     def _find(self, task_ids: Iterable[str]) -> dict[str, Meta]:
         found = self._source().find(task_ids)

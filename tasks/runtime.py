@@ -42,7 +42,7 @@ from ..models.joins import GROUP
 from ..models.postgres.database import Database
 from ..models.postgres.statement import Executor
 from . import django_project
-from .canvases import chords
+from .canvases import checks, chords
 from .canvases.canvases import Canvases
 from .canvases.chord_endings import ChordEndings
 from .canvases.reports import Reports
@@ -70,7 +70,7 @@ class Runtime:
         self.database = database = self.django or _own_database(settings)
         self.receipts = Receipts(codec, settings.max_result_bytes)
         self.replies = Replies(database, self.receipts, self.app_name)
-        self.composer = Composer(app, codec)
+        self.composer = Composer(app, codec, partial(checks.check_links, app))
         self.enqueuer = Enqueuer(self.receipts, self.replies, self.generation)
         sent_calls = SentCalls(self.receipts, self.replies, self.generation)
         self.sender = Sender(

@@ -22,7 +22,7 @@ from ..jobs.definitions import options
 from ..jobs.definitions.options import as_delay
 from ..jobs.definitions.parameters import signature_of
 from ..jobs.definitions.task import Definition
-from ..jobs.errors import NotApplied, SetupError
+from ..jobs.errors import NotApplied, SetupError, WrongArguments
 from ..jobs.execution.context import current_operation
 from . import django_project, hooks
 from .messages.envelope import KEY_HEADER
@@ -156,9 +156,9 @@ class OnceTask(WatchedTask):
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         try:
             check_arguments(self, args or (), kwargs or {})
-        except TypeError:
+        except TypeError as error:
             if self.app.conf.task_always_eager or not is_on_celerys_behalf():
-                raise
+                raise WrongArguments(str(error)) from None
             # Raising would fail the task before it. This way it fails alone, under its own id.
             options = {**default_options(self), "ignore_result": self.ignore_result, **options}
             return self.app.send_task(self.name, args, kwargs, task_type=self, **options)

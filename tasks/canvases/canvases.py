@@ -1,8 +1,8 @@
 """Records canvases whole, and plans the followers and errbacks of a task."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from celery import Signature
@@ -56,11 +56,12 @@ class Canvases:
         plan = self.new_plan()
         try:
             copy = self.checked(canvas)
+            checks.check_links(self.app, options)
             if len(args) > 1 and isinstance(args[1], Mapping) and "body" in args[1]:
                 given = [args[0], {**args[1], "body": trees.copied(args[1]["body"])}, *args[2:]]
             else:
                 given = list(args)
-            with plan.expanding(self.app.backend):
+            with _refusing_misfits(), plan.expanding(self.app.backend):
                 result = theirs(copy, *given, **options)
             plan.prepare_backend()
             self._commit_alone(plan)
@@ -82,11 +83,8 @@ class Canvases:
         if not (isinstance(signature, Signature) and signature.get("subtask_type")):
             signatures.single(signature)
         copy, plan = self.checked(signature), self.new_plan()
-        try:
-            with plan.expanding(self.app.backend):
-                self.bound(copy).apply_async()
-        except TypeError as error:
-            raise WrongArguments(f"Nothing was published: {error}") from None
+        with _refusing_misfits(), plan.expanding(self.app.backend):
+            self.bound(copy).apply_async()
         plan.prepare_backend()
         plan.commit(executor)
         plan.tell_tracers()
@@ -142,3 +140,12 @@ class Canvases:
         except Unavailable as error:
             fate = "was sent whole, or not at all" if is_in_doubt else "was not sent"
             raise OutboxUnavailable(f"The canvas {fate}. {error}") from None
+
+
+@contextmanager
+def _refusing_misfits() -> Iterator[None]:
+    """For a plain member too, which Celery refuses with a bare `TypeError`."""
+    try:
+        yield
+    except TypeError as error:
+        raise WrongArguments(f"Nothing was sent: {error}") from None

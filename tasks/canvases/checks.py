@@ -1,16 +1,21 @@
 """Finds the steps of a canvas that could never be sent, before any of it is."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from celery import Task
 
 from ...jobs.admin.retention import FORGOTTEN, PRUNED
 from ...jobs.base.codec import why_omitted
 from ...jobs.errors import InvalidCall, WrongArguments
+from ..messages.options import signatures_in
 from ..patches.tasks import check_arguments, registered
 from . import trees
 
 
 def check_later_steps(app: Any, canvas: Any) -> None:
     """The first ones are checked by being sent."""
+    _check_links_in(app, canvas)
     for part in trees.walk(canvas):
         kind, steps = trees.kind_of(part), trees.parts_of(part)
         if kind == "chain":
@@ -49,6 +54,20 @@ def _why_any_is_omitted(result: Any) -> str | None:
         elif (reason := why_omitted(value)) and reason not in (FORGOTTEN, PRUNED):
             return reason
     return None
+
+
+def check_links(app: Any, options: Mapping[str, Any]) -> None:
+    """Those among a call's options, and theirs in turn. What is malformed is refused elsewhere."""
+    if link := options.get("link"):
+        _check_links_in(app, {"task": "the call", "options": {"link": link}})
+
+
+def _check_links_in(app: Any, canvas: Any) -> None:
+    """Not errbacks: with one that does not fit, a call that succeeds still does all its work."""
+    for part in list(signatures_in(canvas)):  # whole, since it refuses one that holds itself
+        if not isinstance(links := trees.options_of(part).get("link"), Task):
+            for link in filter(trees.is_readable, trees.listed(links)):
+                _takes_a_result(app, link)
 
 
 def _takes_a_result(app: Any, step: Any) -> None:

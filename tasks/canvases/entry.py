@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from celery import signals
 
+from ...jobs.errors import WrongArguments
 from ..messages.options import signatures_in
 from ..names import APP_ATTRIBUTE
 from ..patches.backend_hooks import around
 from ..patches.canvas import around_sending, pause_between_members
+from ..patches.tasks import is_on_celerys_behalf
 from ..sending.entry import collected_by
 from . import trees
 from .places import place_of
@@ -34,6 +36,7 @@ def take_over_canvases(app: Any) -> None:
     @wraps(theirs)
     def send_task(name: str, *args: Any, **options: Any) -> Any:
         if options.get("link") or options.get("link_error"):
+            _refuse_links_that_cannot_fit(app, name, options)
             _give_links_their_ids(app, name, options)
         return theirs(name, *args, **options)
 
@@ -73,6 +76,18 @@ def _apply_async(theirs: Callable[..., Any], canvas: Any, /, *args: Any, **optio
 
 def _is_ours(app: Any, part: Mapping[str, Any]) -> bool:
     return trees.is_durable(app, part) or bool(place_of(trees.options_of(part).get("chord")))
+
+
+def _refuse_links_that_cannot_fit(app: Any, name: str, options: dict[str, Any]) -> None:
+    """Only where the call is first sent. In a worker, such a link fails alone."""
+    if collected_by(app) is None and trees.guarded(app, {"task": name}):
+        from .checks import check_links
+
+        try:
+            check_links(app, options)
+        except WrongArguments:
+            if not is_on_celerys_behalf():
+                raise
 
 
 def _give_links_their_ids(app: Any, name: str, options: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Makes stored messages: from a signature that is enqueued, or from a delivery that is claimed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,9 +47,12 @@ class Composed(NamedTuple):
 
 
 class Composer:
-    def __init__(self, app: Any, codec: KombuCodec) -> None:
+    def __init__(
+        self, app: Any, codec: KombuCodec, check_links: Callable[[Mapping[str, Any]], None]
+    ) -> None:
         self._app = app
         self._codec = codec
+        self._check_links = check_links
         self._addresser = Addresser(app)
 
     def submission(self, signature: Any, key: object = None) -> Submission:
@@ -150,6 +153,8 @@ class Composer:
                 f"This process does not have the task {name!r}, so it cannot make its key. "
                 "Import the task, or pass key=."
             )
+        if options:
+            self._check_links(options)
         timed, args, kwargs = self._compose(signature, task, reusable)
         if task is None:
             identity = Identity(valid_key(key))

@@ -1,5 +1,7 @@
 """A message is sent again when a server failed its answer, never when the user's own code did."""
 
+from unittest import mock
+
 import pytest
 
 from support.waiting import eventually
@@ -18,7 +20,8 @@ def test_broken_code_after_the_receipt_repeats_no_follower(customised, module_sa
     if name == "hook":
         customised.hooked.apply_async([name], link=follow)
     elif name == "link":
-        customised.fine.apply_async([name], link=[follow, customised.takes_nothing.s()])
+        with mock.patch.object(customised.takes_nothing, "typing", False):  # as an older sender
+            customised.fine.apply_async([name], link=[follow, customised.takes_nothing.s()])
     else:
         customised.refused.apply_async([name], link_error=customised.broken_errback.s())
     ledger.wait_for(f"followed {name}")

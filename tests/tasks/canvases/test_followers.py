@@ -1,12 +1,13 @@
 """Links, chains and errbacks of a guarded task, and canvases that cannot be sent."""
 
 import time
+from itertools import product
 
 import pytest
 from celery import chord, group
 from celery.exceptions import Reject
 
-from onceproof import InvalidCall, NotApplied
+from onceproof import InvalidCall, NotApplied, WrongArguments
 from onceproof.testing import drain
 
 
@@ -94,9 +95,38 @@ def test_a_plain_task_may_have_a_guarded_errback_of_three_arguments(mill):
     assert mill.ran == [("inquest", result.id, "ValueError", [7])]
 
 
-def test_a_follower_that_cannot_be_sent_fails_alone(mill):
+MISFITS = {
+    "call": lambda m: m.add.s(1),
+    "link": lambda m: m.add.s(1, 1).set(link=[m.total.s(), m.add.s()]),
+    "plain link": lambda m: m.add.s(1, 1).set(link=m.plain.s(1)),
+    "link of a link": lambda m: m.add.s(1, 1).set(link=m.total.s().set(link=m.add.si(1))),
+}
+SENDERS = {
+    "delay": lambda m, call: call.delay(),
+    "enqueue": lambda m, call: m.once.enqueue(call),
+    "enqueue_many": lambda m, call: m.once.enqueue_many([m.add.s(1, 1), call]),
+    "publish": lambda m, call: m.once.publish(call),
+    "group": lambda m, call: group(m.add.s(1, 1), call).delay(),
+    "by name": lambda m, call: m.app.send_task(call.task, call.args, **call.options),
+}
+
+
+def test_every_sender_refuses_what_cannot_fit_with_the_same_error(mill):
+    for misfit, send in product(MISFITS.values(), SENDERS.values()):
+        with pytest.raises(WrongArguments):
+            send(mill, misfit(mill))
+    with pytest.raises(WrongArguments):
+        (mill.add.s(1, 1) | mill.total.s()).apply_async(link=mill.add.s())
+    with pytest.raises(WrongArguments):
+        group(mill.add.s(1, 1), mill.plain.s()).delay()
+    assert (drain(), mill.ran) == ([], [])
+
+
+def test_a_follower_that_cannot_be_sent_fails_alone(mill, monkeypatch):
     misfit = mill.add.s().set(task_id="misfit").on_error(mill.alarm.s())
-    result = mill.fetch.apply_async(["a"], link=[misfit, mill.total.s()])
+    with monkeypatch.context() as sender:  # it has another version of the task
+        sender.setattr(mill.add, "typing", False)
+        result = mill.fetch.apply_async(["a"], link=[misfit, mill.total.s()])
     drain()
     assert sorted(mill.ran) == [("alarm", "misfit"), ("fetch", "a"), ("total", 1)]
     assert (result.get(), mill.app.AsyncResult("misfit").state) == (1, "FAILURE")
@@ -115,7 +145,7 @@ BAD = {
 def test_a_canvas_that_cannot_be_sent_is_refused_whole(mill, flaw):
     with pytest.raises(InvalidCall):
         mill.once.publish(BAD[flaw](mill))
-    with pytest.raises((InvalidCall, TypeError)):
+    with pytest.raises(InvalidCall):
         BAD[flaw](mill).delay()
     assert (drain(), mill.ran) == ([], [])
 

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from celery import signals
 
+from ...jobs.errors import WrongArguments
 from ..messages.options import signatures_in
 from ..names import APP_ATTRIBUTE
 from ..patches.backend_hooks import around
 from ..patches.canvas import around_sending, pause_between_members
+from ..patches.tasks import is_on_celerys_behalf
 from ..sending.entry import collected_by
 from . import trees
 from .places import place_of
 
 if TYPE_CHECKING:
     from .canvases import Canvases
+    from .chord_endings import ChordEndings
 
 # A generator that waits this long for a member may never end, or may wait for those before it.
 # Its members are recorded one by one as they come, and its chord is Celery's.
@@ -33,15 +36,21 @@ def take_over_canvases(app: Any) -> None:
     @wraps(theirs)
     def send_task(name: str, *args: Any, **options: Any) -> Any:
         if options.get("link") or options.get("link_error"):
+            _refuse_links_that_cannot_fit(app, name, options)
             _give_links_their_ids(app, name, options)
         return theirs(name, *args, **options)
 
     app.send_task = send_task
 
 
-def canvases_of(app: Any) -> "Canvases":
+def _canvases_of(app: Any) -> "Canvases":
     canvases: Canvases = getattr(app, APP_ATTRIBUTE).runtime.canvases
     return canvases
+
+
+def _chord_endings_of(app: Any) -> "ChordEndings":
+    endings: ChordEndings = getattr(app, APP_ATTRIBUTE).runtime.chord_endings
+    return endings
 
 
 def _apply_async(theirs: Callable[..., Any], canvas: Any, /, *args: Any, **options: Any) -> Any:
@@ -62,11 +71,23 @@ def _apply_async(theirs: Callable[..., Any], canvas: Any, /, *args: Any, **optio
             _is_streaming.reset(reset)
     if not any(_is_ours(app, part) for part in trees.peek([canvas, body])):
         return theirs(canvas, *args, **options)
-    return canvases_of(app).send(theirs, canvas, args, options)
+    return _canvases_of(app).send(theirs, canvas, args, options)
 
 
 def _is_ours(app: Any, part: Mapping[str, Any]) -> bool:
     return trees.is_durable(app, part) or bool(place_of(trees.options_of(part).get("chord")))
+
+
+def _refuse_links_that_cannot_fit(app: Any, name: str, options: dict[str, Any]) -> None:
+    """Only where the call is first sent. In a worker, such a link fails alone."""
+    if collected_by(app) is None and trees.guarded(app, {"task": name}):
+        from .checks import check_links
+
+        try:
+            check_links(app, options)
+        except WrongArguments:
+            if not is_on_celerys_behalf():
+                raise
 
 
 def _give_links_their_ids(app: Any, name: str, options: dict[str, Any]) -> None:
@@ -114,7 +135,7 @@ def _on_chord_part_return(
     backend: Any, theirs: Any, request: Any, state: str, result: Any, *more: Any, **options: Any
 ) -> Any:
     if place := place_of(request.chord):
-        return canvases_of(backend.app).part_returned(place, request.id, state, result)
+        return _chord_endings_of(backend.app).part_returned(place, request.id, state, result)
     return theirs(request, state, result, *more, **options)
 
 
@@ -124,7 +145,7 @@ def _add_to_chord(backend: Any, theirs: Any, group_id: str, result: Any) -> Any:
     if (place := place_of(shared)) is None:
         return theirs(group_id, result)
     # The new member has just been given this very object, so the request gets another.
-    added = canvases_of(backend.app).new_place(place.join_id)
+    added = _chord_endings_of(backend.app).new_place(place.join_id)
     for request in task.request_stack.stack:
         if request.chord is shared:
             request.chord = place.as_option()

@@ -36,7 +36,7 @@ class Operation:
     created_at: datetime
     updated_at: datetime
     created: bool = False
-    waits_for: str | None = None
+    waits_for: str | None = field(default=None, compare=False)  # it says nothing of the row
 
 
 def snapshot(record: "Record", receipts: Receipts, waits_for: str | None = None) -> Operation:

@@ -114,6 +114,9 @@ class Leases:
         witness: str | bytes | None = self._ask("GET", self._witness(installation))
         return witness
 
+    def forget(self, installation: str) -> None:
+        self._ask("DEL", self._witness(installation))
+
     def _witness(self, installation: str) -> str:
         return f"{self._prefix}:{self._namespace()}:witness:{installation}"
 

@@ -3,7 +3,7 @@
 import atexit
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from psycopg import errors
@@ -24,7 +24,10 @@ def temporary_schema(runtime: Runtime) -> Iterator[None]:
     try:
         yield
     finally:
-        runtime.close()
+        runtime.close()  # first, or its threads could write the witness again
+        if runtime.guard.claims.witnesses.forget():
+            with suppress(Unavailable), closing(runtime.leases) as leases:
+                leases.forget(runtime.database.verify())
         _still_in_use.append((runtime.database.server, runtime.database.schema))
         if not django_blocks():
             _drop_what_is_free()

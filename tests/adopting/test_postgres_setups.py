@@ -20,7 +20,7 @@ from support.waiting import eventually
 
 LISTENERS = (
     "SELECT count(*) FROM pg_stat_activity "
-    "WHERE datname = current_database() AND query LIKE 'LISTEN%'"
+    "WHERE datname = current_database() AND query ~ '^(LISTEN|SELECT pg_try_advisory_lock)'"
 )
 
 

@@ -111,9 +111,10 @@ ERRORS = [
 def test_errors_survive_the_result_backend_and_the_pool(kind):
     backend = Celery(backend="cache+memory://", set_as_current=False).backend
     error = kind("why", "denied") if kind is onceproof.OperationFailed else kind("why")
+    said = "asked to wait 10 s" if kind is onceproof.Throttled else "why"
     stored = json.loads(json.dumps(backend.prepare_exception(error)))
     for copy in (backend.exception_to_python(stored), pickle.loads(pickle.dumps(error))):  # noqa: S301
-        assert (type(copy), str(copy), vars(copy)) == (kind, "why", vars(error))
+        assert (type(copy), str(copy), vars(copy)) == (kind, said, vars(error))
 
 
 def test_importing_and_defining_loads_only_what_a_web_process_needs():

@@ -144,7 +144,8 @@ def test_prune_erases_only_what_ended_long_ago_and_no_key_runs_again(idle, sandb
 
     done = run.json("prune --yes")
 
-    assert (done["operations_erased"], done["events_deleted"], done["keys_dropped"]) == (5, 10, 0)
+    # Two events each, and one more for the first: after failures, a call is recorded as pending.
+    assert (done["operations_erased"], done["events_deleted"], done["keys_dropped"]) == (5, 11, 0)
     assert "measles" not in everything_stored(sandbox)
     assert picture() == before
     assert call(idle.treat, 0, "measles") == PRUNED

@@ -25,13 +25,16 @@ from ...jobs.execution.context import current_slot
 from ...jobs.execution.delivery import Answer, Delivery, Mode, Verb
 from ...jobs.execution.guard import Guard
 from ...jobs.execution.inline import run_inline
-from ...models import operations
+from ...models import operations, outbox
 from ...models.states import State
 from .. import hooks
-from ..canvases import failures
+from ..canvases import failures, plain_replacements
 from ..canvases.canvases import Canvases
+from ..canvases.chord_endings import ChordEndings
 from ..canvases.followers import Followers, id_in_canvas
+from ..messages.envelope import REPLACES_HEADER
 from ..messages.secret_parameters import secrets_of
+from ..names import APP_ATTRIBUTE
 from ..patches.backend_hooks import around
 from ..sending.compose import Composer
 from ..task import OnceTask, is_in_body, refuse_to_block_the_loop
@@ -59,10 +62,13 @@ _answered: ContextVar[_Answered | None] = ContextVar("onceproof_answered", defau
 
 
 class Calls:
-    def __init__(self, guard: Guard, composer: Composer, canvases: Canvases) -> None:
+    def __init__(
+        self, guard: Guard, composer: Composer, canvases: Canvases, chord_endings: ChordEndings
+    ) -> None:
         self.guard = guard
         self._composer = composer
         self._canvases = canvases
+        self._chord_endings = chord_endings
 
     def new(self, task: OnceTask, request: Any) -> Call:
         return Call(task, request, self._composer, self._recorded_arguments)
@@ -106,7 +112,14 @@ class Calls:
         answered = answer if error_for_celery is None else answer._replace(error=error_for_celery)
         backend, followers = task.backend, None
         if delivery.is_followed and answer.verb not in (Verb.PARK, Verb.RETRY):
-            followers = Followers(self._canvases, request, delivery, answer, self.guard.claims.ttl)
+            followers = Followers(
+                self._canvases,
+                self._chord_endings,
+                request,
+                delivery,
+                answer,
+                self.guard.claims.ttl,
+            )
             around(backend, "mark_as_done", _mark_as_done)
         _answered.set(_Answered(self.guard, followers, call, delivery, answered, sys.exception()))
         around(backend, "mark_as_failure", _mark_as_failure)
@@ -123,7 +136,8 @@ class Calls:
         is_recorded_error = answer.verb is Verb.RAISE and answer.record is not None
         if is_recorded_error and (first := id_in_canvas(delivery, answer)) != call.request.id:
             with suppress(Exception):  # one id has one error, if the backend can still tell it
-                answer = answer._replace(error=self._canvases.stored_error(first) or answer.error)
+                stored = failures.stored_error(self._canvases.app.backend, first)
+                answer = answer._replace(error=stored or answer.error)
         if not call.is_due_hooks(answer):
             hooks.silence(call.request)
         return answer
@@ -146,7 +160,11 @@ class Calls:
     def _recorded_arguments(self, key: str) -> Arguments | None:
         attempts = self.guard.attempts
         record = persistently(partial(operations.read, attempts.database, key), key)
-        return record and attempts.receipts.arguments(record.arguments_type, record.arguments)
+        if record is None:
+            return None
+        # Its message has them as a retry may have changed them.
+        body = persistently(partial(outbox.body_of, attempts.database, key, record.task_id), key)
+        return attempts.receipts.arguments(*(body or (record.arguments_type, record.arguments)))
 
 
 def _direct_request(task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Context:
@@ -203,13 +221,17 @@ def _has_had_its_call(task: OnceTask) -> bool:
 
 
 @signals.task_postrun.connect(weak=False)
-def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> None:
+def _after_celery_has_answered(
+    task: Any, retval: object = None, state: str | None = None, **_: Any
+) -> None:
     request = task.request
     if not request.is_eager:
         key_of_request.set(None)
         secrets_of_request.set(tuple)
     answered = _answered.get()
     if answered is None or answered.call.request is not request:
+        if (request.headers or {}).get(REPLACES_HEADER, 0) == request.id:
+            _record_for_the_replaced(task, state, retval)
         return
     _answered.set(None)
     guard, followers, _call, delivery, answer, handled = answered
@@ -220,6 +242,11 @@ def _after_celery_has_answered(task: Any, retval: object = None, **_: Any) -> No
     if isinstance(retval, Ignore | Retry):
         # Its frames hold Celery's large copy of them, in a cycle that is collected late.
         retval.__traceback__ = None
+
+
+def _record_for_the_replaced(task: Any, state: str | None, value: object) -> None:
+    if services := getattr(task.app, APP_ATTRIBUTE, None):
+        plain_replacements.record(services.runtime.canvases, task.request.id, state, value)
 
 
 def _is_users_fault(task: Any, error: BaseException | None) -> bool:

@@ -1,5 +1,7 @@
 """The workers that say which messages they hold. Each row is a lease that its worker renews."""
 
+from datetime import datetime
+
 from sqlalchemy import Column, DateTime, Table, Text
 
 from .postgres.metadata import metadata
@@ -19,7 +21,8 @@ _RENEW = Statement(f"""
     INSERT INTO {{schema}}.holders VALUES (%(id)s::text, {NOW}, {after("%(ttl)s::float8")})
     ON CONFLICT (id) DO UPDATE
         SET reported_at = excluded.reported_at, alive_until = excluded.alive_until
-    RETURNING {NEED_NOT_BE_DURABLE}
+    RETURNING (SELECT reported_at FROM {{schema}}.holders WHERE id = %(id)s::text), reported_at,
+        {NEED_NOT_BE_DURABLE}
 """)
 _LEAVE = Statement(f"""
     DELETE FROM {{schema}}.holders WHERE id IN (
@@ -30,9 +33,10 @@ _LEAVE = Statement(f"""
 _IS_ANY_ALIVE = Statement(f"SELECT 1 {ALIVE} LIMIT 1")
 
 
-def renew(executor: Executor, id_: str, ttl: float) -> None:
-    """It has just said all that it holds."""
-    executor.run(_RENEW, id=id_, ttl=ttl)
+def renew(executor: Executor, id_: str, ttl: float) -> tuple[datetime | None, datetime]:
+    """It has just said all that it holds. Returns the times of its last report and of this one."""
+    [(before, now, _)] = executor.run(_RENEW, id=id_, ttl=ttl)
+    return before, now
 
 
 def leave(executor: Executor, id_: str) -> None:

@@ -563,6 +563,11 @@ _LET_GO = Statement(f"""
     SET holder = NULL, since = CASE WHEN state = {TAKEN} THEN {NOW} ELSE since END
     WHERE {_OF_GIVEN} AND holder = %(holder)s::text
 """)
+_LET_GO_OF_ALL = Statement(f"""
+    UPDATE {{schema}}.outbox
+    SET holder = NULL, since = CASE WHEN state = {TAKEN} THEN {NOW} ELSE since END
+    WHERE state IN ({SENT}, {TAKEN}) AND holder = %(holder)s::text AND {NEED_NOT_BE_DURABLE}
+""")
 _HAND_BACK = Statement(f"""
     WITH {_GIVEN}
     UPDATE {{schema}}.outbox SET state = {DUE}, since = created_at, holder = NULL
@@ -700,6 +705,10 @@ def hold(executor: Executor, holder: str, held: Sequence[Held]) -> set[tuple[str
 
 def let_go(executor: Executor, holder: str, held: Sequence[Held]) -> None:
     executor.run(_LET_GO, holder=holder, held=_as_json(sorted(held, key=lambda each: each.name)))
+
+
+def let_go_of_all(executor: Executor, holder: str) -> None:
+    executor.run(_LET_GO_OF_ALL, holder=holder)
 
 
 def hand_back(executor: Executor, held: Sequence[Held]) -> None:

@@ -3,6 +3,7 @@
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterable
+from datetime import datetime
 from itertools import islice
 
 from ...models import holders, outbox_writes
@@ -24,6 +25,7 @@ class Holder:
         self._latest: dict[str, Ticket] = {}
         self._lock = threading.Lock()
         self._reported: set[Held] = set()
+        self._reported_at: datetime | None = None
         self._has_joined = False
 
     def note_arrival(self, ticket: Ticket) -> None:
@@ -49,7 +51,12 @@ class Holder:
             outbox_writes.note_overtaken(self._database, arrivals.values())
             with self._lock:
                 self._latest = dict(self._latest.items() - arrivals.items())
-        holders.renew(self._database, self._id, self._ttl)
+        before, now = holders.renew(self._database, self._id, self._ttl)
+        if self._reported_at not in (None, before):
+            # Postgres has lost reports, so it may have marks that this worker would never remove.
+            self._reported.clear()
+            outbox_writes.let_go_of_all(self._database, self._id)
+        self._reported_at = now
         return report_period(self._ttl)
 
     def hand_back(self, messages: Collection[Held]) -> None:

@@ -67,7 +67,9 @@ def no_token_of_its_own():
 
 
 def no_locking_read():
-    return operations, "_LOCKED", operations._BY_KEY
+    """And a clearing that does not look at the operation, since that would keep the message."""
+    clear = Statement(outbox_writes._CLEAR._sql.replace("IN ('pending', 'running')", "IS NULL"))
+    return operations, "_LOCKED", operations._BY_KEY, (outbox_writes, "_CLEAR", clear)
 
 
 def no_wait_for_a_worker_that_fits():
@@ -145,7 +147,9 @@ def test_a_promise_breaks_when_its_guard_is_taken_out(
     new_world, monkeypatch, mutation, task, history, complaint
 ):
     replay(new_world, task, history)
-    monkeypatch.setattr(*mutation())
+    owner, name, value, *others = mutation()
+    for each in ((owner, name, value), *others):
+        monkeypatch.setattr(*each)
     with pytest.raises(AssertionError, match=complaint):
         replay(new_world, task, history)
 

@@ -4,7 +4,9 @@ import pytest
 
 from onceproof import Declined, NotFound, current_operation
 from onceproof.jobs.flow import breaker, pacing
+from onceproof.jobs.outbox.holder import Holder
 from onceproof.models import outbox_writes
+from onceproof.models.outbox import Held
 from onceproof.testing import drain
 
 
@@ -217,3 +219,22 @@ def test_answer_from_before_a_restore_does_not_clear_the_restored_message(once, 
     made = once.enqueue(define(lambda n: None).s())
     outbox_writes.clear(once._services.runtime.database, [(made.key, made.task_id)])
     assert sql("SELECT key FROM {schema}.outbox") == [(made.key,)]
+
+
+def test_worker_lets_go_of_what_a_restore_has_marked_as_its_own_again(once, define, sql):
+    made = once.enqueue(define(lambda n: None).s())
+    sql("UPDATE {schema}.outbox SET state = 'taken'")
+    held = [Held(made.key, made.task_id, None)]
+    holder = Holder(once._services.runtime.database, "worker", 60, lambda: held)
+    holder.run_once()
+    for table in ("holders", "outbox"):
+        sql(f"CREATE TABLE {{schema}}.dumped_{table} AS TABLE {{schema}}.{table}")
+    held.clear()
+    holder.run_once()
+    for table in ("holders", "outbox"):
+        sql(f"DELETE FROM {{schema}}.{table}")
+        sql(f"INSERT INTO {{schema}}.{table} TABLE {{schema}}.dumped_{table}")
+    is_free = "SELECT holder IS NULL FROM {schema}.outbox"
+    assert sql(is_free) == [(False,)]
+    holder.run_once()
+    assert sql(is_free) == [(True,)]

@@ -117,7 +117,8 @@ class Heartbeats:
                     self._to_release.extend((key, hold.token) for key in hold.keys)
         wait = self._work_off(self._to_release, self._release)
         if witnesses := self._witnesses.peek():
-            witnesses.share()
+            with suppress(Unavailable):  # whoever needs a lease reports the outage
+                witnesses.share()
         return wait
 
     def _tend_claims(self) -> float:

@@ -113,6 +113,10 @@ def kill_whole_worker(crash):
     doomed = crash.scene.worker("threads", 100, env={"ONCEPROOF_LEASE_TTL": 600})
     for gate in crash.begin_all():
         gate.wait_for_arrival()
+    # A follower is a plain task, so one that died with the worker would not come back in time.
+    for (_, cell), call in crash.calls.items():
+        if cell.endswith("-stored"):
+            crash.scene.ledger.wait_for(f"followed {call.key}")
     doomed.kill()
     let_leases_lapse(crash.scene)
     crash.scene.worker("threads", 4)

@@ -40,6 +40,7 @@ def parse():
         parser.add_argument(
             name, type=positive, default=default, metavar="N", help=f"{meaning} (%(default)s)"
         )
+    parser.add_argument("--tasks", nargs="+", help="the state machine uses only these")
     parser.add_argument("--sabotage", choices=SABOTAGES, help="break Onceproof, to test the judge")
     parser.add_argument(
         "--defaults",
@@ -85,8 +86,9 @@ def machine(options, folder):
         ExitStack() as cleanup,
     ):
         new_world, calm = prepare(sandbox, cleanup), options.histories // 4 + 1
-        explore(new_world, histories=calm, start=options.seed, machine=Calm)
-        explore(new_world, histories=options.histories, start=options.seed)
+        given = {"start": options.seed, "tasks": options.tasks}
+        explore(new_world, histories=calm, machine=Calm, **given)
+        explore(new_world, histories=options.histories, **given)
     print(f"Every promise held in {options.histories:,} histories, and {calm:,} without faults.")
     return True
 

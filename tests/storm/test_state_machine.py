@@ -32,6 +32,10 @@ def test_promises_hold_in_any_history(new_world):
     explore(new_world, histories=50, start=0)
 
 
+def test_promises_hold_in_any_history_of_workflows(new_world):
+    explore(new_world, histories=15, start=0, tasks=["checkout", "booking"])
+
+
 def test_no_message_is_copied_in_any_history_without_faults(new_world):
     explore(new_world, histories=12, start=0, machine=Calm)
 

@@ -15,6 +15,8 @@ def untruth(state, maybe_applied, effect, applied):
         return None
     if state in NOTHING_APPLIED or effect == "transactional":
         return f"it is {state}, and was applied"
+    if effect == "steps" and state in ("pending", "aborted"):
+        return None  # it waits, or has ended early, and its steps say what was applied
     if not maybe_applied:
         return f"it is {state} and was applied, but maybe_applied is false"
     # Both states say that running it again is safe.

@@ -5,10 +5,11 @@ from contextlib import suppress
 from celery import Celery
 from sqlalchemy import text
 
-from onceproof import Onceproof, current_operation
-from onceproof.jobs.execution.steps import GivenUp
+from onceproof import NotApplied, Onceproof, current_operation
+from onceproof.jobs.execution.workflows.gate import GivenUp
 from storm import deploy
-from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
+from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME, SLEEP, TIME_OUT
+from storm.workflows import TIMED_OUT, Step, undo_of
 
 app = Celery("machine")
 once = Onceproof(app, lease_ttl=LEASE_TTL)
@@ -16,6 +17,7 @@ provider = None
 # For each task, the effect of the operation and of each of its steps, by the suffix of the key.
 EFFECTS = {}
 RECONCILED = set()
+WORKFLOWS = {}  # for each task that waits and undoes, its steps
 
 
 def send(*_):
@@ -34,7 +36,8 @@ def write(*_):
     operation = current_operation()
 
     def insert():
-        operation.session.execute(text("INSERT INTO writes VALUES (:key)"), {"key": operation.key})
+        row = {"key": operation.key, "turn": next(provider.turns)}
+        operation.session.execute(text("INSERT INTO writes VALUES (:key, :turn)"), row)
         operation.session.commit()
 
     return provider.call(operation, drops_repeats=False, instead=insert)
@@ -86,6 +89,45 @@ def with_steps(name, *effects, asks=False, swallows=(), **options):
     _register(name, body, {"effect": "steps", **options})
 
 
+def take(step, asks):
+    apply, promise = WAYS[step.effect]
+
+    def undo(its_step, result):
+        assert undo_of(result["receipt"]) == its_step.key
+        apply()
+
+    options = {**promise, **(ASKS if asks and step.effect != "transactional" else {})}
+    if step.retries:
+        options |= {**RETRIES, "autoretry_for": (TimeoutError,)}
+    current_operation().step(step.name, apply, undo=undo if step.has_undo else None, **options)
+
+
+def workflow(name, *steps, timeout, asks=False, **options):
+    """It waits for a signal after its second step, and sleeps before its last."""
+
+    def body(number):
+        operation = current_operation()
+        for step in steps[:2]:
+            take(step, asks)
+        try:
+            provider.heard[operation.key].add(operation.wait_for("paid", timeout))
+        except TimeoutError:
+            provider.heard[operation.key].add(TIMED_OUT)
+            raise NotApplied("never paid", retry=False) from None
+        for step in steps[2:-1]:
+            take(step, asks)
+        with provider.timing(operation.key):
+            operation.sleep("cooling off", SLEEP)
+        take(steps[-1], asks)
+        return {"receipt": operation.key}
+
+    WORKFLOWS[name] = steps
+    EFFECTS[name] = {"": "steps", **{f"#{step.name}": step.effect for step in steps}}
+    if asks:
+        RECONCILED.add(name)
+    _register(name, body, {"effect": "steps", **options})
+
+
 def changed_by_a_deploy(once, release):
     for name, body in deploy.bodies(release, send).items():
         EFFECTS[name] = {"": "at_most_once"}
@@ -113,4 +155,21 @@ with_steps("ship", "idempotent", "at_most_once")
 with_steps("order", "at_most_once", "transactional", "idempotent", asks=True)
 with_steps("ship_in_turn", "at_most_once", "repeatable", asks=True, **seats("one", 1))
 with_steps("careless", "at_most_once", "idempotent", swallows=[GivenUp])
+workflow(
+    "checkout",
+    Step("reserve", "transactional", has_undo=True),
+    Step("charge", "idempotent", has_undo=True, retries=True),
+    Step("mail", "at_most_once"),
+    timeout=TIME_OUT,
+)
+workflow(
+    "booking",
+    Step("flight", "at_most_once", has_undo=True, retries=True),
+    Step("hotel", "idempotent", has_undo=True),
+    Step("car", "at_most_once", has_undo=True),
+    Step("bill", "transactional", retries=True),
+    timeout=None,
+    asks=True,
+    **seats("one", 1),
+)
 changed_by_a_deploy(once, deploy.OLD)

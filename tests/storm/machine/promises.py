@@ -7,10 +7,12 @@ from psycopg.rows import namedtuple_row
 from onceproof import KeyConflict, OperationFailed, OutcomeUnknown
 from onceproof.jobs.errors import WrongArguments
 from onceproof.jobs.execution.delivery import Debt, Verb
+from storm.machine.timing import SLEEP
 from storm.machine.world import WINDOW
 from storm.truth import NOTHING_APPLIED, untruth
+from storm.workflows import TIMED_OUT, wrong_hearing, wrong_undoing
 
-FINAL = ("succeeded", "denied", "expired", "cancelled")
+FINAL = ("succeeded", "denied", "expired", "cancelled", "aborted")
 LIVE = ("pending", "awaiting_review", "running")
 
 
@@ -19,12 +21,14 @@ class Promises:
         self._world = world
         self._final = {}
         self.withdrawn = set()  # keys that someone has tried to take back
+        self.left_standing = set()  # steps whose undo a person has waived
         self.rows = {}
         self.applied = Counter()
 
     def look(self):
         rows = self._read(
-            "SELECT *, (SELECT count(*) FROM writes WHERE key = o.key) AS written"
+            "SELECT *, (SELECT count(*) FROM writes WHERE key = o.key) AS written,"
+            " (SELECT min(turn) FROM writes WHERE key = o.key) AS turn"
             " FROM {schema}.operations o ORDER BY id"
         )
         self.rows = {row.key: row for row in rows}
@@ -34,6 +38,11 @@ class Promises:
         """Whether each effect of an operation or a step has been applied."""
         steps = [name for name in self._world.module.EFFECTS[row.task] if name and not row.parent]
         return [self.applied[row.key + step] > 0 for step in steps or [""]]
+
+    def needs_a_person(self, step):
+        if step.key.endswith("#undo"):
+            return step.state in ("failed", "outcome_unknown") and not step.is_passed
+        return step.state == "outcome_unknown" and step.task not in self._world.module.RECONCILED
 
     def check_always(self):
         self.look()
@@ -45,6 +54,8 @@ class Promises:
             assert _ending(self.rows[key]) == ending, f"{key} changed after it was {ending[0]}"
         for row in self.rows.values():
             self._check_state(row)
+            if row.parent is None and row.task in self._world.module.WORKFLOWS:
+                self._check_workflow(row)
             if row.state in FINAL:
                 self._final[row.key] = _ending(row)
         for (key, _), answers in self._world.answers.items():
@@ -90,27 +101,43 @@ class Promises:
                 told = {_told(answer) for answer in answers if answer.debt is not Debt.PAID}
                 stands = "withdrawn" if row.state in NOTHING_APPLIED else row.state
                 assert stands in told, f"{row.key} is {row.state}; its caller was told {told}"
-            # A step's reconcile is in the body, which a cancelled operation does not run again.
-            is_exempt = (row.parent or row.key) in self.withdrawn and self._has_steps(row)
-            if row.task in world.module.RECONCILED and not is_exempt:
+            if row.task in world.module.WORKFLOWS:
+                assert row.state != "outcome_unknown", f"{row.key} stays unknown, though settled"
+            if row.task in world.module.RECONCILED:
                 assert row.state != "outcome_unknown", f"{row.key} stays unknown despite reconcile"
 
     def _check_state(self, row):
         world, whole = self._world, row.parent or row.key
-        effect = world.module.EFFECTS[row.task][row.key.removeprefix(whole)]
+        effect = world.module.EFFECTS[row.task][row.key.removeprefix(whole).removesuffix("#undo")]
         reason = untruth(row.state, row.maybe_applied, effect, self.effects_of(row))
         assert reason is None, f"{row.key}: {reason}"
-        if row.state == "succeeded":
+        if row.state == "succeeded" and not row.key.endswith("#undo"):
             receipt = world.runtime.receipts.unpack(row.result_type, row.result)
             assert receipt == {"receipt": row.key}, f"{row.key} has a wrong receipt"
-        if row.state == "failed":
+        if row.state in ("failed", "aborted"):
             causes = world.cut_off | {key.partition("#")[0] for key in world.provider.failed}
+            if self._has_steps(row):
+                causes |= self.withdrawn
+                causes |= {key for key, it in world.provider.heard.items() if TIMED_OUT in it}
             assert whole in causes or effect == "transactional", f"{row.key} failed for no reason"
         if row.state == "outcome_unknown":
             doubts = world.cut_off | {k.partition("#")[0] for k in world.provider.left_in_doubt}
-            is_half_done = self._has_steps(row) and whole in self.withdrawn
+            doubts |= {k.partition("#")[0] for k in world.provider.failed if k.endswith("#undo")}
             assert effect != "transactional", f"{row.key} is transactional, and unknown"
-            assert whole in doubts or is_half_done, f"{row.key} is unknown for no reason"
+            assert whole in doubts, f"{row.key} is unknown for no reason"
+
+    def _check_workflow(self, row):
+        world, provider = self._world, self._world.provider
+        turns = provider.turn_of | {it.key: it.turn for it in self.rows.values() if it.written}
+        applied = sorted((key for key in turns if key.startswith(f"{row.key}#")), key=turns.get)
+        steps = world.module.WORKFLOWS[row.task]
+        undoable = {f"{row.key}#{step.name}" for step in steps if step.has_undo}
+        breaches = [
+            *wrong_undoing(row.state, undoable - self.left_standing, applied),
+            *wrong_hearing(world.signals[row.key], provider.heard[row.key]),
+        ]
+        assert not breaches, f"{row.key}: {breaches}"
+        assert provider.slept.get(row.key, SLEEP) >= SLEEP - 1e-6, f"{row.key} woke early"
 
     def _check_answer(self, key, answer):
         row, told = self.rows.get(key), _told(answer)
@@ -139,5 +166,7 @@ def _told(answer):
         return "succeeded"
     if isinstance(answer.error, OutcomeUnknown):
         return "outcome_unknown"
+    if answer.record and answer.record.state == "aborted":
+        return "aborted"
     is_withdrawn = isinstance(answer.error, OperationFailed) and answer.error.state != "failed"
     return "withdrawn" if is_withdrawn or answer.verb is Verb.REVOKE else "failed"

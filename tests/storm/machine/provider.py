@@ -1,6 +1,8 @@
 """The outside system: it applies what it is asked to, and misbehaves as its script says."""
 
+import itertools
 from collections import Counter, defaultdict, deque
+from contextlib import contextmanager
 
 from onceproof import Applied, NotApplied
 from storm.machine.process import reach
@@ -16,6 +18,11 @@ class Provider:
         self.applied = Counter()
         self.left_in_doubt = set()
         self.failed = set()  # keys whose call raised an error, clear or not
+        self.turns = itertools.count()
+        self.turn_of = {}  # for each key, when it was applied
+        self.heard = defaultdict(set)  # for each workflow, what its wait has given the body
+        self.slept = {}  # for each workflow, its shortest sleep
+        self._fell_asleep = {}
         self._clock = clock
         self._scripts = defaultdict(deque)
         self._remembered_until = {}
@@ -39,12 +46,19 @@ class Provider:
             instead()
         elif not (drops_repeats and self._is_repeat(operation.idempotency_key, for_ever)):
             self.applied[key] += 1
+            self.turn_of[key] = next(self.turns)
         reach("called")
         if line == "reply_lost":
             raise TimeoutError(line)
         if line == "bug_after_the_call":
             raise ValueError(line)
         return {"receipt": key}
+
+    @contextmanager
+    def timing(self, key):
+        since = self._fell_asleep.setdefault(key, self._clock.monotonic())
+        yield
+        self.slept.setdefault(key, self._clock.monotonic() - since)
 
     def look_up(self, key):
         shrugs = bool(self._scripts[key]) and self._scripts[key][0] == "cannot_tell"

@@ -1,13 +1,16 @@
 """What happens in a world that has no faults, and the promises that are checked in every world."""
 
+from functools import partial
+
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from storm.deploy import OLD, RELEASES
 from storm.machine.promises import Promises
 from storm.machine.provider import SCRIPT_LINES
 from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
 from storm.machine.world import NODES, WAYS_TO_SEND, WINDOW
+from storm.workflows import undo_of
 
 POINTS = ("claimed", "called", "calling", "applied", "uncommitted", "recorded", "asked")
 POINTS += ("leased", "answered", "stored")
@@ -35,6 +38,10 @@ class Routine(RuleBasedStateMachine):
         self.sent = []
         self._is_sound = True
 
+    @property
+    def workflows(self):
+        return [f"{task}:{n}" for task, n in self.sent if task in self.world.module.WORKFLOWS]
+
     @initialize(data=st.data(), first_calls=st.lists(calls, min_size=1, max_size=3))
     def begin(self, data, first_calls):
         # Few kinds at a time, so that seats and packs fill.
@@ -49,12 +56,20 @@ class Routine(RuleBasedStateMachine):
         steps = [step for step in self.world.module.EFFECTS[task] if step]
         for step, script in zip(steps or [""], scripts, strict=False):
             self.world.provider.misbehave(f"{task}:{number}{step}", script)
+        if task in self.world.module.WORKFLOWS:  # the undos get the same, one step further on
+            for step, script in zip(steps, scripts[1:] + scripts[:1], strict=False):
+                self.world.provider.misbehave(undo_of(f"{task}:{number}{step}"), script)
         self.sent.append((task, number))
         self.world.send(task, number, way, priority)
 
     @rule(pick=picks, way=ways)
     def send_duplicate(self, pick, way):
         self.world.send(*one_of(self.sent, pick), way)
+
+    @precondition(lambda self: self.workflows)
+    @rule(pick=picks)
+    def signal(self, pick):
+        self.world.signaller(one_of(self.workflows, pick)).run_to()
 
     @rule(others=st.integers(0, 3))
     def share_the_queue(self, others):
@@ -140,6 +155,7 @@ class Routine(RuleBasedStateMachine):
                 if row.state == "awaiting_review":
                     reviews = world.module.once.reviews
                     reviews.approve(row.key, reviews.get(row.key).version, "on-call")
+            self._help_workflows_on()
             if not (owed := self.promises.unfinished()) and not world.queue.letters:
                 break
             world.pass_time(LEASE_TTL + 1 if round_ % 4 < 3 else SETTLE_TIME)
@@ -147,6 +163,20 @@ class Routine(RuleBasedStateMachine):
             world.search().run_to()
         assert not owed, f"stuck: {owed}"
         self.promises.check_at_rest()
+
+    def _help_workflows_on(self):
+        """With what only the outside can give: a signal that must come, and a person's word."""
+        world, promises = self.world, self.promises
+        for key in self.workflows:
+            if key.startswith("booking:") and not any(world.signals[key].values()):
+                world.signaller(key).run_to()
+        for row in promises.rows.values():
+            if row.parent in self.workflows and promises.needs_a_person(row):
+                found = {"result": {"receipt": row.key}} if promises.applied[row.key] else {}
+                outcome = "applied" if found else "run_again"
+                seen = world.operations.get(row.key)
+                resolve = partial(world.operations.resolve, seen, outcome, "on-call", **found)
+                world.person(resolve).run_to()
 
 
 class Calm(Routine):

@@ -4,13 +4,13 @@ from functools import partial
 
 import psycopg
 from hypothesis import strategies as st
-from hypothesis.stateful import rule
+from hypothesis.stateful import precondition, rule
 
 from onceproof.jobs.admin.ask_reconcile import ask_reconcile
 from onceproof.models.states import State
 from storm.deploy import NEW, OLD, RELEASES
 from storm.machine.routine import Routine, nodes, one_of, picks, stops
-from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
+from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME, SLEEP, TIME_OUT
 from storm.machine.wires import REFUSED, UNACKNOWLEDGED, Clock
 from storm.machine.world import World
 
@@ -30,7 +30,7 @@ def prepare(sandbox, cleanup):
     }
     for module in releases.values():
         cleanup.callback(module.once._runtime.close)
-    sandbox.sql("CREATE TABLE writes (key text)")
+    sandbox.sql("CREATE TABLE writes (key text, turn integer)")
     Clock.install(sandbox)
     connect = partial(psycopg.connect, sandbox.database_url, autocommit=True)
     return partial(World, sandbox, releases, *(cleanup.enter_context(connect()) for _ in range(2)))
@@ -182,10 +182,39 @@ class Machine(Routine):
     @rule(pick=picks, stop=st.integers(1, 3), fate=fates)
     def cancel(self, pick, stop, fate):
         if row := one_of([row for row in self.promises.rows.values() if not row.parent], pick):
-            self.promises.withdrawn.add(row.key)
-            self._drive(
-                self.world.person(partial(self.world.operations.cancel, row.key)), stop, fate
-            )
+            self._drive(self._canceller(row.key), stop, fate)
+
+    @precondition(lambda self: self.workflows)
+    @rule(rounds=st.integers(1, 3), seconds=st.sampled_from([0, SLEEP, TIME_OUT]))
+    def let_workflows_go_on(self, rounds, seconds):
+        """So that a short history can have its faults in a late step, or in an undo."""
+        for _ in range(rounds):
+            self.deliver_all()
+            self.world.pass_time(seconds)
+
+    @precondition(lambda self: self.workflows)
+    @rule(
+        pick=picks,
+        stop=st.integers(1, 24),
+        acts=st.lists(st.sampled_from(["signal", "cancel", "time"]), min_size=1, max_size=2),
+        fate=st.just("finish") | fates,
+    )
+    def race_a_workflow(self, pick, stop, acts, fate):
+        if letter := self._take_letter(pick, leaves_copy=False):
+            self._drive(process := self.world.worker(letter), stop, "pause")
+            for act in acts:
+                if act == "time":
+                    self.world.pass_time(TIME_OUT)
+                elif act == "signal":
+                    self.world.signaller(letter[0].key).run_to()
+                elif self.world.module.once.operations.get(letter[0].key):
+                    self._canceller(letter[0].key).run_to()
+            self._drive(process, 1, fate)
+
+    @precondition(lambda self: self.workflows)
+    @rule(pick=picks, fate=fates)
+    def upset_a_signal(self, pick, fate):
+        self._drive(self.world.signaller(one_of(self.workflows, pick)), 1, fate)
 
     @rule(pick=picks, choice=picks, stop=st.integers(1, 2), fate=st.just("finish") | fates)
     def decide(self, pick, choice, stop, fate):
@@ -211,6 +240,14 @@ class Machine(Routine):
         """It is given up, and later goes on with what it has prefetched."""
         self.world.pass_time(LEASE_TTL + 1, silent=self.world.nodes[node])
         self.world.search().run_to()
+
+    def _canceller(self, key):
+        self.promises.withdrawn.add(key)
+        return self.world.person(partial(self.world.operations.cancel, key))
+
+    def _let_stand(self, undo, resolve):
+        self.promises.left_standing.add(undo.removesuffix("#undo"))
+        resolve("not_applied")
 
     def _take_letter(self, pick, leaves_copy, arrives=True):
         """Out of its turn, unless it is the first."""
@@ -251,7 +288,8 @@ class Machine(Routine):
             verdicts = once.reviews.approve, once.reviews.deny
             return [partial(verdict, row.key, version, "on-call") for verdict in verdicts]
         seen = once.operations.get(row.key)
-        if row.state == "failed":
+        is_undo = row.key.endswith("#undo")
+        if row.state == "failed" and not is_undo:
             return [partial(world.operations.retry, seen)]
         resolve = partial(world.operations.resolve, seen, by="on-call")
         applied = self.promises.effects_of(row)
@@ -260,7 +298,8 @@ class Machine(Routine):
         if all(applied):
             decisions.append(partial(resolve, "applied", result={"receipt": row.key}))
         if is_quiet and not any(applied):
-            decisions.append(partial(resolve, "not_applied"))
+            let_stand = partial(self._let_stand, row.key, resolve)
+            decisions.append(let_stand if is_undo else partial(resolve, "not_applied"))
         if len(applied) > 1 or (is_quiet and not any(applied)):
             decisions.append(partial(resolve, "run_again"))
         ask = partial(ask_reconcile, world.database, row.key, "on-call", task_has_one=True)

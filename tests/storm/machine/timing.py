@@ -2,6 +2,8 @@
 
 LEASE_TTL = 12
 RETRY_DELAY = 5
+SLEEP = 13
+TIME_OUT = 26
 SETTLE_TIME = 100
 KEY_WINDOW = 150
 # No design can fence a process that sleeps through settle_time and then calls the provider.

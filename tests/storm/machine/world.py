@@ -6,14 +6,15 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from unittest import mock
 
-from onceproof import InvalidCall, StaleDecision, Unavailable
+from onceproof import InvalidCall, NotFound, StaleDecision, Unavailable
 from onceproof.jobs.admin.operations import Operations
 from onceproof.jobs.base import persistence
 from onceproof.jobs.base.loops import Health
 from onceproof.jobs.definitions.policy import Effect
-from onceproof.jobs.execution import claim, guard, pack, steps
+from onceproof.jobs.execution import claim, guard, pack
 from onceproof.jobs.execution.attempt import Attempts
 from onceproof.jobs.execution.delivery import Delivery, Verb
+from onceproof.jobs.execution.workflows import steps
 from onceproof.jobs.liveness import heartbeats
 from onceproof.jobs.liveness.recovery import CutOff, Recovery
 from onceproof.jobs.operations.endings import RetryRequested
@@ -28,7 +29,7 @@ from storm.machine.process import Process, current, reach
 from storm.machine.provider import Provider
 from storm.machine.timing import LEASE_TTL, LONGEST_PAUSE, RETRY_DELAY
 
-_TABLES = ("outbox", "events", "turns", "reviews", "heartbeats", "holders", "operations")
+_TABLES = ("outbox", "events", "turns", "reviews", "heartbeats", "holders", "waits", "operations")
 # `direct` is a task with durable=False, or a sender of the first release.
 WAYS_TO_SEND = ("enqueue", "delay", "direct")
 NODES = 2
@@ -74,6 +75,7 @@ class World:
         self.copied = []  # messages that were published again while they waited
         self.answers = defaultdict(list)  # by key and task id, what Celery would have stored
         self.acknowledged = set()  # callers whose message Celery has taken off the broker for good
+        self.signals = defaultdict(dict)  # by key and data, what `signal()` said, if anything
         self._idle = defaultdict(list)
         self._numbers = itertools.count(1)
         self._patches = ExitStack()
@@ -191,6 +193,17 @@ class World:
                 act()
 
         return self._spawn("person", work)
+
+    def signaller(self, key):
+        def act():
+            signals, data = self.signals[key], f"signal{next(self._numbers)}"
+            signals[data] = None
+            try:
+                signals[data] = self.operations.signal(key, "paid", data)
+            except (NotFound, StaleDecision):
+                signals[data] = False
+
+        return self.person(act)
 
     def worker(self, letter, withdrawn=None, node=None):
         release, node = next(self._workers), node or self.nodes[0]

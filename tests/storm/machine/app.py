@@ -98,7 +98,9 @@ def take(step, asks):
 
     options = {**promise, **(ASKS if asks and step.effect != "transactional" else {})}
     if step.retries:
-        options |= {**RETRIES, "autoretry_for": (TimeoutError,)}
+        options |= RETRIES
+        if step.effect != "at_most_once":
+            options["autoretry_for"] = (TimeoutError,)
     current_operation().step(step.name, apply, undo=undo if step.has_undo else None, **options)
 
 

@@ -3,6 +3,7 @@
 The gates are named "<point> <key>". "before" and "after" lie inside the body, around its effect.
 """
 
+import asyncio
 import ctypes
 import os
 import signal
@@ -82,6 +83,61 @@ def take_steps():
     return f"receipt for {operation.key}"
 
 
+def take_steps_with_undos(middle=write_row):
+    step = current_operation().step
+    step("idempotent", call_provider, effect="idempotent", undo=lambda *_: call_provider())
+    step("transactional", middle, effect="transactional", undo=lambda *_: write_row())
+    step("at_most_once", call_provider, undo=lambda *_: call_provider())
+
+
+def fail_after_steps():
+    take_steps_with_undos()
+    raise NotApplied("out of stock", retry=False)
+
+
+def be_cancelled_in_a_step():
+    key = current_operation().key
+    take_steps_with_undos(lambda step: once.operations.cancel(key) and write_row())
+
+
+def wait_between_steps():
+    """The signal comes after the body has looked for it, and before its attempt has ended."""
+    operation = current_operation()
+    key = operation.key
+    retries = {"autoretry_for": (TimeoutError,), "default_retry_delay": 0.05}
+    operation.step("retried", lambda step: lose_the_reply(), effect="idempotent", **retries)
+    try:
+        paid = operation.wait_for("paid")
+    finally:
+        once.operations.signal(key, "paid", f"receipt for {key}")
+        ledger.checkpoint(f"waiting {key}")
+    ledger.checkpoint(f"signalled {key}")
+    try:
+        operation.sleep("nap", 0.05)
+    finally:
+        ledger.checkpoint(f"sleeping {key}")
+    ledger.checkpoint(f"awake {key}")
+    operation.step("at_most_once", call_provider)
+    return paid
+
+
+@once.task(name="awaits", key="{key}", effect="steps")
+async def await_steps_and_time_out(key):
+    async def call(*_):
+        await asyncio.sleep(0)
+        return call_provider()
+
+    operation = current_operation()
+    await operation.step_async("idempotent", call, effect="idempotent", undo=call)
+    await operation.step_async("at_most_once", call, undo=call)
+    await operation.sleep_async("nap", 0.05)
+    try:
+        await operation.wait_for_async("paid", 0.05)
+    except TimeoutError:
+        await asyncio.to_thread(ledger.checkpoint, f"timed out {key}")
+        raise NotApplied("never paid", retry=False) from None
+
+
 def block_in_c(library):
     """Until the test writes to the pipe. No greenlet runs meanwhile, and with PyDLL no thread."""
     key = current_operation().key
@@ -119,6 +175,9 @@ reconciled = task("reconciled", call_provider, reconcile=ask_provider, settle_ti
 idempotent = task("idempotent", call_provider, effect="idempotent")
 transactional = task("transactional", write_row, effect="transactional")
 steps = task("steps", take_steps, effect="steps")
+fails = task("fails", fail_after_steps, effect="steps")
+cancelled = task("cancelled", be_cancelled_in_a_step, effect="steps")
+waits = task("waits", wait_between_steps, effect="steps")
 idempotent_batch = task("idempotent_batch", call_provider, effect="idempotent", batch=3)
 transactional_batch = task("transactional_batch", write_row, effect="transactional", batch=3)
 greedy = task("greedy", lambda: block_in_c(ctypes.PyDLL))

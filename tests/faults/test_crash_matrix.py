@@ -1,4 +1,4 @@
-"""SIGKILL at each point from the lease to the stored result, for each effect kind.
+"""SIGKILL at each point from the lease to the stored result, for each effect, wait and undo.
 
 Each way of dying is played once, for all cells together. Each cell is then a test.
 """
@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import pytest
 
+from onceproof import NotApplied, OperationFailed, OutcomeUnknown
 from support.scene import Scene
 from support.waiting import eventually
 
-DONE, UNKNOWN = "succeeded", "outcome_unknown"
+DONE, UNKNOWN, ABORTED = "succeeded", "outcome_unknown", "aborted"
 
 
 class Cell(NamedTuple):
@@ -67,6 +68,36 @@ BATCHES = {
     ("transactional_batch", "stored"): ([1], [1], [2]),
 }
 
+# For each workflow, the effects of a run without a crash, in order.
+UNDOS = ("at_most_once#undo", "transactional#undo", "idempotent#undo")
+WORKFLOWS = {
+    "waits": ("retried", "at_most_once"),
+    "fails": ("idempotent", "transactional", "at_most_once", *UNDOS),
+    "cancelled": ("idempotent", "transactional", *UNDOS[1:]),
+    "awaits": ("idempotent", "at_most_once", "at_most_once#undo", "idempotent#undo"),
+}
+IN_WORKFLOWS = [
+    Cell("waits", "claimed", DONE, [2], "retried"),
+    Cell("waits", "recorded", DONE, [1, 2], "retried"),
+    *untouched("waits", "recorded", "waiting", "signalled", "sleeping", "awake"),
+    Cell("fails", "recorded", ABORTED, [1]),  # undoing has just begun
+    Cell("fails", "claimed", UNKNOWN, [], "at_most_once#undo"),
+    Cell("fails", "applied", UNKNOWN, [1], "at_most_once#undo"),
+    Cell("fails", "recorded", ABORTED, [1], "at_most_once#undo"),
+    Cell("fails", "uncommitted", ABORTED, [2], "transactional#undo"),
+    Cell("fails", "claimed", ABORTED, [2], "idempotent#undo"),
+    Cell("fails", "applied", ABORTED, [1, 2], "idempotent#undo"),
+    Cell("fails", "recorded", ABORTED, [1], "idempotent#undo"),
+    Cell("cancelled", "uncommitted", ABORTED, [], "transactional"),
+    Cell("cancelled", "recorded", ABORTED, [1], "transactional"),
+    Cell("cancelled", "claimed", ABORTED, [2], "transactional#undo"),
+    Cell("awaits", "applied", ABORTED, [1, 2], "idempotent"),
+    Cell("awaits", "applied", UNKNOWN, [1], "at_most_once"),
+    Cell("awaits", "timed out", ABORTED, [1]),
+    Cell("awaits", "applied", UNKNOWN, [1], "at_most_once#undo"),
+    Cell("awaits", "applied", ABORTED, [1, 2], "idempotent#undo"),
+]
+
 
 def senders(cell):
     """A step's claim is the same however its parent was sent."""
@@ -80,6 +111,7 @@ class Crash:
 
     def begin_all(self):
         gates = [self.begin_batch(task, point) for task, point in BATCHES]
+        gates += [self.begin("enqueue", cell) for cell in IN_WORKFLOWS]
         return gates + [self.begin(sender, cell) for cell in SINGLES for sender in senders(cell)]
 
     def begin(self, sender, cell):
@@ -110,7 +142,7 @@ def kill_pool_children(crash):
 
 def kill_whole_worker(crash):
     # The doomed worker's long lease keeps its own relay from rescuing what is held before a claim.
-    doomed = crash.scene.worker("threads", 100, env={"ONCEPROOF_LEASE_TTL": 600})
+    doomed = crash.scene.worker("threads", 130, env={"ONCEPROOF_LEASE_TTL": 600})
     for gate in crash.begin_all():
         gate.wait_for_arrival()
     # A follower is a plain task, so one that died with the worker would not come back in time.
@@ -154,6 +186,39 @@ def test_killed_attempt_ends_as_its_effect_allows(crash, cell):
                 effects = crash.scene.effects(f"{call.key}#{step}")
                 assert effects == (cell.effects if step == cell.step else [1])
         assert crash.scene.events(call.key).count("succeeded") == (cell.state == DONE)
+
+
+@pytest.mark.parametrize("cell", IN_WORKFLOWS, ids=str)
+def test_killed_workflow_makes_each_step_and_each_undo_once(crash, cell):
+    scene, call = crash.scene, crash.calls["enqueue", str(cell)]
+    names = WORKFLOWS[cell.task]
+    due = {name: [1, 2] if name == "retried" else [1] for name in names}
+    if cell.step:
+        due[cell.step] = cell.effects
+
+    def made():
+        every = {*WORKFLOWS["fails"], "retried"}
+        return {name: its for name in every if (its := scene.effects(f"{call.key}#{name}"))}
+
+    if cell.state == DONE:
+        call.ends(DONE, [])
+    elif cell.state == UNKNOWN:
+        with pytest.raises(OutcomeUnknown):
+            call.get()
+        so_far = names[: names.index(cell.step) + 1]
+        assert made() == {name: due[name] for name in so_far if due[name]}
+        step = scene.once.operations.get(f"{call.key}#{cell.step}")
+        scene.once.operations.resolve(step, "applied" if cell.effects else "run_again", "on-call")
+        due[cell.step] = cell.effects or [2]
+        call.wait_for_state(ABORTED)
+    else:
+        with pytest.raises(OperationFailed if cell.task == "cancelled" else NotApplied):
+            call.get()
+        assert call.operation.state == ABORTED
+    assert made() == {name: its for name, its in due.items() if due[name.removesuffix("#undo")]}
+    calls = [entry["name"].removeprefix(f"{call.key}#") for entry in scene.ledger.entries()]
+    in_order = list(dict.fromkeys(name for name in calls if name in names))
+    assert in_order == [name for name in names if not name.startswith("transactional")]
 
 
 @pytest.mark.parametrize(("task", "point"), BATCHES)

@@ -1,6 +1,7 @@
 """A short storm keeps every promise, and its judge notices each kind of breach."""
 
 import copy
+from collections import Counter
 
 import pytest
 
@@ -10,6 +11,7 @@ from storm.chaos.kinds import KINDS
 from storm.chaos.loopback import Loopback
 from storm.chaos.plan import plan
 from storm.chaos.run import run_storm
+from storm.workflows import TIMED_OUT
 
 pytestmark = pytest.mark.timeout(600)  # a starved machine stretches a storm
 
@@ -25,6 +27,7 @@ def test_every_promise_holds_in_a_storm(outcome):
     assert set(outcome.faults) == set(Loopback.fault_shares)
     assert {job.task for job in outcome.facts.jobs} == set(KINDS)
     assert {flow.shape for flow in outcome.facts.flows} == set(SHAPES)
+    assert any(name.endswith("#undo") for name in outcome.facts.effects)
     assert len(outcome.facts.jobs) > 700  # flows and a pair of deaths bring their own
 
 
@@ -112,6 +115,22 @@ def caller_of_a_job(facts):
     return facts.records[quiet_job(facts, "mail")].task_id
 
 
+def booked(facts):
+    jobs = (job for job in facts.jobs if job.task == "booking")
+    return next(job.key for job in jobs if facts.records[job.key].state == "succeeded")
+
+
+def rewrite_booking(facts, state, *applied):
+    key = booked(facts)
+    facts.records[key] = facts.records[key]._replace(state=state)
+    facts.called[key] = [f"{key}#{name}" for name in applied]
+    facts.effects |= Counter(facts.called[key])
+
+
+def forge_undoing(state, *applied):
+    return "undone wrongly", lambda facts: rewrite_booking(facts, state, *applied)
+
+
 UNKNOWN = {"state": "outcome_unknown", "maybe_applied": True}
 FORGERIES = [
     ("applied twice", lambda f: f.effects.update([quiet_job(f, "charge")])),
@@ -148,6 +167,16 @@ FORGERIES = [
     ("untrue", lambda f: f.group_counts[quiet_flow(f, "group").key].update(pending=1)),
     ("untrue", lambda f: f.got.update({caller_of_a_flow(f): ("SUCCESS", None)})),
     ("unanswered", lambda f: f.got.pop(caller_of_a_flow(f))),
+    ("lost", lambda f: rewrite(f, "ship", state="aborted")),
+    ("applied twice", lambda f: f.effects.update([f"{booked(f)}#hotel#undo"] * 2)),
+    forge_undoing("aborted", "hotel", "flight#undo", "hotel#undo"),
+    forge_undoing("aborted", "hotel", "flight", "hotel#undo", "flight#undo"),
+    forge_undoing("aborted", "hotel", "flight", "flight#undo"),
+    forge_undoing("aborted", "hotel", "flight", "flight#undo", "bill", "hotel#undo"),
+    forge_undoing("succeeded", "hotel", "flight", "bill", "flight#undo"),
+    ("signal lost", lambda f: f.heard[booked(f)].add(TIMED_OUT)),
+    ("signal lost", lambda f: f.signals[booked(f)].update(another=True)),
+    ("signal lost", lambda f: f.signals[booked(f)].clear()),
 ]
 
 

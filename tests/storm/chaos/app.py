@@ -9,9 +9,9 @@ from sqlalchemy import text
 
 from onceproof import Applied, Check, NotApplied, Onceproof, OutcomeUnknown, Work, current_operation
 from storm import deploy
-from storm.chaos import pair, sabotage, witnesses
+from storm.chaos import pair, sabotage, witnesses, workflows
 from storm.chaos.flows import FOLLOWER_EFFECTS
-from storm.chaos.kinds import KINDS, PIPELINES
+from storm.chaos.kinds import COROUTINES, KINDS, PIPELINES
 from storm.chaos.outside import Outside
 
 POST = os.environ.get("STORM_POST")
@@ -63,7 +63,7 @@ def do_step(effect, seconds, mishap, step):
 
 def do_job(kind, key, seconds, mishap, concurrency_key):
     if kind.steps:
-        for effect in kind.steps:
+        for _, effect, *_ in kind.steps:
             # The mishap befalls the step that is hardest to recover.
             its_mishap = mishap if effect == "at_most_once" else None
             options = {} if effect == "transactional" else reconciling(kind)
@@ -97,6 +97,10 @@ def define_task(once, release, name, kind):
         return do_job(kind, key, seconds, mishap, concurrency_key)
 
     body = deploy.bodies(release, job).get(name, job)
+    if kind.waits:
+        body = workflows.body(kind, call_provider, outside.diary)
+    if kind.is_async:
+        once.app.conf.task_routes = {name: {"queue": COROUTINES}}
     # With no limit on retries, a job that ends `failed` for no fault of its own has been lost.
     once.task(name=name, key="{key}", max_retries=None, default_retry_delay=0.2, **options)(body)
 

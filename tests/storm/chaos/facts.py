@@ -28,6 +28,7 @@ class Facts:
     flows: list
     todos: list
     cancelled: set
+    signals: dict  # for each workflow, what `signal()` said to each data
     callers: dict  # for each task id, its job's key
     flow_callers: dict  # for each flow's key, its task id
     # What Onceproof says.
@@ -41,6 +42,8 @@ class Facts:
     cut_off: Counter  # for each key, attempts that died, fell silent, or were hung up on
     answers: dict  # for each task id, every (state, value or error) that was stored
     followings: dict  # for each follower's name, what each of its attempts was given and saw
+    called: dict  # for each workflow, its steps and undos, in the order of their first calls
+    heard: dict  # for each workflow, all that its wait has given the body
     seat_traffic: list  # entries and exits, in order
 
 
@@ -57,16 +60,22 @@ def gather(sandbox, sender, outside, diary, timing):
     calls = {(call["name"], call["effect"]) for call in outside.provider.entries()}
     writes = sandbox.sql("SELECT name FROM writes")
     answers, followings = defaultdict(list), defaultdict(list)
+    called, heard = defaultdict(dict), defaultdict(set)
     for entry in diary:
         if entry["name"] == "answered":
             answers[entry["task_id"]].append((entry["state"], entry["told"]))
         elif entry["name"] == "followed":
             followings[entry["key"]].append(entry)
+        elif entry["name"] == "called":
+            called[entry["key"].partition("#")[0]].setdefault(entry["key"])
+        elif entry["name"] == "heard":
+            heard[entry["key"]].add(entry["data"])
     return Facts(
         jobs=sender.jobs,
         flows=sender.flows,
         todos=sender.todos,
         cancelled=sender.cancelled,
+        signals=dict(sender.signals),
         callers=sender.callers,
         flow_callers=sender.flow_callers,
         records={row[0]: Record(*row[:-1], row[-1] and json.loads(row[-1])) for row in operations},
@@ -78,6 +87,8 @@ def gather(sandbox, sender, outside, diary, timing):
         cut_off=cut_off(diary, timing.lease_ttl),
         answers=dict(answers),
         followings=dict(followings),
+        called={key: list(steps) for key, steps in called.items()},
+        heard=dict(heard),
         seat_traffic=[entry for entry in diary if entry["name"].endswith(" seat")],
     )
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from onceproof import Unavailable
+from storm.chaos.kinds import COROUTINES
 from storm.deploy import OLD
 
 APP = "storm.chaos.app"
@@ -31,13 +32,14 @@ class Post:
         self._sandbox = sandbox
 
     def start(self):
+        queues = ["celery", self.name, *([] if self.pool == "gevent" else [COROUTINES])]
         for tries_left in reversed(range(_STARTS_BEFORE_GIVING_UP)):
             with _naming:
                 self.worker = self._sandbox.worker(
                     APP,
                     pool=self.pool,
                     concurrency=POOLS[self.pool],
-                    args=["--loglevel=WARNING", f"--queues=celery,{self.name}"],
+                    args=["--loglevel=WARNING", f"--queues={','.join(queues)}"],
                     env={**self.site.env(), "STORM_POST": self.name, "STORM_RELEASE": self.release},
                     prefix=self.site.prefix,
                     wait=False,

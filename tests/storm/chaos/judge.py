@@ -5,6 +5,7 @@ from collections import defaultdict
 from storm.chaos.judge_flows import of_flow
 from storm.chaos.kinds import KINDS, PIPELINE_WORKERS
 from storm.truth import untruth
+from storm.workflows import TIMED_OUT, undo_of, wrong_hearing, wrong_undoing
 
 PROMISES = (
     "applied twice",
@@ -13,6 +14,8 @@ PROMISES = (
     "untrue",
     "unanswered",
     "followed when not due",
+    "undone wrongly",
+    "signal lost",
     "over a concurrency limit",
     "unknown despite reconcile",
     "unknown though not cut off",
@@ -74,11 +77,13 @@ def _of_job(facts, job):
     if record is None:
         yield "lost", f"{job.key} has no record"
         return
-    steps = {f"{job.key}#{effect}": effect for effect in kind.steps}
+    steps = {f"{job.key}#{step.name}": step.effect for step in kind.steps}
     yield from _untruths(facts, record, kind.effect, steps or [job.key])
-    for key, effect in steps.items():
+    for key, effect in [*steps.items(), *((undo_of(k), its) for k, its in steps.items())]:
         if key in facts.records:
             yield from _untruths(facts, facts.records[key], effect, [key])
+    if kind.waits:
+        yield from _of_workflow(facts, record, kind)
     if _is_open(record):
         return
     was_cancelled = job.key in facts.cancelled
@@ -90,18 +95,30 @@ def _of_job(facts, job):
         elif kind.effect == "idempotent" and not was_cancelled:
             yield "lost", f"{job.key} was safe to repeat, and was left unknown"
     elif record.state != "succeeded":
-        was_declined = record.state == "failed" and job.mishap == "declined"
-        if not (was_cancelled or was_declined):
+        was_declined = record.state in ("failed", "aborted") and job.mishap == "declined"
+        if not (was_cancelled or was_declined or TIMED_OUT in facts.heard.get(job.key, ())):
             yield "lost", f"{job.key} ended {record.state} for no reason"
     yield from _of_answers(record, facts.answers.get(record.task_id, []))
+
+
+def _of_workflow(facts, record, kind):
+    key = record.key
+    applied = [name for name in facts.called.get(key, []) if facts.effects[name]]
+    undoable = {f"{key}#{step.name}" for step in kind.steps if step.has_undo}
+    for account in wrong_undoing(record.state, undoable, applied):
+        yield "undone wrongly", f"{key}: {account}"
+    for account in wrong_hearing(facts.signals.get(key, {}), facts.heard.get(key, set())):
+        yield "signal lost", f"{key}: {account}"
 
 
 def _untruths(facts, record, effect, names):
     applied = [facts.effects[name] > 0 for name in names]
     if reason := untruth(record.state, record.maybe_applied, effect, applied):
         yield "untrue", f"{record.key}: {reason}"
-    elif record.state == "succeeded" and record.result != {"receipt": record.key}:
-        yield "untrue", f"{record.key} has the receipt {record.result!r}"
+    elif record.state == "succeeded":
+        receipt = None if record.key.endswith("#undo") else {"receipt": record.key}
+        if record.result != receipt:
+            yield "untrue", f"{record.key} has the receipt {record.result!r}"
 
 
 def _of_answers(record, answers):

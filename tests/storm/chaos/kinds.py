@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+from storm.workflows import Step
+
+COROUTINES = "coroutines"  # the queue of async jobs, which gevent cannot run
+
 
 class Kind(NamedTuple):
     effect: str
@@ -9,7 +13,25 @@ class Kind(NamedTuple):
     reconciles: bool = False
     batch: int | None = None
     concurrency_limit: int | None = None
-    steps: tuple[str, ...] = ()  # each is named for its effect
+    steps: tuple[Step, ...] = ()
+    waits: bool = False
+    is_async: bool = False
+
+
+def _named_for(*effects):
+    return tuple(Step(effect, effect) for effect in effects)
+
+
+_CHECKOUT = (
+    Step("reserve", "transactional", has_undo=True),
+    Step("charge", "idempotent", has_undo=True, retries=True),
+    Step("mail", "at_most_once"),
+)
+_BOOKING = (
+    Step("hotel", "idempotent", has_undo=True, retries=True),
+    Step("flight", "at_most_once", has_undo=True),
+    Step("bill", "idempotent"),
+)
 
 
 KINDS = {
@@ -22,10 +44,12 @@ KINDS = {
     "bulk_credit": Kind("transactional", 15, batch=10),
     "sync": Kind("at_most_once", 3, reconciles=True, concurrency_limit=1),
     "upload": Kind("idempotent", 3, concurrency_limit=2),
-    "ship": Kind("steps", 3, steps=("idempotent", "at_most_once")),
+    "ship": Kind("steps", 3, steps=_named_for("idempotent", "at_most_once")),
     "order": Kind(
-        "steps", 3, reconciles=True, steps=("at_most_once", "transactional", "idempotent")
+        "steps", 3, reconciles=True, steps=_named_for("at_most_once", "transactional", "idempotent")
     ),
+    "checkout": Kind("steps", 4, steps=_CHECKOUT, waits=True),
+    "booking": Kind("steps", 4, steps=_BOOKING, waits=True, is_async=True),
     # A deploy changes the signatures of these.
     "new_parameter": Kind("at_most_once", 1, reconciles=True),
     "changed_default": Kind("idempotent", 1),

@@ -15,6 +15,7 @@ _JOBS_PER_TODO = 100
 _JOBS_PER_FLOW = 12
 _MEMBERS = ("mail", "wire", "charge", "payout", "credit")
 _MISHAPS_OF_MEMBERS = {None: 70, "closed": 5, "declined": 15, "request_lost": 5, "reply_lost": 5}
+_MISHAPS_OF_WAITERS = {None: 50, "closed": 10, "declined": 20, "request_lost": 10, "reply_lost": 10}
 _MISHAPS = {None: 96, "closed": 1, "declined": 1, "request_lost": 1, "reply_lost": 1}
 _SECONDS_OF_WORK = {0.0: 500, 0.02: 400, 0.2: 50}
 _CONCURRENCY_KEYS = 8
@@ -49,6 +50,7 @@ class Beat:
     jobs: list[Job] = field(default_factory=list)
     duplicates: list[Job] = field(default_factory=list)
     cancels: list[str] = field(default_factory=list)
+    signals: list[str] = field(default_factory=list)
     flows: list[Flow] = field(default_factory=list)
     todos: list[Todo] = field(default_factory=list)
     fault: Fault | None = None
@@ -63,8 +65,12 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
         soon = beats[min(place + dice.choice([0, 0, 1, 5, 30]), len(beats) - 1)]
         if dice.random() < 0.1:
             soon.duplicates.append(job._replace(release=NEW if job.release == OLD else OLD))
-        elif dice.random() < 0.01 and not KINDS[job.task].steps:
+        elif dice.random() < (0.2 if KINDS[job.task].steps else 0.01):
             soon.cancels.append(job.key)
+        if KINDS[job.task].waits:
+            for _ in range(dice.choice([1, 1, 2])):  # a webhook may repeat
+                later = min(place + dice.choice([0, 1, 3, 6, 12, 24]), len(beats) - 1)
+                beats[later].signals.append(job.key)
         if number % _JOBS_PER_FLOW == 0:
             beats[place].flows.append(flow := _flow(dice, number // _JOBS_PER_FLOW))
             for member in flow.members:
@@ -101,7 +107,7 @@ def _jobs(dice, timing):
                 task=task,
                 key=f"{task}:{next(numbers)}",
                 seconds=_weighted(dice, seconds_of_work),
-                mishap=_weighted(dice, _MISHAPS),
+                mishap=_weighted(dice, _MISHAPS_OF_WAITERS if kind.waits else _MISHAPS),
                 concurrency_key=(
                     f"{task}-{dice.randrange(_CONCURRENCY_KEYS)}"
                     if kind.concurrency_limit

@@ -36,7 +36,15 @@ def _run_misfits():
     claim._misfit = lambda _: None
 
 
+def _undo_forwards():
+    from onceproof.jobs.execution.workflows.replay import Replay
+
+    honest = Replay.in_order_of_starting
+    Replay.in_order_of_starting = lambda replay: honest(replay)[::-1]
+
+
 SABOTAGES = {
+    "undo-forwards": _undo_forwards,
     "retry-blindly": _retry_blindly,
     "publish-once": _publish_once,
     "share-tokens": _share_tokens,

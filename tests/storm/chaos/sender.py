@@ -1,8 +1,9 @@
-"""The application's side of a storm: it sends, repeats itself, cancels and approves."""
+"""The application's side of a storm: it sends, repeats itself, signals, cancels and approves."""
 
 import itertools
 import re
 import time
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 
@@ -24,6 +25,7 @@ class Sender:
         self._sandbox, self._releases, self._once = sandbox, releases, releases[deploy.OLD].once
         self.jobs, self.flows, self.todos = [], [], []  # only what was sent
         self.cancelled = set()
+        self.signals = defaultdict(dict)  # by key and data, what `signal()` said, if anything
         self.callers = {}  # for each acknowledged call's task id, its job's key
         self.flow_callers = {}  # for each flow's key, the task id of its result
         self.duplicates = self.delays = self.refused = 0
@@ -47,6 +49,8 @@ class Sender:
         for todo in beat.todos:
             insist(lambda todo=todo: self._add(todo))
             self.todos.append(todo)
+        for key in beat.signals:
+            insist(partial(self._signal, key))
         for key in beat.cancels:
             self.cancelled.add(key)
             with suppress(NotFound, Unavailable):
@@ -121,6 +125,14 @@ class Sender:
                     time.sleep(0.1)
                     continue
             return
+
+    def _signal(self, key):
+        signals, data = self.signals[key], f"signal{next(self._numbers)}"
+        signals[data] = None
+        try:
+            signals[data] = self._once.operations.signal(key, "paid", data)
+        except StaleDecision:
+            signals[data] = False
 
     def _add(self, todo):
         params = {"is_honest": todo.is_honest}

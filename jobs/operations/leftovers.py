@@ -37,7 +37,7 @@ def close_steps(transaction: Executor, locked: Record, to: Move) -> Move:
             to = endings.aborted(to.state, to.error).noting(**to.data)
     if not _may_run_again(locked, to, steps):
         is_for_good = undoes or to.state is State.ABORTED
-        steps = [_stop(transaction, step, is_for_good) for step in steps]
+        steps = [stop(transaction, step, is_for_good) for step in steps]
     if unsettled := list(filter(needs_a_person, steps)):
         delay = _delay_before_asking(transaction, locked, unsettled)
         return moves.doubt(_why_it_waits(unsettled), reconcile_in=delay).noting(**to.data)
@@ -67,7 +67,7 @@ def _cut_off(transaction: Executor, step: Record) -> Record:
     return _move(transaction, step, endings.after_step(step, stored_policy(step.policy), lost))
 
 
-def _stop(transaction: Executor, step: Record, is_for_good: bool) -> Record:
+def stop(transaction: Executor, step: Record, is_for_good: bool) -> Record:
     """`failed` will do for one in doubt only while a person can still run it again."""
     policy = stored_policy(step.policy)
     must_be_known = is_for_good and step.in_doubt and not step.is_passed

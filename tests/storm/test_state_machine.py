@@ -5,11 +5,13 @@ from contextlib import ExitStack, closing
 import pytest
 
 from onceproof.jobs.execution import claim, guard
-from onceproof.jobs.operations import endings
+from onceproof.jobs.execution.workflows import gate
+from onceproof.jobs.execution.workflows.replay import Replay
+from onceproof.jobs.operations import endings, signals
 from onceproof.jobs.outbox.holder import Holder
 from onceproof.jobs.outbox.losses import Losses
 from onceproof.jobs.outbox.windows import Windows
-from onceproof.models import operations, outbox_writes, transitions
+from onceproof.models import operations, outbox_writes, transitions, waits
 from onceproof.models.holders import ALIVE
 from onceproof.models.outbox import SENT_LINE
 from onceproof.models.postgres.statement import Statement
@@ -18,7 +20,7 @@ from storm.machine import routine
 from storm.machine.explore import explore
 from storm.machine.routine import Calm
 from storm.machine.rules import Machine, prepare
-from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME
+from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME, TIME_OUT
 from storm.machine.world import WINDOW
 
 
@@ -33,7 +35,7 @@ def test_promises_hold_in_any_history(new_world):
 
 
 def test_promises_hold_in_any_history_of_workflows(new_world):
-    explore(new_world, histories=15, start=0, tasks=["checkout", "booking"])
+    explore(new_world, histories=15, start=0, tasks=["checkout", "booking", "listing"])
 
 
 def test_no_message_is_copied_in_any_history_without_faults(new_world):
@@ -148,6 +150,79 @@ def replay(new_world, task, history, kind=Machine):
 def test_a_promise_breaks_when_its_guard_is_taken_out(
     new_world, monkeypatch, mutation, task, history, complaint
 ):
+    replay(new_world, task, history)
+    monkeypatch.setattr(*mutation())
+    with pytest.raises(AssertionError, match=complaint):
+        replay(new_world, task, history)
+
+
+def no_reverse_order():
+    return Replay, "in_order_of_starting", lambda replay: list(replay._steps)[::-1]
+
+
+def no_undoing():
+    return without("_KINDS_OF_STEPS", "state = 'succeeded'", "false", operations)
+
+
+def no_look_for_a_signal_at_the_suspension():
+    return waits, "any_has_come", lambda *_: False
+
+
+def no_refusal_of_a_late_signal():
+    return signals, "_MADE", (*signals._MADE, "late")
+
+
+def no_sleeping():
+    return without("_REACH", f"(wakes_at <= {waits.NOW}) IS TRUE", "%(kind)s::text = 'sleep'", waits)
+
+
+def no_passing_over():
+    return gate.Gate, "_pass_errors", lambda _: None
+
+
+def never_paid(machine):
+    machine.deliver_all()
+
+
+def signalled_before_the_suspension(machine):
+    machine.world.relay().run_to()
+    worker = machine.world.worker(machine.world.queue.letters.pop())
+    while not machine.world.connection.execute(f"TABLE {machine.world.schema}.waits").rowcount:
+        worker.run_to(1)
+    machine.signal(0)
+
+
+def signalled_in_time_and_run_late(machine):
+    machine.deliver_all()
+    machine.signal(0)
+    machine.pass_time(2 * TIME_OUT)
+
+
+def signalled_too_late(machine):
+    machine.deliver_all()
+    machine.pass_time(TIME_OUT)
+    machine.signal(0)
+
+
+def apologised_for(machine):
+    machine.world.provider.misbehave("listing:0#publish", ["closed"])
+
+
+@pytest.mark.parametrize(
+    ("mutation", "task", "history", "complaint"),
+    [
+        (no_reverse_order, "checkout", never_paid, "out of turn"),
+        (no_undoing, "checkout", never_paid, "still stand"),
+        (no_look_for_a_signal_at_the_suspension, "booking", signalled_before_the_suspension, "stuck"),
+        (no_refusal_of_a_late_signal, "checkout", signalled_too_late, "was lost"),
+        (no_sleeping, "checkout", signalled_in_time_and_run_late, "woke early"),
+        (no_passing_over, "listing", apologised_for, "after its apology"),
+    ],
+)
+def test_a_workflow_goes_wrong_when_its_guard_is_taken_out(
+    new_world, monkeypatch, mutation, task, history, complaint
+):
+    monkeypatch.setattr(routine, "ROUNDS_TO_COME_TO_REST", 16)
     replay(new_world, task, history)
     monkeypatch.setattr(*mutation())
     with pytest.raises(AssertionError, match=complaint):

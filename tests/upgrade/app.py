@@ -98,6 +98,25 @@ def ship(name, script=(), cents=100):
     return label
 
 
+@once.task(key="order:{name}", effect="steps", max_retries=5)
+def order(name, script=()):
+    """The deploy that brings the current code renames a step, and adds undos and a wait."""
+    operation = current_operation()
+    is_new = code_name() == "current"
+
+    def step(called, function, **options):
+        if is_new:
+            options["undo"] = lambda step, result: effect(f"{result['for']}#undo")
+        return operation.step(called, function, **options)
+
+    renamed = {"was": "pack"} if is_new else {}
+    step("wrap" if is_new else "pack", lambda step: effect(f"{name}#pack"), **renamed)
+    step("label", lambda step: act(f"{name}#label", script), effect="idempotent")
+    if is_new:
+        operation.wait_for("paid")
+    return step("tell", lambda step: effect(f"{name}#tell"))
+
+
 @once.task(key="refund:{name}", review=True)
 def refund(name, cents=100):
     return effect(name)

@@ -11,6 +11,8 @@ from upgrade.calls import SPELLINGS, call, enqueue_by_sql, receipt, respelled, s
 from upgrade.fleet import OTHER, SIDES, Fleet
 from upgrade.releases import LEASE_TTL
 
+REROUTE = "UPDATE {schema}.outbox SET queue = %s, envelope = envelope::jsonb - 'route' WHERE key = %s"
+
 
 @pytest.fixture(scope="module")
 def installation(site, release):
@@ -229,6 +231,69 @@ def test_killed_worker_is_recovered_by_the_other_release(site, fleet, request, v
         assert len(provider_keys(site, names[task])) == 1
     steps = [ran_on(site, f"{names['ship']}#{step}") for step in ("pack", "tell")]
     assert steps == [[victim], [heir]]
+
+
+def waiting_order(site, fleet, name, begun_on="current"):
+    script = ["closed -> current"] if begun_on == "release" else []
+    key = fleet.senders[begun_on].once.enqueue(call("order", name, script).set(queue=begun_on)).key
+    query = "SELECT 1 FROM {schema}.operations WHERE key = %s AND waits_for <> ''"
+    eventually(lambda: site.sql(query, [key]), f"{key} to wait")
+    return key
+
+
+def story(site, name):
+    entries = (entry for entry in site.ledger.entries() if entry["name"].startswith(f"{name}#"))
+    return [(entry["name"].removeprefix(f"{name}#"), entry["code"]) for entry in entries]
+
+
+def wake(fleet, key, wish):
+    operations = fleet.once.operations
+    assert operations.signal(key, "paid") if wish == "signal" else operations.cancel(key)
+
+
+ENDINGS = {
+    "signal": ("succeeded", [("tell", "current")]),
+    "cancel": ("aborted", [("label#undo", "current"), ("pack#undo", "current")]),
+}
+
+
+@pytest.mark.parametrize("wish", ENDINGS)
+def test_steps_that_the_release_began_go_on_renamed_and_with_undos(site, fleet, wish):
+    name, (state, rest) = f"inherited-{wish}", ENDINGS[wish]
+    key = waiting_order(site, fleet, name, begun_on="release")
+    wake(fleet, key, wish)
+    assert fleet.once.operations.wait(key, PATIENCE).state == state
+    assert story(site, name) == [("pack", "release"), ("label", "current"), *rest]
+
+
+def test_release_does_not_go_on_with_a_workflow_that_waits_or_is_undone(site, fleet):
+    keys = {wish: waiting_order(site, fleet, f"withheld-{wish}") for wish in ENDINGS}
+    [old] = fleet.ready("release")
+
+    def refusals():
+        return old.output().count("cannot go from pending to running")
+
+    for wish, key in keys.items():
+        before = refusals()
+        site.sql(REROUTE, ["release", key])
+        wake(fleet, key, wish)
+        eventually(lambda: refusals() > before, "the release to be refused")  # noqa: B023
+        site.sql(REROUTE, ["current", key])
+
+    for wish, (state, rest) in ENDINGS.items():
+        assert fleet.once.operations.wait(keys[wish], PATIENCE).state == state
+        assert story(site, f"withheld-{wish}") == [("pack", "current"), ("label", "current"), *rest]
+    after = call("mail", "beside an aborted one").set(queue="release")
+    succeeded(fleet, fleet.senders["release"].once.enqueue(after).key)
+    assert "'aborted' is not a valid" not in old.output()
+
+
+def test_release_cannot_cancel_a_waiting_workflow_without_its_undos(site, fleet):
+    key = waiting_order(site, fleet, "cancelled-by-the-release")
+    with pytest.raises(Exception, match="cannot go from pending to cancelled"):
+        fleet.senders["release"].once.operations.cancel(key)
+    wake(fleet, key, "signal")
+    succeeded(fleet, key)
 
 
 def test_members_that_the_release_ends_count_in_their_group(site, fleet):

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple, NoReturn, TypeVar
 
 from ....models import operations, transitions
-from ....models.operations import Record
+from ....models.operations import Record, Role
 from ....models.postgres.database import Database
 from ....models.postgres.statement import Executor
 from ....models.states import State
@@ -18,7 +18,7 @@ from ...base.persistence import persistently
 from ...coroutines.lines import current_line
 from ...definitions.policy import stored_policy
 from ...errors import OnceproofError
-from ...operations import endings
+from ...operations import endings, leftovers
 from ...operations.endings import Ending, Failure, Suspension
 from ..receipt import Claim
 
@@ -154,6 +154,8 @@ def suspended(suspension: Suspension) -> Failure:
 
 
 def _passed(transaction: Executor, step: Record) -> Record | None:
+    if step.in_doubt and step.role == Role.UNDOABLE:  # or nobody could tell whether to undo it
+        return leftovers.stop(transaction, step, is_for_good=True)
     if step.state is State.FAILED:
         return transitions.pass_over(transaction, step)
     stop = endings.stopped(step.in_doubt, stored_policy(step.policy), None)

@@ -39,14 +39,24 @@ BEGIN
         WHEN 'failed' THEN '{pending,succeeded}'
         ELSE '{}'::text[]
     END) AND NOT (NEW.maybe_applied AND NEW.state IN ('denied', 'expired', 'cancelled'))
-        -- Only this release's claims have a dot. The first would go on past a wait, or an undo.
-        AND (OLD.undoing IS NULL AND OLD.waits_for IS NULL OR CASE NEW.state
-            WHEN 'running' THEN strpos(NEW.claim, '.') > 0
-            WHEN 'succeeded' THEN OLD.undoing IS NULL
-            ELSE true
-        END)
     THEN
-        RETURN NEW;
+        IF OLD.undoing IS NULL AND OLD.waits_for IS NULL AND NOT OLD.is_passed
+            OR NEW.state = OLD.state
+        THEN
+            RETURN NEW;
+        END IF;
+        -- The first release would go on past a wait, end a workflow without its undos, or run a
+        -- step that the body has gone past. Its claims have no dot.
+        IF (CASE
+            WHEN OLD.is_passed THEN NEW.state <> 'pending'
+            WHEN NEW.state = 'running' THEN strpos(NEW.claim, '.') > 0
+            WHEN NEW.state IN ('succeeded', 'failed') THEN OLD.undoing IS NULL
+            WHEN NEW.state IN ('denied', 'expired', 'cancelled') THEN
+                NOT EXISTS (SELECT FROM "{schema}".operations WHERE parent = OLD.key)
+            ELSE true
+        END) THEN
+            RETURN NEW;
+        END IF;
     END IF;
     RAISE check_violation USING MESSAGE =
         'this operation cannot go from ' || OLD.state || ' to ' || NEW.state;

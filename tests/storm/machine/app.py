@@ -49,6 +49,7 @@ def look_up():
 
 ASKS = {"reconcile": look_up, "settle_time": SETTLE_TIME}
 RETRIES = {"max_retries": 2, "default_retry_delay": RETRY_DELAY}
+APOLOGY = Step("apology", "transactional")
 WAYS = {
     "at_most_once": (send, {"effect": "at_most_once"}),
     "idempotent": (charge, {"effect": "idempotent", "key_window": KEY_WINDOW}),
@@ -104,13 +105,18 @@ def take(step, asks):
     current_operation().step(step.name, apply, undo=undo if step.has_undo else None, **options)
 
 
-def workflow(name, *steps, timeout, asks=False, **options):
+def workflow(name, *steps, timeout, asks=False, apologises=False, **options):
     """It waits for a signal after its second step, and sleeps before its last."""
 
     def body(number):
         operation = current_operation()
-        for step in steps[:2]:
-            take(step, asks)
+        take(steps[0], asks)
+        try:
+            take(steps[1], asks)
+        except Exception:
+            if apologises:
+                take(APOLOGY, asks)
+            raise
         try:
             provider.heard[operation.key].add(operation.wait_for("paid", timeout))
         except TimeoutError:
@@ -173,5 +179,13 @@ workflow(
     timeout=None,
     asks=True,
     **seats("one", 1),
+)
+workflow(
+    "listing",
+    Step("draft", "repeatable", has_undo=True, retries=True),
+    Step("publish", "repeatable", has_undo=True),
+    Step("tell", "idempotent", retries=True),
+    timeout=TIME_OUT,
+    apologises=True,
 )
 changed_by_a_deploy(once, deploy.OLD)

@@ -108,7 +108,8 @@ class Promises:
 
     def _check_state(self, row):
         world, whole = self._world, row.parent or row.key
-        effect = world.module.EFFECTS[row.task][row.key.removeprefix(whole).removesuffix("#undo")]
+        effects = {"#apology": world.module.APOLOGY.effect, **world.module.EFFECTS[row.task]}
+        effect = effects[row.key.removeprefix(whole).removesuffix("#undo")]
         reason = untruth(row.state, row.maybe_applied, effect, self.effects_of(row))
         assert reason is None, f"{row.key}: {reason}"
         if row.state == "succeeded" and not row.key.endswith("#undo"):
@@ -132,10 +133,15 @@ class Promises:
         applied = sorted((key for key in turns if key.startswith(f"{row.key}#")), key=turns.get)
         steps = world.module.WORKFLOWS[row.task]
         undoable = {f"{row.key}#{step.name}" for step in steps if step.has_undo}
+        if row.state == "failed":  # it can be retried, and with it a step that is in doubt
+            undoable -= {key for key, step in self.rows.items() if step.in_doubt}
         breaches = [
             *wrong_undoing(row.state, undoable - self.left_standing, applied),
             *wrong_hearing(world.signals[row.key], provider.heard[row.key]),
         ]
+        if (apology := f"{row.key}#apology") in applied:
+            later = applied[applied.index(apology) + 1 :]
+            breaches += [f"{key} came after its apology" for key in later if "#undo" not in key]
         assert not breaches, f"{row.key}: {breaches}"
         assert provider.slept.get(row.key, SLEEP) >= SLEEP - 1e-6, f"{row.key} woke early"
 

@@ -292,3 +292,43 @@ def test_assert_crash_safe_crashes_undos_too(once, is_careful):
     else:
         with pytest.raises(AssertionError, match=r"charge#undo.*refund happened 2 times"):
             check()
+
+
+def test_body_that_looks_at_cancel_requested_is_still_undone(once, provider, state):
+    @once.task(key="seats:{n}", effect="steps")
+    def seats(n):
+        op = current_operation()
+        for seat in range(3):
+            if op.cancel_requested:
+                raise NotApplied("stopped", retry=False)
+            op.step(f"seat {seat}", provider.reserve, undo=provider.release)
+            if seat == 1:
+                op.wait_for("paid")
+
+    seats.delay(1)
+    drain()
+    once.operations.cancel("seats:1")
+    drain()
+    assert state("seats:1") == "aborted"
+    assert provider.applied == ["reserve"] * 2 + [("release", "reserve-id")] * 2
+
+
+@pytest.mark.parametrize("retries", [{}, {"autoretry_for": (TimeoutError,), "max_retries": 0}])
+def test_body_cannot_go_past_a_step_that_may_need_its_undo(once, provider, state, settle, retries):
+    @once.task(key="listing:{n}", effect="steps")
+    def listing(n):
+        op = current_operation()
+        options = {"effect": "idempotent", "key_window": None, **retries}
+        try:
+            op.step("list", provider.publish, undo=provider.unlist, **options)
+        except TimeoutError:
+            op.step("apologise", provider.apologise)
+        raise refused()
+
+    provider.fails["publish"] = [TimeoutError("no reply")]
+    listing.delay(1)
+    drain()
+    assert (state("listing:1"), provider.applied) == ("outcome_unknown", [])
+    settle("listing:1#list", "applied", result="found")
+    drain()
+    assert (state("listing:1"), provider.applied) == ("aborted", [("unlist", "found")])

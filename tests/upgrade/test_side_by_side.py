@@ -11,8 +11,6 @@ from upgrade.calls import SPELLINGS, call, enqueue_by_sql, receipt, respelled, s
 from upgrade.fleet import OTHER, SIDES, Fleet
 from upgrade.releases import LEASE_TTL
 
-REROUTE = "UPDATE {schema}.outbox SET queue = %s, envelope = envelope::jsonb - 'route' WHERE key = %s"
-
 
 @pytest.fixture(scope="module")
 def installation(site, release):
@@ -266,26 +264,35 @@ def test_steps_that_the_release_began_go_on_renamed_and_with_undos(site, fleet, 
     assert story(site, name) == [("pack", "release"), ("label", "current"), *rest]
 
 
-def test_release_does_not_go_on_with_a_workflow_that_waits_or_is_undone(site, fleet):
+def test_release_does_not_go_on_with_a_workflow_that_waits_or_is_undone(site, fleet, request):
     keys = {wish: waiting_order(site, fleet, f"withheld-{wish}") for wish in ENDINGS}
-    [old] = fleet.ready("release")
-
-    def refusals():
-        return old.output().count("cannot go from pending to running")
-
+    old, new = fleet.ready(*SIDES)
     for wish, key in keys.items():
-        before = refusals()
-        site.sql(REROUTE, ["release", key])
+        site.sql(
+            "UPDATE {schema}.outbox SET queue = 'release', envelope = envelope::jsonb - 'route'"
+            " WHERE key = %s",
+            [key],
+        )
         wake(fleet, key, wish)
-        eventually(lambda: refusals() > before, "the release to be refused")  # noqa: B023
-        site.sql(REROUTE, ["current", key])
+        task_id = fleet.once.operations.get(key).task_id
+        old.wait_for_log(f"[{task_id}] reject requeue=True: CheckViolation")
 
+    control = fleet.once.app.control
+    to_new = {"destination": [new.hostname], "reply": True, "timeout": PATIENCE}
+    assert control.add_consumer("release", **to_new)
+    request.addfinalizer(lambda: control.cancel_consumer("release", **to_new))
     for wish, (state, rest) in ENDINGS.items():
         assert fleet.once.operations.wait(keys[wish], PATIENCE).state == state
         assert story(site, f"withheld-{wish}") == [("pack", "current"), ("label", "current"), *rest]
-    after = call("mail", "beside an aborted one").set(queue="release")
+
+
+def test_release_works_on_beside_an_aborted_workflow(site, fleet):
+    key = waiting_order(site, fleet, "aborted")
+    wake(fleet, key, "cancel")
+    assert fleet.once.operations.wait(key, PATIENCE).state == "aborted"
+    after = call("ship", "beside-an-aborted-one", ["closed -> release"]).set(queue="release")
     succeeded(fleet, fleet.senders["release"].once.enqueue(after).key)
-    assert "'aborted' is not a valid" not in old.output()
+    assert ran_on(site, "beside-an-aborted-one") == ["release"]
 
 
 def test_release_cannot_cancel_a_waiting_workflow_without_its_undos(site, fleet):

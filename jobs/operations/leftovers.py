@@ -68,9 +68,10 @@ def _cut_off(transaction: Executor, step: Record) -> Record:
 
 
 def stop(transaction: Executor, step: Record, is_for_good: bool) -> Record:
-    """`failed` will do for one in doubt only while a person can still run it again."""
+    """`failed` will do for one in doubt only if it has no undo, and can still be run again."""
     policy = stored_policy(step.policy)
-    must_be_known = is_for_good and step.in_doubt and not step.is_passed
+    needs_answer = is_for_good or step.role == Role.UNDOABLE
+    must_be_known = needs_answer and step.in_doubt and not step.is_passed
     if must_be_known and step.state is State.FAILED:
         step = _move(transaction, step, moves.resume())
     if step.state is not State.PENDING:

@@ -155,7 +155,7 @@ def suspended(suspension: Suspension) -> Failure:
 
 def _passed(transaction: Executor, step: Record) -> Record | None:
     if step.in_doubt and step.role == Role.UNDOABLE:  # or nobody could tell whether to undo it
-        return leftovers.stop(transaction, step, is_for_good=True)
+        return leftovers.stop(transaction, step, is_for_good=False)
     if step.state is State.FAILED:
         return transitions.pass_over(transaction, step)
     stop = endings.stopped(step.in_doubt, stored_policy(step.policy), None)

@@ -68,7 +68,7 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
         elif dice.random() < (0.2 if KINDS[job.task].steps else 0.01):
             soon.cancels.append(job.key)
         if KINDS[job.task].waits:
-            for _ in range(dice.choice([1, 1, 2])):  # a webhook may repeat
+            for _ in range(dice.choice([0, 0, 0, 1, 2])):  # others come once it waits
                 later = min(place + dice.choice([0, 1, 3, 6, 12, 24]), len(beats) - 1)
                 beats[later].signals.append(job.key)
         if number % _JOBS_PER_FLOW == 0:

@@ -122,6 +122,7 @@ class _Storm:
         while time.monotonic() - progress_at < self._patience:
             self.faults.revive_workers()
             self._sender.approve_plans()
+            self._sender.signal_waiters()
             [(owed,)] = insist(lambda: self._sandbox.sql(_OWED))
             self._tell(owed)
             if owed <= most:

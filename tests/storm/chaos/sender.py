@@ -17,6 +17,10 @@ from support.waiting import eventually
 
 _OUTAGES = (Unavailable, psycopg.OperationalError)
 _LONGEST_GET = 10.0  # for all callers together, once everything has ended
+_WAITERS = """
+    SELECT key FROM {schema}.waits WHERE kind = 'signal' AND signalled_at IS NULL
+        AND (wakes_at > now() + '0.3 s') IS NOT TRUE
+"""
 
 
 class Sender:
@@ -69,6 +73,13 @@ class Sender:
             waiting = "SELECT key, version FROM {schema}.reviews WHERE state = 'open'"
             for key, version in self._sandbox.sql(waiting):
                 self._once.reviews.approve(key, version, by="storm")
+
+    def signal_waiters(self):
+        """Those with a time-out are signalled just before it, or just after."""
+        with suppress(*_OUTAGES):
+            for (key,) in self._sandbox.sql(_WAITERS):
+                if all(answer is None for answer in self.signals[key].values()):
+                    self._signal(key)
 
     def get_results(self):
         """By task id, what each caller's `get()` gives. One that would wait is left out."""

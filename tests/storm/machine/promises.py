@@ -133,8 +133,6 @@ class Promises:
         applied = sorted((key for key in turns if key.startswith(f"{row.key}#")), key=turns.get)
         steps = world.module.WORKFLOWS[row.task]
         undoable = {f"{row.key}#{step.name}" for step in steps if step.has_undo}
-        if row.state == "failed":  # it can be retried, and with it a step that is in doubt
-            undoable -= {key for key, step in self.rows.items() if step.in_doubt}
         breaches = [
             *wrong_undoing(row.state, undoable - self.left_standing, applied),
             *wrong_hearing(world.signals[row.key], provider.heard[row.key]),

@@ -313,15 +313,16 @@ def test_body_that_looks_at_cancel_requested_is_still_undone(once, provider, sta
     assert provider.applied == ["reserve"] * 2 + [("release", "reserve-id")] * 2
 
 
+@pytest.mark.parametrize("caught", [TimeoutError, ()])
 @pytest.mark.parametrize("retries", [{}, {"autoretry_for": (TimeoutError,), "max_retries": 0}])
-def test_body_cannot_go_past_a_step_that_may_need_its_undo(once, provider, state, settle, retries):
+def test_step_that_may_need_its_undo_is_settled_first(once, provider, state, settle, retries, caught):
     @once.task(key="listing:{n}", effect="steps")
     def listing(n):
         op = current_operation()
         options = {"effect": "idempotent", "key_window": None, **retries}
         try:
             op.step("list", provider.publish, undo=provider.unlist, **options)
-        except TimeoutError:
+        except caught:
             op.step("apologise", provider.apologise)
         raise refused()
 

@@ -164,7 +164,7 @@ def no_undoing():
     return without("_KINDS_OF_STEPS", "state = 'succeeded'", "false", operations)
 
 
-def no_look_for_a_signal_at_the_suspension():
+def no_last_look_for_a_signal():
     return waits, "any_has_come", lambda *_: False
 
 
@@ -173,7 +173,9 @@ def no_refusal_of_a_late_signal():
 
 
 def no_sleeping():
-    return without("_REACH", f"(wakes_at <= {waits.NOW}) IS TRUE", "%(kind)s::text = 'sleep'", waits)
+    return without(
+        "_REACH", f"(wakes_at <= {waits.NOW}) IS TRUE", "%(kind)s::text = 'sleep'", waits
+    )
 
 
 def no_passing_over():
@@ -213,7 +215,12 @@ def apologised_for(machine):
     [
         (no_reverse_order, "checkout", never_paid, "out of turn"),
         (no_undoing, "checkout", never_paid, "still stand"),
-        (no_look_for_a_signal_at_the_suspension, "booking", signalled_before_the_suspension, "stuck"),
+        (
+            no_last_look_for_a_signal,
+            "booking",
+            signalled_before_the_suspension,
+            "stuck",
+        ),
         (no_refusal_of_a_late_signal, "checkout", signalled_too_late, "was lost"),
         (no_sleeping, "checkout", signalled_in_time_and_run_late, "woke early"),
         (no_passing_over, "listing", apologised_for, "after its apology"),
@@ -391,6 +398,17 @@ def repeated_by_a_newer_sender(machine):
 )
 def test_promises_hold_in_a_narrow_race(new_world, task, history):
     replay(new_world, task, history)
+
+
+@pytest.mark.parametrize("stop", range(5, 10))
+def test_replay_misses_no_step_that_a_lagging_standby_lacks(new_world, stop):
+    def history(machine):
+        machine.deliver_all()
+        machine.promises_hold()
+        machine.cancel(pick=0, stop=1, fate="finish")
+        machine.meet_the_standby("worker", pick=0, stop=stop, detours=[True], lags=True)
+
+    replay(new_world, "booking", history)
 
 
 def test_calls_that_are_turned_away_do_not_come_back_in_step_with_the_workers_polls(new_world):

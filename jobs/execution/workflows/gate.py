@@ -91,7 +91,7 @@ class Gate:
     def explain_refusal(self) -> None:
         """After a write that was not made: raises if it is the parent that has changed."""
         key = self._parent.key
-        parent = persistently(lambda: operations.read(self._database, key), key)
+        parent = persistently(lambda: operations.read(self._database, key, lock=True), key)
         if not self._holds(parent):
             self.give_up()
         if parent and parent.cancel_requested and parent.undoing is None:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from functools import partial
 
-from ....models import outlines, waits
+from ....models import operations, outlines, waits
 from ....models.operations import Record, Role
 from ....models.outlines import Outline
 from ....models.postgres.database import Database
@@ -16,7 +16,7 @@ from ..receipt import Claim
 
 
 class Replay:
-    """Each lookup is from memory, so a replay costs two statements and is linear in its steps."""
+    """Each lookup is from memory, so a replay costs one transaction and is linear in its steps."""
 
     def __init__(self, database: Database, parent: Claim) -> None:
         self._database = database
@@ -24,16 +24,21 @@ class Replay:
         self._steps: dict[str, Outline] = {}
         self._waits: dict[tuple[str, str], Wait] = {}
         if parent.attempt > 1:
-            persistently(self._read, parent.key)
+            persistently(partial(self._read, parent.token), parent.key)
         self._used: set[str] = set()
         ahead = {key: it.record for key, it in self._steps.items() if _is_finished(it.record)}
         # Not yet reached, and begun by the body itself, which must therefore reach them in order.
         self._in_order = OrderedDict.fromkeys(k for k, it in ahead.items() if not it.is_concurrent)
         self._to_undo = {key for key, step in ahead.items() if _is_to_undo(step)}
 
-    def _read(self) -> None:
-        self._steps = {it.record.key: it for it in outlines.steps(self._database, self._key)}
-        self._waits = {(it.kind, it.name): it for it in waits.of(self._database, self._key)}
+    def _read(self, token: str) -> None:
+        """A standby that lags would leave steps out. It lacks the claim, and refuses to lock."""
+        with self._database.atomic() as transaction:
+            parent = operations.read(transaction, self._key)
+            if parent is None or parent.claim != token:
+                operations.read(transaction, self._key, lock=True)
+            self._steps = {it.record.key: it for it in outlines.steps(transaction, self._key)}
+            self._waits = {(it.kind, it.name): it for it in waits.of(transaction, self._key)}
 
     def use(self, name: str, was: tuple[str, ...] = ()) -> str:
         """The step's key: its old one, if it has begun under an old name."""

@@ -193,7 +193,8 @@ class Steps:
         return error
 
     def _read(self, key: str) -> Record | None:
-        return persistently(partial(operations.read, self._database, key), key)
+        """With a lock, which a standby that lags would refuse."""
+        return persistently(partial(operations.read, self._database, key, lock=True), key)
 
 
 def _classify(step: Step, error: BaseException) -> Failure:

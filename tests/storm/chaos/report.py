@@ -30,12 +30,13 @@ class Outcome:
         unknown = [record.key for record in records if record.state == "outcome_unknown"]
         errbacks = sum("/errback" in name for name in facts.effects)
         undos = sum(name.endswith("#undo") for name in facts.effects)
+        signals = sum(map(len, facts.signals.values()))
+        time_outs = sum(TIMED_OUT in heard for heard in facts.heard.values())
         lines = [
             f"{len(facts.jobs):,} operations: {_tally(Counter(r.state for r in records))}",
             f"{len(facts.flows):,} flows: {_tally(Counter(flow.shape for flow in facts.flows))}",
             f"{len(facts.followings):,} followers ran, and {errbacks:,} errbacks",
-            f"{undos:,} undos were made, and {sum(map(len, facts.signals.values())):,} signals sent; "
-            f"{sum(TIMED_OUT in heard for heard in facts.heard.values()):,} waits timed out",
+            f"{undos:,} undos, {signals:,} signals, and {time_outs:,} waits that timed out",
             f"{len(facts.todos):,} todos: {_tally(Counter(todo.state for todo in todos))}",
             f"{self.faults.total():,} faults: {_tally(self.faults)}",
             *self.remarks,

@@ -255,12 +255,12 @@ def test_branches_that_make_up_for_another_branchs_error_keep_it_from_running_ag
     assert (state("trip:1"), provider.applied) == ("failed", ["refund"])
 
 
-def test_replay_makes_as_many_statements_for_many_steps_as_for_few(once, monkeypatch):
+def test_replay_makes_no_statement_after_its_first_read(once, monkeypatch):
     statements = {}
     database = once._services.runtime.database
     run, read, ran = database.run, replay.Replay._read, []
     monkeypatch.setattr(database, "run", lambda *a, **k: ran.append(1) or run(*a, **k))
-    monkeypatch.setattr(replay.Replay, "_read", lambda self: ran.clear() or read(self))
+    monkeypatch.setattr(replay.Replay, "_read", lambda *a: read(*a) or ran.clear())
 
     @once.task(key="long:{n}", effect="steps")
     def long(n):
@@ -274,4 +274,4 @@ def test_replay_makes_as_many_statements_for_many_steps_as_for_few(once, monkeyp
     for n in (2, 40):
         long.delay(n)
         drain()
-    assert statements == {2: 2, 40: 2}
+    assert statements == {2: 0, 40: 0}

@@ -315,7 +315,9 @@ def test_body_that_looks_at_cancel_requested_is_still_undone(once, provider, sta
 
 @pytest.mark.parametrize("caught", [TimeoutError, ()])
 @pytest.mark.parametrize("retries", [{}, {"autoretry_for": (TimeoutError,), "max_retries": 0}])
-def test_step_that_may_need_its_undo_is_settled_first(once, provider, state, settle, retries, caught):
+def test_step_that_may_need_its_undo_is_settled_first(
+    once, provider, state, settle, retries, caught
+):
     @once.task(key="listing:{n}", effect="steps")
     def listing(n):
         op = current_operation()

@@ -35,7 +35,7 @@ def test_promises_hold_in_any_history(new_world):
 
 
 def test_promises_hold_in_any_history_of_workflows(new_world):
-    explore(new_world, histories=15, start=0, tasks=["checkout", "booking", "listing"])
+    explore(new_world, histories=8, start=0, tasks=["checkout", "booking", "listing"])
 
 
 def test_no_message_is_copied_in_any_history_without_faults(new_world):

@@ -30,6 +30,7 @@ from storm.machine.provider import Provider
 from storm.machine.timing import LEASE_TTL, LONGEST_PAUSE, RETRY_DELAY
 
 _TABLES = ("outbox", "events", "turns", "reviews", "heartbeats", "holders", "waits", "operations")
+_TABLES += ("gates", "starts")
 # `direct` is a task with durable=False, or a sender of the first release.
 WAYS_TO_SEND = ("enqueue", "delay", "direct")
 NODES = 2

@@ -15,6 +15,7 @@ from onceproof.jobs.execution import claim, guard, pack
 from onceproof.jobs.execution.attempt import Attempts
 from onceproof.jobs.execution.delivery import Delivery, Verb
 from onceproof.jobs.execution.workflows import steps
+from onceproof.jobs.flow import releases as gate_releases
 from onceproof.jobs.liveness import heartbeats
 from onceproof.jobs.liveness.recovery import CutOff, Recovery
 from onceproof.jobs.operations.endings import RetryRequested
@@ -80,7 +81,7 @@ class World:
         self._idle = defaultdict(list)
         self._numbers = itertools.count(1)
         self._patches = ExitStack()
-        for real in (claim, pack, steps, heartbeats, persistence, relay, windows):
+        for real in (claim, pack, steps, heartbeats, persistence, relay, windows, gate_releases):
             self._patches.enter_context(mock.patch.object(real, "time", self.clock))
         self._patches.enter_context(mock.patch.object(heartbeats, "Loop", _HeldLoop))
         sizes = dict.fromkeys(("FIRST_SIZE", "_SMALLEST", "_LARGEST"), WINDOW)

@@ -48,6 +48,7 @@ class Move:
     result: Payload | None = None
     in_doubt: bool | None = None
     spends_retry: bool = False
+    restores_retries: bool = False
     restarts_window: bool = False
     overrules: bool = False
     new_generation: bool = False

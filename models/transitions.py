@@ -470,7 +470,7 @@ _MOVE = Statement(f"""
             result = %(result)s::text,
             in_doubt = coalesce(%(in_doubt)s::bool, in_doubt),
             maybe_applied = maybe_applied OR coalesce(%(in_doubt)s::bool, false),
-            retries = CASE WHEN %(overrules)s::bool THEN 0
+            retries = CASE WHEN %(overrules)s::bool OR %(restores_retries)s::bool THEN 0
                 ELSE retries + %(spends_retry)s::bool::int END,
             overruled = overruled OR %(overrules)s::bool,
             cancel_requested = cancel_requested AND NOT %(overrules)s::bool,
@@ -588,6 +588,7 @@ def move(
         result=to.result.text if to.result else None,
         in_doubt=to.in_doubt,
         spends_retry=to.spends_retry,
+        restores_retries=to.restores_retries,
         restarts_window=to.restarts_window,
         overrules=to.overrules,
         new_generation=to.new_generation,

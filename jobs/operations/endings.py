@@ -80,6 +80,7 @@ class Suspension:
     until: datetime | None = None
     signals: tuple[str, ...] = ()
     held_at: Obstruction | None = None
+    is_wait: bool = False  # a sleep or a signal, after which its retries are whole again
 
 
 @dataclass(frozen=True)
@@ -212,7 +213,8 @@ def _suspended(record: Record, suspension: Suspension) -> Move:
     if suspension.held_at:
         return replace(moves.suspend(0.0, reason), held_at=suspension.held_at)
     delay = NO_END if until is None else max(0.0, (until - record.now).total_seconds())
-    return moves.suspend(delay, reason, suspension.signals)
+    move = moves.suspend(delay, reason, suspension.signals)
+    return replace(move, restores_retries=suspension.is_wait)
 
 
 def _while_undoing(record: Record, policy: Policy, failure: Failure) -> Move:

@@ -29,7 +29,8 @@ class Waiting:
         end = None if recorded else end_of(f"The sleep {name!r}", duration)
         wait = self._reach(Kind.SLEEP, name, 0.0 if self._is_eager else end)
         if not (wait.is_over or self._is_eager):
-            self._gate.suspend(Suspension(f"the end of the sleep {name!r}", wait.wakes_at))
+            why = f"the end of the sleep {name!r}"
+            self._gate.suspend(Suspension(why, wait.wakes_at, is_wait=True))
 
     def wait_for(self, name: str, timeout: object, wait: Wait | None) -> Any:
         if not (wait and wait.is_over):
@@ -37,7 +38,8 @@ class Waiting:
             end = None if is_fixed else end_of(f"The time-out of the wait {name!r}", timeout)
             wait = self._reach(Kind.SIGNAL, name, end)
         if not wait.is_over:
-            self._gate.suspend(Suspension(f"the signal {name!r}", wait.wakes_at, (name,)))
+            why = f"the signal {name!r}"
+            self._gate.suspend(Suspension(why, wait.wakes_at, (name,), is_wait=True))
         if wait.ran_out:
             raise TimeoutError(f"The signal {name!r} did not reach {self._parent.key!r} in time.")
         data = self._attempts.receipts.unpack(wait.data_type, wait.data)

@@ -342,3 +342,16 @@ def test_forget_erases_a_signals_data_and_a_steps_error(once, provider, sql):
     assert sql.execute(found).fetchone() > (2,)
     once.operations.forget("order:1")
     assert sql.execute(found).fetchone() == (0,)
+
+
+def test_retries_that_are_spent_between_different_waits_do_not_add_up(once, provider, state):
+    @once.task(key="renew:{n}", effect="steps", max_retries=1)
+    def renew(n):
+        for month in ("may", "june", "july"):
+            current_operation().step(month, getattr(provider, month))
+            current_operation().sleep(f"after {month}", 30 * DAY)
+
+    provider.fails = {month: [NotApplied("busy")] for month in ("may", "june", "july")}
+    renew.delay(1)
+    drain()
+    assert (state("renew:1"), provider.applied) == ("succeeded", ["may", "june", "july"])

@@ -72,7 +72,7 @@ class Gate(NamedTuple):
     released_at: datetime | None
     is_relapse: bool  # it has tripped soon after it let all go
     throttled_until: datetime | None
-    most: int | None  # the rate, as the latest message that was held here knew it
+    most: int | None  # the rate, as the latest message held here knew it; or a breaker's count
     period: float | None
     started: int
     now: datetime
@@ -145,7 +145,7 @@ _COUNT_FAILURE = Statement(f"""
 """)
 _TRIP = Statement(f"""
     WITH tripped AS (
-        UPDATE {{schema}}.gates g SET tripped_at = {NOW}, probes = 0,
+        UPDATE {{schema}}.gates g SET tripped_at = {NOW}, probes = 0, most = %(least)s::int,
             probe_at = {after("%(delay)s::float8")}, is_relapse = %(is_relapse)s::bool, {LOOK_NOW}
         WHERE name = %(name)s::text AND tripped_at IS NULL AND failures >= %(least)s::int
         RETURNING name

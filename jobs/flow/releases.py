@@ -63,7 +63,8 @@ class Releases:
             return self._at_its_rate(gate, gate.most, gate.period)
         if gate.is_relapse and breaker.was_released_lately(gate):
             # Bad jobs stand first in line, and would trip it again before any good one has run.
-            room = _AFTER_A_RELAPSE - self._on_their_way(gate)
+            # Those that go together run oldest first, so they must be too few to do the same.
+            room = min(gate.most or _AFTER_A_RELAPSE, _AFTER_A_RELAPSE) - self._on_their_way(gate)
             return gate.now + 2 * _SOONEST if self._let_through(gate, room, End.NEWEST) else None
         has_more = self._let_through(gate, _MOST_AT_ONCE, End.OLDEST, is_counted=False)
         return gate.now if has_more else None

@@ -44,6 +44,7 @@ class Options:
     def __init__(self, owner: str, given: Mapping[str, Any]) -> None:
         self.owner = owner
         self._given = {**DEFAULTS, **given}
+        self._names_a_breaker = "breaker" in given
 
     def __getitem__(self, name: str) -> Any:
         return self._given.get(name)
@@ -82,8 +83,15 @@ class Options:
             review_timeout=self.seconds("review_timeout"),
             concurrency_limit=self.count("concurrency_limit"),
             ordered=self["ordered"],
-            breaker=None if self["breaker"] is None else self.count("breaker"),
+            breaker=self._breaker(effect),
         )
+
+    def _breaker(self, effect: Effect) -> int | None:
+        """By default only where failures make outcomes unknown, which is what it is to stop."""
+        is_never_unknown = effect is Effect.IDEMPOTENT and self["key_window"] is None
+        if self["breaker"] is None or (is_never_unknown and not self._names_a_breaker):
+            return None
+        return self.count("breaker")
 
     def rate(self) -> rates.Rate | None:
         rate = rates.parse(self["rate"])

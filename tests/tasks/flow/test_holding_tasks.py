@@ -60,6 +60,17 @@ def test_only_failures_in_a_row_trip_a_breaker_that_is_on(once, counts, options,
     assert (counts()["outcome_unknown"], told(once)) == (len(fails), [])
 
 
+@pytest.mark.parametrize(("options", "failed"), [({}, 25), ({"breaker": 20}, 20)])
+def test_task_that_is_never_unknown_has_a_breaker_only_if_it_asks(
+    once, define, counts, monkeypatch, options, failed
+):
+    monkeypatch.setattr(breaker, "_FIRST_PROBE_AFTER", 600)
+    pay = define(lambda n: 1 / 0, effect="idempotent", key_window=None, **options)
+    once.enqueue_many([pay.s(n) for n in range(25)])
+    drain(seconds=0)
+    assert counts()["failed"] == failed
+
+
 def test_polling_trips_no_breaker(once, counts):
     @once.task(name="pay", bind=True, effect="idempotent", breaker=2, max_retries=9)
     def poll(self):

@@ -19,7 +19,7 @@ def call_provider(error):
     return {"attempt": operation.attempt}
 
 
-@once.task(name="shop.charge", key="charge:{order}")
+@once.task(name="shop.charge", key="charge:{order}", breaker=None)
 def charge(order, error=None):
     return call_provider(error)
 

@@ -30,6 +30,33 @@ groups:
         annotations:
           summary: "{{ $value }} calls cannot go on ({{ $labels.reason }}). Run `onceproof doctor`."
 
+      - alert: OnceproofWentBackInTime
+        expr: onceproof_task_held{reason="restore"} == 1
+        labels: {severity: page}
+        annotations:
+          summary: "Postgres has lost commits, and {{ $labels.task }} waits for a person. Run `onceproof doctor`."
+
+      - alert: OnceproofBreakerHoldsATask
+        expr: max_over_time(onceproof_task_held{reason="breaker"}[2m]) == 1
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.task }} is held by its breaker. Its provider may be down."
+
+      - alert: OnceproofTaskIsStillPaused
+        expr: onceproof_task_held{reason="paused"} == 1
+        for: 4h
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.task }} is paused. `onceproof status` says by whom."
+
+      - alert: OnceproofProviderKeepsThrottling
+        expr: max_over_time(onceproof_held_rate_keys{reason="throttled"}[2m]) > 0
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: A provider keeps asking for a pause. `onceproof status` names the rate keys.
+
       - alert: OnceproofQueueIsSlow
         expr: onceproof_outbox_age_seconds{state="sent"} > 900
         for: 10m

@@ -100,7 +100,7 @@ class Runtime:
         self.calls = Calls(self.guard, self.composer, self.canvases)
         self.retention = Retention(database, CeleryCopies(app, codec))
         self.operations = Operations(
-            database, self.receipts, settings.max_page, self.retention, self._task_names
+            database, self.receipts, settings.max_page, self.retention, self.task_names, settings.lease_ttl
         )
         self._secrets = SecretArguments(database, self._secret_layouts)
         self.overview = Overview(
@@ -176,7 +176,7 @@ class Runtime:
     def definition_of(self, name: str) -> Definition | None:
         return definition_named(self.app, name)
 
-    def _task_names(self) -> dict[str, str]:
+    def task_names(self) -> dict[str, str]:
         """Of the guarded tasks, by each name that they answer to."""
         found = {name: self.definition_of(name) for name in self.app.tasks}
         return {name: definition.name for name, definition in found.items() if definition}

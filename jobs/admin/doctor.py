@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import UTC
 from enum import StrEnum
 
 from ...models.admin import diagnostics
@@ -10,9 +11,10 @@ from ...models.migrations.versions import HEAD
 from ...models.pipelines import runs
 from ...models.postgres.database import Database
 from ..base.escaping import quoted
-from ..base.phrases import counted, listed, span
+from ..base.phrases import counted, in_utc, listed, span
 from ..errors import OnceproofError, SetupError
 from ..pipelines.flow.unserved import explain
+from .holds import Hold, Holds, Reason
 from .overview import Cause, Obstacle, Overview, Status, Stuck
 
 # Spells a command line, from its words and its options.
@@ -97,6 +99,7 @@ def examine(
         relay(status),
         *or_else(outbox(status), fine("outbox", "No message is overdue.")),
         *(held_up(each, command) for each in stuck),
+        *or_else(holds(status.held, command), fine("holds", "No task is held.")),
         late_results(diagnostics.late_results(database, _LATE_RESULTS_FOR), command),
         unknowns(status, overview.causes(), command),
     ]
@@ -180,6 +183,39 @@ def explained(stuck: Stuck) -> str:
     if stuck.obstacle is Obstacle.UNSERVED_QUEUE:
         return f"{calls} in the queue {stuck.name!r} cannot go on. No worker consumes it."
     return f"{calls} of {stuck.name!r} cannot go on. {stuck.error or 'The message is gone.'}"
+
+
+def holds(held: Holds, command: Command) -> Iterator[Finding]:
+    """Only a restore is a problem. The rest was asked for, or ends by itself."""
+    for it in held.tasks:
+        message = f"{it.name} is held, with {it.amount} waiting. {it.why(in_utc)}"
+        resume = command("resume", it.name)
+        if it.reason is Reason.RESTORE:
+            fix = (
+                f"Ask the provider which of these were applied: {listing(it, command)}  "
+                f"Cancel those with `ops cancel --keys-from`, and then: {resume}"
+            )
+            yield problem("restore", message, fix)
+        elif it.reason is Reason.BREAKER:
+            fix = f"It goes on when a probe succeeds. To let all go at once: {resume}"
+            yield Finding("holds", Level.NOTE, message, fix)
+        else:
+            yield Finding("holds", Level.NOTE, message, resume)
+    for reason, what in ((Reason.THROTTLED, "Throttled"), (Reason.RATE, "With a line")):
+        if number := held.key_counts[reason]:
+            least = "" if held.are_all_keys_counted else "at least "
+            some = [repr(it.name) for it in held.rate_keys if it.reason is reason][:1]
+            example = "".join(f", such as {name}" for name in some)
+            message = f"{what}: {least}{counted(number, 'rate key')}{example}."
+            yield Finding("holds", Level.NOTE, message)
+
+
+def listing(hold: Hold, command: Command) -> str:
+    """The command that lists what a task's hold keeps waiting."""
+    options = f"--state pending --task {quoted(hold.name)}"
+    if hold.reason is Reason.RESTORE and hold.since:
+        options += f" --until {hold.since.astimezone(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+    return command("ops", "list", options=options)
 
 
 def late_results(keys: list[str], command: Command) -> Finding:

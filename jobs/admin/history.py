@@ -1,6 +1,6 @@
 """All that is known about one operation, and what a person can do about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -16,10 +16,10 @@ from ..definitions.policy import Policy, stored_policy
 from ..errors import NotFound
 from ..operations.apply import has_steps
 from ..snapshots import LEFT_OUT, Event, Operation, event_of, listed, snapshot
-from . import workflows
+from . import reasons, workflows
 from .choices import Case
 from .secret_arguments import SecretArguments
-from .workflows import When, Workflow
+from .workflows import Workflow
 
 _EVENTS_TOLD = 200
 _MESSAGES_TOLD = 50
@@ -48,20 +48,22 @@ class History:
         """For a failed undo, `retry` is another word for `run_again`."""
         return [it for it in self.actions if it != "retry" or "run_again" not in self.actions]
 
-    def meaning(self, when: When) -> str | None:
-        return workflows.meaning(self.case, when)
+    @property
+    def meaning(self) -> str | None:
+        return self.operation.waits_for or workflows.meaning(self.case)
 
 
-def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: str) -> History:
+def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: str, silence: float) -> History:
     record = operations.read(executor, stored_key(key))
     if record is None:
         raise NotFound(f"No operation has the key {key!r}.")
     whole = (record.parent and operations.read(executor, record.parent)) or record
     steps = outlines.steps(executor, key)
     events, total = search.latest_events(executor, key, _EVENTS_TOLD)
-    itself = snapshot(record, receipts)
+    why = reasons.waits_for(executor, [record, *(step.record for step in steps)], silence)
+    itself = snapshot(record, receipts, why.get(record.key))
     operation, *its_steps = secrets.hide(
-        [itself, *(listed(step, receipts) for step in steps)],
+        [itself, *(replace(listed(it, receipts), waits_for=why.get(it.record.key)) for it in steps)],
         itself if whole is record else snapshot(whole, receipts),
     )
     case = Case(record, whole, [step.record for step in steps])

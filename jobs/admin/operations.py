@@ -1,6 +1,5 @@
 """`once.operations`: looking at operations, and deciding about them."""
 
-import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -23,7 +22,8 @@ from ..operations import apply, signals
 from ..operations.leftovers import needs_a_person, unsettled_steps
 from ..operations.withdrawal import withdraw
 from ..snapshots import Operation, snapshot
-from .reasons import waits_for
+from .holds import guarded_name
+from .reasons import longest_silence, waits_for
 from .retention import Retention
 
 OUTCOMES = ("applied", "not_applied", "run_again")
@@ -38,7 +38,9 @@ class Operations:
         max_page: int,
         retention: Retention,
         task_names: Callable[[], Mapping[str, str]],
+        lease_ttl: float,
     ) -> None:
+        self._silence = longest_silence(lease_ttl)
         self._task_names = task_names
         self._database = database
         self._receipts = receipts
@@ -49,7 +51,8 @@ class Operations:
         record = operations.find(self._database, stored_key(key), key)
         if record is None:
             return None
-        return snapshot(record, self._receipts, waits_for(self._database, [record]).get(record.key))
+        why = waits_for(self._database, [record], self._silence)
+        return snapshot(record, self._receipts, why.get(record.key))
 
     def list(
         self,
@@ -72,7 +75,7 @@ class Operations:
             since=since and since.astimezone(),
         )
         found = search.matching(self._database, criteria, page_size(limit, self._max_page), after)
-        why = waits_for(self._database, [outline.record for outline in found])
+        why = waits_for(self._database, [outline.record for outline in found], self._silence)
         records = outlines.filled(self._database, found)
         return [snapshot(record, self._receipts, why.get(record.key)) for record in records]
 
@@ -177,23 +180,12 @@ class Operations:
     def pause(self, task: object, by: str, *, session: object = None) -> bool:
         """No attempt of the task starts until it is resumed. False if it was paused already."""
         executor = self._database.on(session)
-        return gates.pause(executor, self._guarded(executor, task), person(by))
+        return gates.pause(executor, guarded_name(executor, task, self._task_names()), person(by))
 
     def resume(self, task: object, by: str, *, session: object = None) -> bool:
         """Ends a pause, the breaker's hold and that after a restore. False if there was none."""
         executor = self._database.on(session)
-        return gates.resume(executor, self._guarded(executor, task), person(by))
-
-    def _guarded(self, executor: Executor, task: object) -> str:
-        name, ours = storable(str(getattr(task, "name", task))), self._task_names()
-        if name in ours:
-            return ours[name]
-        stored = search.task_names(executor)  # this process may lack the task's code
-        if name in stored:
-            return name
-        nearest = difflib.get_close_matches(name, [*ours, *stored], n=1, cutoff=0.3)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise NotFound(f"No guarded task has the name {name[:255]!r}.{hint}")
+        return gates.resume(executor, guarded_name(executor, task, self._task_names()), person(by))
 
     def _apply(self, executor: Executor, record: Record, to: Move) -> Operation:
         if to.state is State.PENDING:

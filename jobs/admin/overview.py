@@ -24,9 +24,10 @@ from ..errors import InvalidCall, NotFound
 from ..groups import group_key
 from ..reviews import subject_of
 from ..snapshots import LEFT_OUT, Group, Operation, group_of, listed, snapshot
-from . import workflows
+from . import holds, reasons, workflows
 from .choices import Case, cases
 from .history import History, tell
+from .holds import Holds
 from .secret_arguments import SecretArguments
 
 __all__ = ["REVIEW_STATES", "Cause", "Count", "Criteria", "Obstacle", "Overview", "Status", "Stuck"]
@@ -51,6 +52,7 @@ class Status:
     relay_worker: str | None
     relay_is_live: bool
     stuck: list[Stuck]  # the commonest first
+    held: Holds
 
 
 class Overview:
@@ -66,8 +68,7 @@ class Overview:
         self._database = database
         self._receipts = receipts
         self._max_page = max_page
-        # A relay takes a turn several times in a lease; the rest is for a busy machine.
-        self._longest_silence = 2 * lease_ttl + 5
+        self._longest_silence = reasons.longest_silence(lease_ttl)
 
     def status(self, *, exactly: bool = False) -> Status:
         """Large counts are estimates, unless asked for `exactly`, which reads every row."""
@@ -85,6 +86,7 @@ class Overview:
             relay_worker=ages.relay_worker,
             relay_is_live=ages.relay_seen is not None and ages.relay_seen < self._longest_silence,
             stuck=self.stuck(everything=exactly),
+            held=holds.find(self._database),
         )
 
     def stuck(self, *, everything: bool) -> list[Stuck]:
@@ -114,7 +116,11 @@ class Overview:
         if criteria.group is not None:
             self.group(criteria.group)
         found = search.matching(self._database, _checked(criteria), limit, after)
-        page = [_showable(listed(each, self._receipts)) for each in found]
+        why = reasons.waits_for(self._database, [it.record for it in found], self._longest_silence)
+        page = [
+            _showable(replace(listed(it, self._receipts), waits_for=why.get(it.record.key)))
+            for it in found
+        ]
         return [
             self._hidden(each, record.parent) if record.parent and each.result else shown
             for (record, *_), each, shown in zip(found, page, self._secrets.hide(page), strict=True)
@@ -175,7 +181,7 @@ class Overview:
         return search.keys_of_task_id(self._database, storable(task_id))
 
     def history(self, key: str) -> History:
-        told = tell(self._database, self._receipts, self._secrets, key)
+        told = tell(self._database, self._receipts, self._secrets, key, self._longest_silence)
         workflow = told.workflow and replace(
             told.workflow,
             entries=[replace(it, data=_showable_value(it.data)) for it in told.workflow.entries],
@@ -192,12 +198,6 @@ class Overview:
 
     def cases(self, found: Iterable[Operation]) -> Iterator[Case]:
         return cases(self._database, (each.key for each in found))
-
-    def doings(self, found: Iterable[Operation]) -> dict[str, str]:
-        """For a list, in which `pending` would not tell a workflow that waits from a backlog."""
-        keys = [each.key for each in found if each.state is State.PENDING]
-        records = search.outlines_of(self._database, keys)
-        return {it.key: doing for it in records if (doing := workflows.doing(it))}
 
     def reviews(
         self, state: str | None = "open", limit: int = 100, after: str | None = None

@@ -1,89 +1,116 @@
 """Why a pending operation has not begun, in one sentence, for callers, commands and the tab."""
 
 from collections.abc import Sequence
-from datetime import datetime
 
 from ...models import gates
 from ...models.admin import whereabouts
 from ...models.admin.whereabouts import Whereabouts
 from ...models.gates import Gate
 from ...models.operations import Record
-from ...models.outbox import MessageState
+from ...models.outbox import MessageState, Obstacle
 from ...models.postgres.statement import Executor
 from ...models.states import State
-from ..definitions.options import LONGEST_WAIT
+from ..base.masking import masked
+from ..base.phrases import in_utc
 from ..definitions.rates import Rate
 from ..flow import debounce
+from . import workflows
 
 
-def waits_for(executor: Executor, records: Sequence[Record]) -> dict[str, str]:
-    """By key, for those that are pending."""
+def longest_silence(lease_ttl: float) -> float:
+    """A worker leaves word several times in a lease; the rest is for a busy machine."""
+    return 2 * lease_ttl + 5
+
+
+def waits_for(executor: Executor, records: Sequence[Record], silence: float) -> dict[str, str]:
+    """By key, for those that are pending. A worker that is quiet for `silence` seconds is gone."""
     pending = [record for record in records if record.state is State.PENDING]
     if not pending:
         return {}
-    places = whereabouts.of(executor, [record.key for record in pending])
-    names = {gates.TASK + record.task for record in pending}
-    names |= {gates.RATE + record.task for record in pending}
+    places = whereabouts.of(executor, [record.key for record in pending], silence)
+    names = {kind + it.task for it in pending for kind in (gates.TASK, gates.RATE, gates.RESTORE)}
     known = gates.read(executor, names | {it.gate for it in places.values() if it.gate})
     return {it.key: _why(executor, it, places.get(it.key), known) for it in pending}
-
-
-def of_gate(gate: Gate) -> str:
-    kind, _, name = gate.name.partition(":")
-    if gate.name.startswith(gates.RESTORE):
-        return (
-            f"a person to resume {name}: Postgres went back in time before {_at(gate.paused_at)}, "
-            "so it may have been applied already"
-        )
-    if gate.paused_at:
-        return f"a person to resume {name}, which {gate.paused_by} paused at {_at(gate.paused_at)}"
-    if gate.tripped_at:
-        return (
-            f"a probe of {name} to succeed: its breaker holds it, after {gate.failures} ambiguous "
-            "endings in a row"
-        )
-    if gate.is_throttled:
-        return f"the rate key {name!r}, which is throttled until {_at(gate.throttled_until)}"
-    if gate.most and gate.period:
-        return f"its turn under the rate key {name!r}, at {Rate(gate.most, gate.period)}"
-    return f"its turn, now that the {kind} {name} is no longer held"
 
 
 def _why(
     executor: Executor, record: Record, place: Whereabouts | None, known: dict[str, Gate]
 ) -> str:
-    return f"It waits for {_what(executor, record, place, known)}."
+    undoing = "" if record.undoing is None else "is being undone, and "
+    return f"It {undoing}waits for {_what(executor, record, place, known)}."
 
 
 def _what(
     executor: Executor, record: Record, place: Whereabouts | None, known: dict[str, Gate]
 ) -> str:
     if record.due_at and not record.is_due:
-        return _later(record, record.due_at)
+        return _later(record, place)
     if record.parent:
         return f"its workflow, {record.parent!r}"
     if place is None:
         return "the sweeper, to give it a new message"
-    held_at = [place.gate] if place.state == MessageState.HELD else []
-    for name in (*held_at, gates.TASK + record.task, gates.RATE + record.task):
-        if (gate := known.get(name or "")) and (gate.is_closed or name in held_at):
-            return of_gate(gate)
+    if gate := _gate_before(record, place, known):
+        return _of_gate(gate)
     if place.error:
-        return f"a worker that can take it. {place.error.rstrip('.')}"
+        who = "the broker" if place.error.startswith(Obstacle.UNPUBLISHED.preamble) else "a worker"
+        return f"{who} to take it. {masked(place.error).rstrip('.')}"
     if place.state == MessageState.PARKED and record.concurrency_key:
-        holder = f", which {place.seat_holder!r} holds" if place.seat_holder else ""
+        is_taken = place.seat_holder not in (None, record.key)
+        holder = f", which {place.seat_holder!r} holds" if is_taken else ""
         return f"a seat under the concurrency key {record.concurrency_key!r}{holder}"
-    if place.is_debounced and (earlier := debounce.run_before(executor, record)):
+    is_first_try = place.is_debounced and not record.attempt
+    if is_first_try and (earlier := debounce.run_before(executor, record)):
         return f"the run before it, {earlier.key!r}"
-    return f"a worker of the queue {place.queue!r}" if place.queue else "a worker"
+    if not place.queue:
+        return "a worker"
+    unserved = ", which no worker consumes" if place.is_unserved else ""
+    return f"a worker of the queue {place.queue!r}{unserved}"
 
 
-def _later(record: Record, due_at: datetime) -> str:
+def _gate_before(record: Record, place: Whereabouts, known: dict[str, Gate]) -> Gate | None:
+    """What needs a person comes first. Its message need not have reached that gate yet."""
+    restore, task = known.get(gates.RESTORE + record.task), known.get(gates.TASK + record.task)
+    if restore and restore.paused_at and record.created_at <= restore.paused_at:
+        return restore
+    is_held = place.state == MessageState.HELD
+    is_let_through = task is not None and place.gate == task.name and not is_held  # as a probe
+    if task and (task.paused_at or (task.tripped_at and not is_let_through)):
+        return task
+    if is_held:
+        return known.get(place.gate or "")
+    rate = known.get(place.gate or gates.RATE + record.task)
+    return rate if rate and rate.is_throttled else None
+
+
+def _of_gate(gate: Gate) -> str:
+    name = gate.name.partition(":")[2]
+    if gate.paused_at and gate.name.startswith(gates.RESTORE):
+        return (
+            f"a person to resume {name}: Postgres went back in time before {in_utc(gate.paused_at)}, "
+            "so it may have been applied already"
+        )
+    if gate.paused_at:
+        by = masked(gate.paused_by)
+        return f"a person to resume {name}, which {by} paused at {in_utc(gate.paused_at)}"
+    if gate.tripped_at:
+        return (
+            f"a probe of {name} to succeed: its breaker holds it, after {gate.failures} ambiguous "
+            "endings in a row"
+        )
+    if gate.throttled_until and gate.is_throttled:
+        return f"the rate key {name!r}, which is throttled until {in_utc(gate.throttled_until)}"
+    if gate.most and gate.period:
+        return f"its turn under the rate key {name!r}, at {Rate(gate.most, gate.period)}"
+    return f"its turn, now that {name} is no longer held"
+
+
+def _later(record: Record, place: Whereabouts | None) -> str:
+    if (due_at := workflows.due_at(record)) is None:
+        return f"{record.waits_for}, with no time-out"
     if record.waits_for:
-        has_an_end = (due_at - record.now).total_seconds() <= LONGEST_WAIT
-        return record.waits_for + (f", until {_at(due_at)}" if has_an_end else "")
-    return f"its {'next try' if record.attempt else 'time'}, at {_at(due_at)}"
-
-
-def _at(moment: datetime | None) -> str:
-    return moment.isoformat(" ", "seconds") if moment else "some time"
+        return f"{record.waits_for}, until {in_utc(due_at)}"
+    if record.attempt:
+        return f"its next try, at {in_utc(due_at)}"
+    if place and place.is_debounced:
+        return f"more calls to merge with, until {in_utc(due_at)}"
+    return f"its time, at {in_utc(due_at)}"

@@ -7,7 +7,7 @@ from ...models.postgres.statement import Executor
 from ...models.waits import Kind
 from ..base.masking import masked
 from .operations import Operations
-from .workflows import When, waits_for
+from .workflows import When, awaited
 
 
 class Sent(NamedTuple):
@@ -30,7 +30,7 @@ def send_signal(
         message = f"Delivered the signal {name!r} to {key!r}."
         if wait and wait.begun_at is None:  # as with a misspelt name
             message += " It is kept until the workflow waits for that name."
-            if reason := record and waits_for(record):
+            if reason := record and awaited(record):
                 message += f" For now it waits for {reason}."
         return Sent(key, name, "delivered", message)
     if wait and wait.signalled_at:

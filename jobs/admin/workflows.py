@@ -60,16 +60,10 @@ class Workflow:
         return [each.name for each in self.entries if each.status == "waiting"]
 
 
-def waits_for(record: Record) -> str | None:
+def awaited(record: Record) -> str | None:
+    """The signal, sleep or step, as the workflow has recorded it."""
     is_waiting = record.state is State.PENDING and not record.is_due
     return (record.waits_for or None) if is_waiting else None
-
-
-def doing(record: Record) -> str | None:
-    """Of a pending workflow, in a few words."""
-    reason = waits_for(record)
-    words = ["being undone" if record.undoing is not None else "", reason and f"waits for {reason}"]
-    return "; ".join(filter(None, words)) or None
 
 
 def due_at(record: Record) -> datetime | None:
@@ -92,7 +86,7 @@ def workflow_of(case: Case, waits: Sequence[Wait], data: Mapping[str, Any]) -> W
     begun = heapq.merge(
         steps, (it for it in others if it.begun_at), key=lambda it: it.begun_at or record.now
     )
-    reason = waits_for(record)
+    reason = awaited(record)
     return Workflow(
         entries=[*begun, *(it for it in others if not it.begun_at)],
         waits_for=reason,
@@ -171,36 +165,28 @@ def _wait_status(whole: Record, wait: Wait) -> tuple[str, str]:
     return "waiting", "It times out at {when}." if wait.wakes_at else "It has no time-out."
 
 
-def meaning(case: Case, when: When) -> str | None:
-    """Where a workflow or a step is, if its state alone would mislead."""
+def meaning(case: Case) -> str | None:
+    """Where a workflow or a step is, if it is not pending and its state alone would mislead."""
     record = case.record
     if record.parent:
         return _meaning_of_step(case)
-    waiting = ""
-    if reason := waits_for(record):
-        until = due_at(record)
-        waiting = (
-            f"It waits for {reason}, {f'until {when(until)}' if until else 'with no time-out'}."
-        )
     if record.state is State.ABORTED:
         return "It ended early. Its steps say what stands and what was undone."
     if record.undoing is None:
         if record.state is State.FAILED and "cancel" in case.actions:
             return "It failed, and nothing was undone. Retry it, or cancel it to have it undone."
-        return waiting or None
+        return None
     if any(step.state is State.FAILED for step in case.unsettled):
         return "It is being undone, and an undo has failed."
     if case.unsettled:
         return "It is being undone, and a step's outcome is unknown."
     if record.state is State.OUTCOME_UNKNOWN:
         return "It is being undone, and cannot go on until a person decides."
-    return f"It is being undone, and will end aborted. {waiting}".rstrip()
+    return "It is being undone, and will end aborted."
 
 
 def _meaning_of_step(case: Case) -> str | None:
     step = case.record
-    if step.state is State.PENDING:
-        return "It runs again when its workflow next reaches it."
     if step.state is not State.FAILED:
         return None
     if step.role == Role.UNDO:

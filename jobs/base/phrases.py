@@ -1,6 +1,7 @@
 """Numbers, lengths of time and lists, as messages to an operator spell them."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 _UNITS = ((86_400, "d"), (3_600, "h"), (60, "min"))
 _MOST_LISTED = 5
@@ -15,6 +16,10 @@ def span(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{int(seconds // length):,} {unit}"
     return f"{max(0, int(seconds))} s"
+
+
+def in_utc(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
 
 
 def either(words: Sequence[str]) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
-from ..outbox import DUE, FIRST_IN_LINE, LINE, LINES, SENT, MessageState
+from ..outbox import DUE, FIRST_IN_LINE, IS_DUE, LINE, LINES, SENT, MessageState
 from ..postgres.statement import NOW, Executor, Statement
 from ..states import State
+from .lines import IS_PAUSED
 
 # An exact count of succeeded operations would need a counter that every receipt queues behind.
 COUNTED_UP_TO = 50_000
@@ -15,6 +16,7 @@ _PAGES_SAMPLED = 300
 _MOST_ROWS_IN_A_PAGE = 291
 _READS_SINGLE_PAGES_FROM = 140_000  # a server_version_num
 _GROUPED_UP_TO = 10_000
+_AT_EACH_END = 2_000
 SCHEDULED = "scheduled"  # a message whose time has not come. It is counted apart from the due
 # How a workflow's error begins while it waits for a person to settle a failed undo.
 _FAILED_UNDO = "The undo"
@@ -127,10 +129,23 @@ _PAGES = Statement("""
     SELECT pg_relation_size(('{schema}.' || %(table)s::text)::regclass)
         / current_setting('block_size')::int, current_setting('server_version_num')::int
 """)
+
+
+def _first_not_paused(way: str) -> str:
+    """Among those at one end of the line `name`."""
+    return f"""(
+        SELECT min(since) FROM (
+            SELECT since, task FROM {{schema}}.outbox WHERE {IS_DUE} AND {LINE} = name
+            ORDER BY {LINE} {way}, since {way} LIMIT {_AT_EACH_END}
+        ) one_end WHERE since <= {NOW} AND NOT {IS_PAUSED}
+    )"""
+
+
+# What is paused waits for a person, wherever its message is.
 # A backlog behind messages that are in the broker waits for workers, as they do, not for a relay.
 _AGES = Statement(f"""
     WITH {LINES}, waiting AS (
-        SELECT {FIRST_IN_LINE} AS since, name <> '' AND name = ANY(ARRAY(
+        SELECT name, {FIRST_IN_LINE} AS since, name <> '' AND name = ANY(ARRAY(
             SELECT DISTINCT {LINE} FROM {{schema}}.outbox WHERE state = {SENT}
         )) AS is_backlog FROM lines
     )
@@ -139,8 +154,11 @@ _AGES = Statement(f"""
         WHERE since <= {NOW} AND NOT is_backlog
     ), (
         SELECT extract(epoch FROM {NOW} - least(
-            min(since), (SELECT min(since) FROM waiting WHERE is_backlog)
-        ))::float8 FROM {{schema}}.outbox WHERE state = {SENT}
+            min(since), (
+                SELECT min(coalesce({_first_not_paused("ASC")}, {_first_not_paused("DESC")}))
+                FROM waiting WHERE is_backlog
+            )
+        ))::float8 FROM {{schema}}.outbox WHERE state = {SENT} AND NOT {IS_PAUSED}
     ), extract(epoch FROM {NOW} - taken_at)::float8, worker
     FROM (SELECT) always LEFT JOIN {{schema}}.turns ON chore = 'relay'
 """)

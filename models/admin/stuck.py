@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..outbox import DUE, IS_STRANDED, SENT, TAKEN, WAITING_STATES, WITHDRAWN, Obstacle
 from ..postgres.statement import NOW, Executor, Statement, after
 from ..served_queues import SERVED
+from .lines import IS_PAUSED
 
 _AT_EACH_END = 2_000
 
@@ -57,6 +58,7 @@ def _query(operations: str, messages: str, stranded: str) -> Statement:
             UNION ALL
             SELECT '{Obstacle.UNSERVED_QUEUE}', queue, key, NULL FROM messages
             WHERE state = {SENT} AND queue IS NOT NULL AND queue NOT IN ({SERVED})
+                AND NOT {IS_PAUSED}
                 AND created_at < {after("-%(silence)s::float8")} AND NOT coalesce((
                     SELECT o.state IN ('running', {WITHDRAWN})
                     FROM {{schema}}.operations o WHERE o.key = messages.key

@@ -14,6 +14,8 @@ from .. import inspect_command  # noqa: F401 - the `celery inspect` command must
 _COMMANDS = (
     "status",
     "ops",
+    "pause",
+    "resume",
     "groups",
     "reviews",
     "todos",

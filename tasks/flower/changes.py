@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from ...jobs.admin import holds
 from ...jobs.admin.ask_reconcile import ask_reconcile
 from ...jobs.admin.choices import Case
 from ...jobs.errors import InvalidCall, NotFound, StaleDecision, Unavailable
@@ -114,6 +115,25 @@ class TodoChange(Change):
             runtime.pipelines.todos.cancel(self.query("key"), self.person)
 
 
+class TaskChange(Change):
+    section = "tasks"
+
+    def apply(self, runtime: "Runtime") -> None:
+        action = self.choice("pause", "resume")
+        task = holds.guarded_name(runtime.database, self.query("name"), runtime.task_names())
+        if action == "pause":
+            runtime.operations.pause(task, self.person)
+            return
+        held = holds.of_task(runtime.database, task)
+        holds.refuse_unseen(held, self.get_body_arguments("seen"))
+        if any(it.reason is holds.Reason.RESTORE for it in held) and not self.field("consent"):
+            raise InvalidCall(f"{holds.RESTORE_WARNING} Then tick the box.")
+        runtime.operations.resume(task, self.person)
+
+    def way_back(self) -> str:
+        return self.link("/tasks")
+
+
 class BulkQuestion(Form):
     """Shows what a change in bulk would touch, and fixes that set. It changes nothing."""
 
@@ -183,6 +203,7 @@ ROUTES = {
     "/operation/review": ReviewChange,
     "/operations/ask": BulkQuestion,
     "/operations/change": BulkChange,
+    "/task/change": TaskChange,
     "/todo/change": TodoChange,
     "/todo/review": PlanChange,
 }

@@ -6,12 +6,14 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from flower.views.monitor import Metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...jobs.admin.event_counter import EventCounter
+from ...jobs.admin.holds import OF_TASKS, Holds
 from ...jobs.base.text import describe
 from ...jobs.pipelines.values import TodoState
 from ...models.outbox import MessageState, Obstacle
@@ -118,6 +120,27 @@ class Readings:
             number = sum(each.number for each in status.stuck if each.obstacle is obstacle)
             stuck.add_metric([obstacle], number)
         yield stuck
+        yield from self._held(status.held)
+
+    def _held(self, held: Holds) -> Iterator[Metric]:
+        """A rate key holds a user's data, and there may be any number: they are only counted."""
+        ours, labels = self._counter.tasks, ["task", "reason"]
+        is_held = GaugeMetricFamily("onceproof_task_held", "1 while it is held.", labels=labels)
+        waiting = GaugeMetricFamily(
+            "onceproof_held_operations", "Pending operations of held tasks.", labels=labels
+        )
+        found: Counter[tuple[str, str]] = Counter()
+        for it in held.tasks:
+            found[it.name if it.name in ours else "other", it.reason] += it.waiting
+        for series in product(sorted(ours), OF_TASKS):
+            is_held.add_metric(series, series in found)
+            waiting.add_metric(series, found[series])
+        keys = GaugeMetricFamily(
+            "onceproof_held_rate_keys", "Those that are throttled or have a line.", labels=["reason"]
+        )
+        for reason, number in held.key_counts.items():
+            keys.add_metric([reason], number)
+        yield from (is_held, waiting, keys)
 
     def _counters(self) -> Iterator[Metric]:
         counted = self._counter

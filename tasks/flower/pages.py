@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from ...jobs.admin import holds
 from ...jobs.admin.overview import Criteria
 from ...jobs.admin.todos import StepView
 from ...jobs.definitions.policy import Effect
@@ -37,7 +38,7 @@ class Page(TabHandler):
         values = await self.off_the_loop(self.read)
         if values.get("is_moving"):
             self.set_header("Refresh", str(_RELOAD_AFTER))
-        self.show(self.template, **{"dump_seen": seen.dump, "doings": {}, **values})
+        self.show(self.template, **{"dump_seen": seen.dump, **values})
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         raise NotImplementedError
@@ -73,7 +74,6 @@ class Search(Page):
         return {
             "text": text,
             "operations": operations,
-            "doings": runtime.overview.doings(operations),
             "todos": runtime.pipelines.inspection.summaries(search=text or None, limit=few),
             "page_size": few,
         }
@@ -87,7 +87,6 @@ class OperationList(Page):
         operations = runtime.overview.find(criteria_of(self), size, after)
         return {
             "operations": operations,
-            "doings": runtime.overview.doings(operations),
             "filters": {name: self.query(name) for name in FILTERS},
             "states": list(State),
             "page_size": size,
@@ -110,6 +109,17 @@ class OperationPage(Page):
             "can_signal": is_workflow and "signal" in history.actions,
             "is_moving": is_moving,
         }
+
+
+class TaskList(Page):
+    template = section = "tasks"
+
+    def read(self, runtime: "Runtime") -> dict[str, Any]:
+        held = holds.find(runtime.database)
+        ours = runtime.task_names()
+        names = {ours.get(name, name) for name in (*ours, *runtime.overview.task_names())}
+        paused = {it.name for it in held.tasks if it.reason is holds.Reason.PAUSED}
+        return {"held": held, "names": sorted(names), "paused": paused}
 
 
 class GroupList(Page):
@@ -207,6 +217,7 @@ ROUTES = {
     "/search": Search,
     "/operations": OperationList,
     "/operation": OperationPage,
+    "/tasks": TaskList,
     "/groups": GroupList,
     "/group": GroupPage,
     "/reviews": ReviewList,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...jobs.admin import workflows
 from ...jobs.admin.choices import Case, Choice
 from ...jobs.admin.history import History
+from ...jobs.admin.holds import RESTORE_WARNING, Hold, Reason
 from ...jobs.admin.overview import NEED_A_PERSON, Count
 from ...jobs.admin.todos import StepView
 from ...jobs.base.masking import masked
@@ -28,9 +29,9 @@ _MOST_DIFF_LINES = 3_000
 _MOST_CHECKS = 25
 _TONES = {
     "good": ("succeeded", "done", "passed", "finished", "approved", "received", "slept"),
-    "bad": ("failed", "checks_failed", "conflict", "error", "undo_failed"),
+    "bad": ("failed", "checks_failed", "conflict", "error", "undo_failed", "restore", "breaker"),
     "doubt": ("outcome_unknown", "unknown", "late_result", "late_signal", "undo_unknown", "stands"),
-    "ask": ("awaiting_review", "open"),
+    "ask": ("awaiting_review", "open", "paused", "throttled"),
     "busy": ("running", "waiting", "sleeping", "retrying", "undoing"),
     "undone": ("aborted", "undone"),
 }
@@ -97,6 +98,18 @@ def question(history: History) -> str:
     return (
         "It failed, and is safe to run again" if "retry" in history.actions else "Was it applied?"
     )
+
+
+def by_task(holds: Sequence[Hold]) -> dict[str, list[Hold]]:
+    """One button resumes a task, whatever holds it."""
+    found: dict[str, list[Hold]] = {}
+    for it in holds:
+        found.setdefault(it.name, []).append(it)
+    return found
+
+
+def warning(holds: Sequence[Hold]) -> str | None:
+    return RESTORE_WARNING if any(it.reason is Reason.RESTORE for it in holds) else None
 
 
 def label(state: str) -> str:

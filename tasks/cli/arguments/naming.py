@@ -1,11 +1,13 @@
 """From what a person typed to the one thing that it names. Nothing is ever guessed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ....jobs.admin.holds import guarded_name
 from ....jobs.base.phrases import listed
-from ....jobs.errors import NotFound
+from ....jobs.errors import NotFound, SetupError
 from ....models.admin.search import Criteria
 from ..output.failures import Refusal
 from ..target import Target
@@ -31,11 +33,19 @@ def operation_named(target: Target, name: str) -> "Operation":
     return found
 
 
-def task_named(target: Target, name: str) -> str:
+def task_named(target: Target, name: str, also: Iterable[str] = ()) -> str:
     """By its full name, or by the end of it: `charge` for `shop.tasks.charge`."""
-    known = target.runtime.overview.task_names()
+    known = sorted({*target.runtime.overview.task_names(), *also})
     endings = [task for task in known if task.endswith(f".{name}")]
     return name if name in known or not endings else _only(name, endings, "task")
+
+
+def guarded_task_named(target: Target, name: str) -> str:
+    """One that exists, though it may never have been called."""
+    with suppress(SetupError):  # a broken deploy is a reason to pause
+        _ = target.tasks
+    ours = target.runtime.task_names()
+    return guarded_name(target.runtime.database, task_named(target, name, ours), ours)
 
 
 def todo_named(target: Target, name: str) -> str:

@@ -17,7 +17,7 @@ from ..target import Target, current_target
 CHECKS = (
     *("settings", "postgres", "migrations", "durability", "replicas", "vacuum", "relay", "outbox"),
     *("late-results", "unknowns", "broker", "leases", "result-backend", "eviction", "workers"),
-    *("pipelines", "tasks", "queues", "messages", "payloads"),
+    *("pipelines", "tasks", "queues", "messages", "payloads", "holds", "restore"),
 )
 
 

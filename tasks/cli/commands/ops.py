@@ -59,16 +59,16 @@ def list_(limit: int, after: str | None, as_json: bool, **given: Any) -> None:
     if as_json:
         screen.as_json(map(shapes.operation, target.runtime.overview.in_full(found)))
     elif found:
-        header = ("key", "task", "state", "attempts", "updated", "error or result")
-        doings = target.runtime.overview.doings(found)
-        screen.table((_row(it, doings.get(it.key)) for it in found), header)
+        header = ("key", "task", "state", "attempts", "updated", "wait, error or result")
+        screen.table(map(_row, found), header)
     else:
         screen.hint("No operation matches.")
     paging.tell_rest(rest)
 
 
-def _row(it: Operation, doing: str | None) -> tuple[object, ...]:
-    ending = doing or it.error or ("" if it.result is None else shapes.spelled(it.result))
+def _row(it: Operation) -> tuple[object, ...]:
+    said = " ".join(filter(None, [it.waits_for, it.error]))
+    ending = said or ("" if it.result is None else shapes.spelled(it.result))
     return it.key, it.task, screen.state(it.state), it.attempt, screen.ago(it.updated_at), ending
 
 

@@ -5,7 +5,8 @@ from functools import partial
 
 import click
 
-from ....jobs.admin.doctor import explained
+from ....jobs.admin.doctor import explained, listing
+from ....jobs.admin.holds import Holds, Reason
 from ....jobs.admin.overview import Cause, Count, Status
 from ....jobs.base.escaping import quoted
 from ....jobs.base.phrases import counted, span
@@ -73,6 +74,7 @@ def status(exact: bool, as_json: bool) -> None:
         ],
         whole=True,
     )
+    _tell_held(now.held)
     if now.stuck:
         screen.heading("Stuck")
         screen.table([(redact(explained(each)),) for each in now.stuck], indent="  ", whole=True)
@@ -86,6 +88,19 @@ def status(exact: bool, as_json: bool) -> None:
             screen.heading(heading)
             screen.table(rows, ("count", "task", "from", "to", "error"), indent="  ")
     screen.commands(_next(target, now, causes, todos) + _next_for_groups(target, groups))
+
+
+def _tell_held(held: Holds) -> None:
+    for title, name, holds in (
+        ("Held tasks", "task", held.tasks),
+        ("Rate keys that are throttled or have a line", "rate key", held.rate_keys),
+    ):
+        rows = [(it.amount, it.name, screen.state(it.reason), it.why(screen.moment)) for it in holds]
+        if rows:
+            screen.heading(title)
+            screen.table(rows, ("waiting", name, "reason", ""), indent="  ", whole=True)
+    if held.rate_keys and held.unlisted_keys:
+        screen.say("  ", held.unlisted_keys)
 
 
 def _counts(counts: dict[str, Count]) -> screen.Styled:
@@ -137,6 +152,10 @@ def _next(
     target: Target, now: Status, causes: list[Cause], todos: Counter[str]
 ) -> list[tuple[str, str]]:
     choices = []
+    for hold in now.held.tasks[:1]:
+        if hold.reason is Reason.RESTORE:
+            choices.append(("List what may have been applied", listing(hold, target.command)))
+        choices.append(("Let the held task go on", target.command("resume", hold.name)))
     if causes:
         commonest = f"--state outcome_unknown --task {quoted(causes[0].task)}"
         choices += [
@@ -183,6 +202,12 @@ def _shape(now: Status, causes: list[Cause], todos: Counter[str]) -> shapes.Shap
             "live": now.relay_is_live,
             "worker": now.relay_worker,
             "seconds_since_seen": now.relay_seen,
+        },
+        "held": {
+            "tasks": list(map(shapes.hold, now.held.tasks)),
+            "rate_keys": list(map(shapes.hold, now.held.rate_keys)),
+            "rate_key_counts": now.held.key_counts,
+            "all_counted": now.held.are_all_keys_counted,
         },
         "stuck": [shapes.plain(each._asdict()) for each in now.stuck],
         "unknown_causes": [

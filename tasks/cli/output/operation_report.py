@@ -10,7 +10,6 @@ from ....jobs.base.phrases import counted, span
 from ....jobs.definitions.policy import Effect
 from ....jobs.snapshots import Event
 from ....models.events import PROVISIONAL
-from ....models.outbox import MessageState
 from ....models.states import State
 from ..target import Target
 from . import screen, shapes
@@ -18,7 +17,6 @@ from . import screen, shapes
 _LONGEST_VALUE = 2_000
 _LONGEST_DETAIL = 200
 _MEANINGS = {
-    State.PENDING: "It waits for a worker, or for its next attempt.",
     State.AWAITING_REVIEW: "It runs only after a person approves it.",
     State.RUNNING: "An attempt is under way.",
     State.OUTCOME_UNKNOWN: "It may or may not have been applied, so nothing runs it again.",
@@ -69,7 +67,6 @@ def tell(target: Target, history: History) -> None:
             ("Created", screen.when(it.created_at)),
             ("Updated", screen.when(it.updated_at)),
             ("Due", history.due_at and screen.when(history.due_at)),
-            ("Message", _message(history)),
         ]
     )
     if history.workflow and history.workflow.entries:
@@ -135,7 +132,7 @@ def details(event: Event) -> str:
 
 
 def _meaning(history: History) -> str:
-    if special := history.meaning(screen.when):
+    if special := history.meaning:
         return special + " Settle that, and it goes on by itself." * bool(history.case.unsettled)
     it, meaning = history.operation, _MEANINGS[history.operation.state]
     if history.case.unsettled:
@@ -165,25 +162,6 @@ def _effect(history: History) -> str | None:
     if policy and policy.effect is Effect.IDEMPOTENT and policy.key_window is not None:
         return f"{policy.effect}; the provider remembers its key for {span(policy.key_window)}"
     return policy.effect if policy else None
-
-
-def _message(history: History) -> str | None:
-    """Why a pending operation has not begun, as far as the outbox knows."""
-    if history.operation.state is not State.PENDING:
-        return None
-    if history.workflow and history.workflow.waits_for:
-        return None
-    for each in history.messages:
-        if each.task_id == history.operation.task_id:
-            since = screen.moment(each.since)
-            due = f"cannot be published: {each.error}" if each.error else "in the outbox"
-            places: dict[str, str] = {
-                MessageState.DUE: due,
-                MessageState.SENT: f"in the broker's queue {each.queue} since {since}",
-                MessageState.PARKED: "waits its turn under its concurrency key",
-            }
-            return places.get(each.state, "on its way to a worker")
-    return None
 
 
 def _history_row(event: Event) -> tuple[str, object, str]:

@@ -13,12 +13,13 @@ import click
 from rich.cells import cell_len, set_cell_size
 
 from ....jobs.base.escaping import line, paragraphs
-from ....jobs.base.phrases import span
+from ....jobs.base.phrases import in_utc, span
 
 _COLOURS = {
     "green": ("succeeded", "done", "passed", "approved", "ok", "received", "slept"),
-    "red": ("failed", "problem", "undo_failed"),
+    "red": ("failed", "problem", "undo_failed", "restore", "breaker"),
     "yellow": ("outcome_unknown", "unknown", "awaiting_review", "open", "note", "undo_unknown"),
+    "blue": ("paused", "throttled"),
     "cyan": ("running", "waiting", "sleeping", "retrying", "undoing"),
     "magenta": ("aborted", "undone"),
 }
@@ -131,7 +132,7 @@ def _holds_iterator(value: object, depth: int) -> bool:
 
 
 def moment(at: datetime) -> str:
-    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
+    return in_utc(at)
 
 
 def ago(at: datetime) -> str:

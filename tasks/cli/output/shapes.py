@@ -11,6 +11,7 @@ from ....jobs.base.redaction import redact, redact_prose
 from ....jobs.reviews import subject_of
 
 if TYPE_CHECKING:
+    from ....jobs.admin.holds import Hold
     from ....jobs.admin.workflows import Entry
     from ....jobs.pipelines.values import Evidence, Run, Todo
     from ....jobs.snapshots import Event, Group, Operation
@@ -53,6 +54,15 @@ def operation(it: "Operation") -> Shape:
         **_pick(it, "key task task_id state attempt revision idempotency_key maybe_applied"),
         **_pick(it, "args kwargs result error", plain),
         **_pick(it, "created_at updated_at", time),
+        "waits_for": it.waits_for,
+    }
+
+
+def hold(it: "Hold") -> Shape:
+    return {
+        **_pick(it, "reason name waiting by failures rate"),
+        "exact": it.is_exact,
+        **_pick(it, "since until", time),
     }
 
 

@@ -78,7 +78,7 @@ def test_show_draws_steps_sleeps_and_signals_in_order_with_no_endless_date(trips
     run.paste(choices(run, key)["signal"])
     trips.waits(key, "the end of the sleep 'until departure'")
     assert re.search(
-        r"sleep 'until departure', until .* \(in 29 d\)", run("ops", "show", key).stdout
+        r"(?s)sleep 'until departure', until .*Due .* \(in 29 d\)", run("ops", "show", key).stdout
     )
     assert ("paid", "received") in statuses(run, key)
 

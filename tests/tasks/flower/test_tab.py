@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from onceproof.models import gates, restores
 from onceproof.tasks.flower import seen
 from support.browser import open_browser
 from support.flower import USER, Flower, words
@@ -100,6 +101,54 @@ def test_tab_opens_on_what_needs_a_person_and_clears_an_outage_in_bulk(shop, bro
     assert [once.operations.get(key).state for key in keys] == ["failed"] + ["succeeded"] * 59
     assert once.operations.get("receipt:977").state == "outcome_unknown"
     assert set(shop.ledger.counts("charge:10").values()) == {1}
+
+
+@in_browser
+def test_task_is_paused_shown_as_held_and_resumed(shop, flower, browser):
+    browser.open("/onceproof")
+    browser.follow(".op-pills a[href$='/tasks']")
+    browser.follow("button[aria-label='Pause shop.send_receipt']")
+    result = shop.send_receipt.delay(600)
+    browser.open("/onceproof")
+    assert re.search(rf"1\s+shop.send_receipt\s+paused Paused by {USER} at", browser.text("#held"))
+    why = shop.once.operations.get("receipt:600").waits_for
+    assert f"{USER} paused" in why
+    for path in ("/operation", "/operations"):
+        browser.open(f"/onceproof{path}", key="receipt:600", prefix="receipt:600")
+        assert why in browser.text()
+    series = "shop.send_receipt", "paused"
+    eventually(lambda: flower.metrics().get(("onceproof_held_operations", *series)), "the metric")
+    assert [name[1:] for name, on in flower.metrics().items() if "task_held" in name[0] and on] == [
+        series
+    ]
+    browser.open("/onceproof")
+    browser.follow("#held button")
+    assert (result.get(PATIENCE), browser.all("#held")) == ({"attempt": 1}, [])
+
+
+@in_browser
+def test_resume_after_a_restore_needs_consent_on_a_page_that_showed_it(shop, flower, browser):
+    database, task = shop.once._runtime.database, {"name": "shop.wire"}
+    shop.once.operations.pause("shop.wire", by=MARKUP)
+    browser.open("/onceproof/tasks")
+    assert (MARKUP in browser.text("#held"), browser.all("#injected")) == (True, [])
+    restores.hold(database, ["shop.wire"])
+    gates.throttle(database, "rate:tenant:7", 60)
+    browser.follow("#held button")
+    assert "held after a restore since you looked" in browser.text()
+
+    browser.open("/onceproof/tasks")
+    browser.photograph("tasks")
+    assert re.search(r"tenant:7\s+throttled", browser.text("#rate-keys"))
+    marks = [it.get_attribute("value") for it in browser.all("#held input[name=seen]")]
+    refused = flower.post("/task/change", task, action="resume", seen=marks)
+    assert (refused.status_code, "may have been applied" in words(refused)) == (400, True)
+    browser.open("/onceproof")
+    browser.photograph("held")
+    browser.click("input[name=consent]")
+    browser.follow("#held button")
+    assert browser.all("#held") == []
+    assert flower.post("/task/change", {"name": "shop.wir"}, action="pause").status_code == 404
 
 
 @in_browser

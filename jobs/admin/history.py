@@ -81,7 +81,7 @@ def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: 
         earlier_events=total - len(events),
         reviews=[each for each in reviews.history(executor, key) if each.kind == "operation"],
         messages=search.messages(executor, key, _MESSAGES_TOLD),
-        due_at=workflows.due_at(record),
+        due_at=reasons.due_at(record),
         cancel_requested=record.cancel_requested,
         is_erased=whole.arguments is None,
         actions=case.actions,

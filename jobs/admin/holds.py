@@ -12,10 +12,10 @@ from ...models.admin import lines, search
 from ...models.gates import Gate
 from ...models.postgres.statement import Executor
 from ..base.masking import masked
+from ..base.phrases import When
 from ..base.text import storable
 from ..definitions.rates import Rate
 from ..errors import NotFound, StaleDecision
-from .workflows import When
 
 _RATE_KEYS_LISTED = 20
 RESTORE_WARNING = (

@@ -1,6 +1,7 @@
 """Why a pending operation has not begun, in one sentence, for callers, commands and the tab."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 from ...models import gates
 from ...models.admin import whereabouts
@@ -12,9 +13,9 @@ from ...models.postgres.statement import Executor
 from ...models.states import State
 from ..base.masking import masked
 from ..base.phrases import in_utc
+from ..definitions.options import NO_END
 from ..definitions.rates import Rate
 from ..flow import debounce
-from . import workflows
 
 
 def longest_silence(lease_ttl: float) -> float:
@@ -31,6 +32,19 @@ def waits_for(executor: Executor, records: Sequence[Record], silence: float) -> 
     names = {kind + it.task for it in pending for kind in (gates.TASK, gates.RATE, gates.RESTORE)}
     known = gates.read(executor, names | {it.gate for it in places.values() if it.gate})
     return {it.key: _why(executor, it, places.get(it.key), known) for it in pending}
+
+
+def awaited(record: Record) -> str | None:
+    """The signal, sleep or step, as the workflow has recorded it."""
+    is_waiting = record.state is State.PENDING and not record.is_due
+    return (record.waits_for or None) if is_waiting else None
+
+
+def due_at(record: Record) -> datetime | None:
+    """None for a wait with no time-out, whose stored date means nothing to a person."""
+    if record.due_at is None or record.waits_for is None:
+        return record.due_at
+    return None if (record.due_at - record.now).total_seconds() > NO_END / 2 else record.due_at
 
 
 def _why(
@@ -105,12 +119,12 @@ def _of_gate(gate: Gate) -> str:
 
 
 def _later(record: Record, place: Whereabouts | None) -> str:
-    if (due_at := workflows.due_at(record)) is None:
+    if (until := due_at(record)) is None:
         return f"{record.waits_for}, with no time-out"
     if record.waits_for:
-        return f"{record.waits_for}, until {in_utc(due_at)}"
+        return f"{record.waits_for}, until {in_utc(until)}"
     if record.attempt:
-        return f"its next try, at {in_utc(due_at)}"
+        return f"its next try, at {in_utc(until)}"
     if place and place.is_debounced:
-        return f"more calls to merge with, until {in_utc(due_at)}"
-    return f"its time, at {in_utc(due_at)}"
+        return f"more calls to merge with, until {in_utc(until)}"
+    return f"its time, at {in_utc(until)}"

@@ -6,8 +6,9 @@ from ...models import operations, waits
 from ...models.postgres.statement import Executor
 from ...models.waits import Kind
 from ..base.masking import masked
+from ..base.phrases import When
 from .operations import Operations
-from .workflows import When, awaited
+from .reasons import awaited
 
 
 class Sent(NamedTuple):

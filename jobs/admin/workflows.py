@@ -1,7 +1,7 @@
 """A workflow as people are shown it: its steps, sleeps and signals in order, and where it is."""
 
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -10,13 +10,11 @@ from ...models.operations import Record, Role
 from ...models.states import ENDED_STATES, State
 from ...models.waits import Kind, Wait
 from ..base.masking import masked
+from ..base.phrases import When
 from ..definitions.keys import undo_key
-from ..definitions.options import NO_END
 from ..snapshots import Event
 from .choices import Case
-
-# Spells a moment, as the terminal or the page does.
-When = Callable[[datetime], str]
+from .reasons import awaited, due_at
 
 _UNDO_STATUS = {
     State.SUCCEEDED: "undone",
@@ -58,19 +56,6 @@ class Workflow:
     @property
     def awaited_signals(self) -> list[str]:
         return [each.name for each in self.entries if each.status == "waiting"]
-
-
-def awaited(record: Record) -> str | None:
-    """The signal, sleep or step, as the workflow has recorded it."""
-    is_waiting = record.state is State.PENDING and not record.is_due
-    return (record.waits_for or None) if is_waiting else None
-
-
-def due_at(record: Record) -> datetime | None:
-    """None for a wait with no time-out, whose stored date means nothing to a person."""
-    if record.due_at is None or record.waits_for is None:
-        return record.due_at
-    return None if (record.due_at - record.now).total_seconds() > NO_END / 2 else record.due_at
 
 
 def workflow_of(case: Case, waits: Sequence[Wait], data: Mapping[str, Any]) -> Workflow:

@@ -1,7 +1,10 @@
 """Numbers, lengths of time and lists, as messages to an operator spell them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+
+# Spells a moment, as the terminal or the page does.
+When = Callable[[datetime], str]
 
 _UNITS = ((86_400, "d"), (3_600, "h"), (60, "min"))
 _MOST_LISTED = 5

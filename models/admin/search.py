@@ -110,7 +110,8 @@ def matching(
 ) -> list[Outline]:
     """Newest first; with a prefix, in the order of the keys. `after` is an existing key."""
     column = operations.c
-    fields: list[ColumnElement[Any]] = [literal_column(each) for each in outlines.columns("now()")]
+    now = Statement(NOW).sql(database.schema)
+    fields: list[ColumnElement[Any]] = [literal_column(each) for each in outlines.columns(now)]
     query = select(*fields).select_from(operations)
     query = query.where(*_conditions(criteria))
     low = ids_around(database, criteria.since)[0] if criteria.since else 0

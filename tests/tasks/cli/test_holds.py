@@ -208,7 +208,7 @@ def test_pause_hides_no_other_task_behind_it(once, run, define, database):
         (raising(Throttled(600)), {}, "pay:2", "the rate key 'shop.pay', which is throttled until"),
         (
             raising(NotApplied("down")),
-            {"concurrency_key": "all", "ordered": True},
+            {"concurrency_key": lambda n: "all", "ordered": True},
             "pay:2",
             "a seat under the concurrency key 'all', which 'pay:1' holds.",
         ),

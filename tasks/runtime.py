@@ -100,7 +100,12 @@ class Runtime:
         self.calls = Calls(self.guard, self.composer, self.canvases)
         self.retention = Retention(database, CeleryCopies(app, codec))
         self.operations = Operations(
-            database, self.receipts, settings.max_page, self.retention, self.task_names, settings.lease_ttl
+            database,
+            self.receipts,
+            settings.max_page,
+            self.retention,
+            self.task_names,
+            settings.lease_ttl,
         )
         self._secrets = SecretArguments(database, self._secret_layouts)
         self.overview = Overview(

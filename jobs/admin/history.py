@@ -53,7 +53,9 @@ class History:
         return self.operation.waits_for or workflows.meaning(self.case)
 
 
-def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: str, silence: float) -> History:
+def tell(
+    executor: Executor, receipts: Receipts, secrets: SecretArguments, key: str, silence: float
+) -> History:
     record = operations.read(executor, stored_key(key))
     if record is None:
         raise NotFound(f"No operation has the key {key!r}.")
@@ -63,7 +65,10 @@ def tell(executor: Executor, receipts: Receipts, secrets: SecretArguments, key: 
     why = reasons.waits_for(executor, [record, *(step.record for step in steps)], silence)
     itself = snapshot(record, receipts, why.get(record.key))
     operation, *its_steps = secrets.hide(
-        [itself, *(replace(listed(it, receipts), waits_for=why.get(it.record.key)) for it in steps)],
+        [
+            itself,
+            *(replace(listed(it, receipts), waits_for=why.get(it.record.key)) for it in steps),
+        ],
         itself if whole is record else snapshot(whole, receipts),
     )
     case = Case(record, whole, [step.record for step in steps])

@@ -136,7 +136,9 @@ class Readings:
             is_held.add_metric(series, series in found)
             waiting.add_metric(series, found[series])
         keys = GaugeMetricFamily(
-            "onceproof_held_rate_keys", "Those that are throttled or have a line.", labels=["reason"]
+            "onceproof_held_rate_keys",
+            "Those that are throttled or have a line.",
+            labels=["reason"],
         )
         for reason, number in held.key_counts.items():
             keys.add_metric([reason], number)

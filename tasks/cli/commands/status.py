@@ -95,7 +95,9 @@ def _tell_held(held: Holds) -> None:
         ("Held tasks", "task", held.tasks),
         ("Rate keys that are throttled or have a line", "rate key", held.rate_keys),
     ):
-        rows = [(it.amount, it.name, screen.state(it.reason), it.why(screen.moment)) for it in holds]
+        rows = [
+            (it.amount, it.name, screen.state(it.reason), it.why(screen.moment)) for it in holds
+        ]
         if rows:
             screen.heading(title)
             screen.table(rows, ("waiting", name, "reason", ""), indent="  ", whole=True)

@@ -67,7 +67,9 @@ class World:
         self.database = wires.PostgresWire(runtime.database, self.standby)
         self.leases = wires.WiredLeases(sandbox.redis)
         self.queue = Queue(self.leases, Packer(module.app, runtime.codec), self._note_copies)
-        self.operations = Operations(self.database, runtime.receipts, 100, runtime.retention, dict, 30)
+        self.operations = Operations(
+            self.database, runtime.receipts, 100, runtime.retention, dict, 30
+        )
         self.processes = []
         self.cut_off = set()  # keys whose process was killed or frozen
         self.crowded = []  # bodies that started with no seat free

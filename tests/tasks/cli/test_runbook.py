@@ -14,8 +14,8 @@ def test_runbook_takes_a_held_task_through_an_outage_with_one_charge_each(sandbo
     sandbox.worker("apps.billing", args=["--loglevel=CRITICAL"])
     monkeypatch.chdir(sandbox.folder)
     run, once, ledger = Commands(billing), billing.once, billing.ledger
-    status, pause, resume, causes, show, listing, applied, again, status_after, _doctor = re.findall(
-        r"celery -A billing onceproof (.+)", RUNBOOK.read_text()
+    status, pause, resume, causes, show, listing, applied, again, status_after, _doctor = (
+        re.findall(r"celery -A billing onceproof (.+)", RUNBOOK.read_text())
     )
 
     def count(*states):

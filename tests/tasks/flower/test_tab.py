@@ -116,11 +116,14 @@ def test_task_is_paused_shown_as_held_and_resumed(shop, flower, browser):
     for path in ("/operation", "/operations"):
         browser.open(f"/onceproof{path}", key="receipt:600", prefix="receipt:600")
         assert why in browser.text()
-    series = "shop.send_receipt", "paused"
-    eventually(lambda: flower.metrics().get(("onceproof_held_operations", *series)), "the metric")
-    assert [name[1:] for name, on in flower.metrics().items() if "task_held" in name[0] and on] == [
-        series
-    ]
+    series = "paused", "shop.send_receipt"
+
+    def raised():
+        ours = ("onceproof_task_held", "onceproof_held_operations")
+        return {name: n for name, n in flower.metrics().items() if name[0] in ours and n}
+
+    expected = {("onceproof_task_held", *series): 1, ("onceproof_held_operations", *series): 1}
+    eventually(lambda: raised() == expected, "the metrics of the hold")
     browser.open("/onceproof")
     browser.follow("#held button")
     assert (result.get(PATIENCE), browser.all("#held")) == ({"attempt": 1}, [])

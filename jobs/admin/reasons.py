@@ -100,8 +100,8 @@ def _of_gate(gate: Gate) -> str:
     name = gate.name.partition(":")[2]
     if gate.paused_at and gate.name.startswith(gates.RESTORE):
         return (
-            f"a person to resume {name}: Postgres went back in time before {in_utc(gate.paused_at)}, "
-            "so it may have been applied already"
+            f"a person to resume {name}: Postgres went back in time before "
+            f"{in_utc(gate.paused_at)}, so it may have been applied already"
         )
     if gate.paused_at:
         by = masked(gate.paused_by)

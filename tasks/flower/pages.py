@@ -119,7 +119,8 @@ class TaskList(Page):
         ours = runtime.task_names()
         names = {ours.get(name, name) for name in (*ours, *runtime.overview.task_names())}
         paused = {it.name for it in held.tasks if it.reason is holds.Reason.PAUSED}
-        return {"held": held, "names": sorted(names), "paused": paused}
+        users_first = sorted(names, key=lambda name: (name.startswith("onceproof."), name))
+        return {"held": held, "names": users_first, "paused": paused}
 
 
 class GroupList(Page):

@@ -12,7 +12,16 @@ from support.waiting import PATIENCE, eventually
 
 OPERATION = {
     *("key", "task", "task_id", "state", "attempt", "revision", "idempotency_key"),
-    *("maybe_applied", "waits_for", "args", "kwargs", "result", "error", "created_at", "updated_at"),
+    *(
+        "maybe_applied",
+        "waits_for",
+        "args",
+        "kwargs",
+        "result",
+        "error",
+        "created_at",
+        "updated_at",
+    ),
 }
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b31m\r\u202e[bold]x[/nope]"
 

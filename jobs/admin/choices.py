@@ -12,7 +12,7 @@ from ...models.states import LIVE_STATES, State
 from ..definitions.policy import stored_policy
 from ..operations.apply import has_steps
 from ..operations.leftovers import needs_a_person
-from .operations import OUTCOMES, why_not_again, why_not_applied
+from .operations import OUTCOMES, may_be_forgotten, why_not_again, why_not_applied
 
 
 class Choice(NamedTuple):
@@ -45,6 +45,7 @@ class Case:
     record: Record
     whole: Record  # itself, or a step's parent
     steps: Sequence[Record]
+    may_be_forgotten: bool = False  # it is held after a restore
 
     @property
     def unsettled(self) -> list[Record]:
@@ -68,7 +69,7 @@ class Case:
         can_stop = state in LIVE_STATES and not record.cancel_requested
         may_be_workflow = record.policy is None or has_steps(record)
         allowed = {
-            "applied": can_settle and why_not_applied(record) is None,
+            "applied": (can_settle or self.may_be_forgotten) and why_not_applied(record) is None,
             "not_applied": can_settle,
             "run_again": can_settle and can_run,
             "reconcile": can_ask and stored_policy(record.policy).reconciles,
@@ -106,8 +107,9 @@ class Case:
 
 
 def cases(executor: Executor, keys: Iterable[str]) -> Iterator[Case]:
-    """Of those that exist, in no order. Only a workflow or a step costs a statement of its own."""
+    """Of those that exist, in no order. Workflows, steps and pending ones cost statements."""
     for record in search.outlines_of(executor, list(keys)):
         parents = search.outlines_of(executor, [record.parent] if record.parent else [])
         steps = outlines.steps(executor, record.key) if has_steps(record) else []
-        yield Case(record, next(parents, record), [step.record for step in steps])
+        is_held = may_be_forgotten(executor, record)
+        yield Case(record, next(parents, record), [step.record for step in steps], is_held)

@@ -193,7 +193,7 @@ def holds(held: Holds, command: Command) -> Iterator[Finding]:
         if it.reason is Reason.RESTORE:
             fix = (
                 f"Ask the provider which of these were applied: {listing(it, command)}  "
-                f"Cancel those with `ops cancel --keys-from`, and then: {resume}"
+                f"Settle those with `ops resolve --keys-from FILE applied`, and then: {resume}"
             )
             yield problem("restore", message, fix)
         elif it.reason is Reason.BREAKER:

@@ -18,6 +18,7 @@ from ..operations.apply import has_steps
 from ..snapshots import LEFT_OUT, Event, Operation, event_of, listed, snapshot
 from . import reasons, workflows
 from .choices import Case
+from .operations import may_be_forgotten
 from .secret_arguments import SecretArguments
 from .workflows import Workflow
 
@@ -71,7 +72,7 @@ def tell(
         ],
         itself if whole is record else snapshot(whole, receipts),
     )
-    case = Case(record, whole, [step.record for step in steps])
+    case = Case(record, whole, [step.record for step in steps], may_be_forgotten(executor, record))
     # A signal may come before any worker has said that this is a workflow.
     its_waits = waits.of(executor, key) if has_steps(record) or record.policy is None else []
     signals = {it.name: signal_data(receipts, it) for it in its_waits if it.kind == Kind.SIGNAL}

@@ -21,7 +21,7 @@ _RATE_KEYS_LISTED = 20
 RESTORE_WARNING = (
     "Postgres has gone back in time, so operations that it has as pending may have been applied "
     "already. Resuming runs each of them again. First ask the provider which were applied, and "
-    "cancel those."
+    "resolve those as applied."
 )
 
 

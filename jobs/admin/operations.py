@@ -142,7 +142,8 @@ class Operations:
         receipt = self._stored(result, "The result")
         with self._database.on(session).atomic() as transaction:
             record = self._unchanged(transaction, operation)
-            if not needs_a_person(record):
+            was_forgotten = outcome == "applied" and may_be_forgotten(transaction, record)
+            if not (needs_a_person(record) or was_forgotten):
                 raise _not_in(record, State.OUTCOME_UNKNOWN)
             if steps := unsettled_steps(transaction, record.key):
                 names = ", ".join(repr(step.key) for step in steps)
@@ -233,8 +234,16 @@ class Operations:
         return record
 
 
+def may_be_forgotten(executor: Executor, record: Record) -> bool:
+    """Whether it is pending only by the word of a Postgres that has gone back in time."""
+    if record.state is not State.PENDING or record.parent:
+        return False
+    held = gates.read(executor, [gates.RESTORE + record.task]).values()
+    return any(gate.paused_at and record.created_at <= gate.paused_at for gate in held)
+
+
 def _settling(record: Record, outcome: str, receipt: Payload) -> Move:
-    """The record is unknown, or an undo that has failed."""
+    """The record is unknown, an undo that has failed, or held after a restore."""
     has_failed = record.state is State.FAILED
     if outcome == "run_again":
         again = moves.run_failed_again(in_doubt=record.in_doubt)
@@ -245,7 +254,8 @@ def _settling(record: Record, outcome: str, receipt: Payload) -> Move:
         return replace(moves.fail(None, in_doubt=False), passes=record.role == Role.UNDO)
     if reason := why_not_applied(record):
         raise InvalidCall(reason)
-    return (moves.succeed_late if has_failed else moves.confirm)(receipt)
+    is_unknown = record.state is State.OUTCOME_UNKNOWN
+    return (moves.confirm if is_unknown else moves.succeed_late)(receipt)
 
 
 def why_not_applied(record: Record) -> str | None:

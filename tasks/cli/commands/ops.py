@@ -156,6 +156,7 @@ def resolve(words: tuple[str, ...], result: object, by: str, **given: Any) -> No
     if result is not None and outcome != "applied":
         raise BadUsage("Only the outcome applied takes a --result.")
     how, caution = _RESOLVING[outcome]
+    is_by_name = outcome == "applied" and bool(words[:-1] or given.get("keys_from"))
     change = Change(
         action="resolve",
         states=[State.OUTCOME_UNKNOWN],
@@ -163,7 +164,9 @@ def resolve(words: tuple[str, ...], result: object, by: str, **given: Any) -> No
         outcome=f"Settled {{them}} {how}",
         caution=caution,
         apply=lambda target, it: target.runtime.operations.resolve(it, outcome, by, result).state,
-        sometimes={State.FAILED: "an undo that has failed"},
+        sometimes={State.FAILED: "an undo that has failed"}
+        # Only by name: a filter that is meant for unknowns must not take these too.
+        | ({State.PENDING: "one that is held after a restore"} if is_by_name else {}),
         choice=outcome,
         always_asks=True,
         with_steps=True,

@@ -242,3 +242,18 @@ def test_countdown_is_the_reason_until_it_is_over(define, why, database):
     assert why("pay:1").startswith("It waits for its time, at 2")
     drain()
     assert "ada paused" in why("pay:1")
+
+
+def test_what_was_applied_before_a_restore_is_settled_as_applied(once, run, define, database):
+    done = []
+    pay = define(done.append)
+    first = pay.delay(1)
+    pay.delay(2)
+    restores.hold(database, ["shop.pay"])
+    pay.delay(3)
+    run("ops resolve pay:3 applied --yes", status=1)
+    run("ops resolve --task shop.pay applied --yes")
+    run("ops resolve pay:1 applied --yes --result 7")
+    run("resume pay --yes")
+    drain()
+    assert (sorted(done), first.get(5)) == ([2, 3], 7)

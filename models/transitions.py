@@ -469,7 +469,7 @@ _MOVE = Statement(f"""
         UPDATE {{schema}}.operations o SET
             state = %(state)s::text,
             due_at = {after("%(delay)s::float8")},
-            error = CASE WHEN %(state)s::text <> 'succeeded'
+            error = CASE WHEN %(state)s::text <> 'succeeded' AND NOT %(restores_retries)s::bool
                 THEN coalesce(%(error)s::text, error) END,
             result_type = %(result_type)s::text,
             result = %(result)s::text,

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from celery import Celery
+from celery.local import Proxy
 
 from ..jobs.errors import InvalidCall, SetupError
 from ..jobs.snapshots import Operation
@@ -167,19 +168,23 @@ class Onceproof:
 
     @property
     def operations(self) -> "Operations":
-        return self._runtime.operations
+        return cast("Operations", self._of_the_runtime("operations"))
 
     @property
     def groups(self) -> "Groups":
-        return self._runtime.groups
+        return cast("Groups", self._of_the_runtime("groups"))
 
     @property
     def reviews(self) -> "Reviews":
-        return self._runtime.reviews
+        return cast("Reviews", self._of_the_runtime("reviews"))
 
     @property
     def todos(self) -> "Todos":
-        return self._runtime.todos
+        return cast("Todos", self._of_the_runtime("todos"))
+
+    def _of_the_runtime(self, name: str) -> object:
+        """One that a module has kept must follow a test into its isolation."""
+        return Proxy(lambda: getattr(self._runtime, name))
 
     @property
     def _runtime(self) -> "Runtime":

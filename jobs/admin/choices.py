@@ -8,7 +8,7 @@ from ...models import outlines
 from ...models.admin import search
 from ...models.operations import Record, Role
 from ...models.postgres.statement import Executor
-from ...models.states import LIVE_STATES, State
+from ...models.states import FINAL_STATES, LIVE_STATES, State
 from ..definitions.policy import stored_policy
 from ..operations.apply import has_steps
 from ..operations.leftovers import needs_a_person
@@ -75,7 +75,7 @@ class Case:
             "reconcile": can_ask and stored_policy(record.policy).reconciles,
             "retry": (has_failed or has_failed_undo) and can_run,
             "review": state is State.AWAITING_REVIEW,
-            "signal": goes_on and may_be_workflow and (state in LIVE_STATES or is_unknown),
+            "signal": goes_on and may_be_workflow and is_kept and state not in FINAL_STATES,
             "cancel": (goes_on and can_stop) or (has_failed and is_kept and self.has_step_to_undo),
             "forget": record.is_concluded and not is_unknown and is_kept and not is_step,
         }

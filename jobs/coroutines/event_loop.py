@@ -54,6 +54,11 @@ class EventLoop(asyncio.SelectorEventLoop):
         super().set_default_executor(executor)
         self._executor = executor
 
+    def default_exception_handler(self, context: dict[str, Any]) -> None:
+        """A suspension leaves every branch of a workflow, and is an error of none."""
+        if not getattr(context.get("exception"), "is_routine", False):
+            super().default_exception_handler(context)
+
     def _serve(self) -> None:
         asyncio.set_event_loop(self)
         while True:

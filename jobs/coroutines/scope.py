@@ -110,3 +110,12 @@ def current_scope(context: Any = None) -> Scope | None:
     """A kept client's callbacks still run in the context of the job that opened it."""
     scope: Scope | None = _scope.get() if context is None else context.get(_scope)
     return None if scope is None or scope.has_ended else scope
+
+
+def has_other_tasks() -> bool:
+    """Whether a task that the running body has started is still at work."""
+    scope = current_scope()
+    while scope and scope.main is None:  # that of a thread which the body awaits
+        scope = scope.parent
+    others = scope.tasks.copy() - {scope.main} if scope else set()
+    return any(not (task.done() or task.cancelling()) for task in others)

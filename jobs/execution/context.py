@@ -1,14 +1,16 @@
 """What a body or a `reconcile` knows about the operation that it serves."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from ..base.finishing import finished
 from ..coroutines.event_loop import running_loop, why_not_here
 from ..coroutines.off_the_loop import off_the_loop, where_it_can_run
+from ..coroutines.unawaited import MustBeAwaited, Over
 from ..definitions.keys import idempotency_key
 from ..definitions.options import is_async
 from ..errors import InvalidCall, NotFound, SetupError
@@ -34,6 +36,8 @@ class Flow(Protocol):
     def sleep(self, name: str, duration: object) -> None: ...
 
     def wait_for(self, name: str, timeout: object) -> Any: ...
+
+    def note_unawaited(self, call: str) -> None: ...
 
 
 class CurrentOperation:
@@ -103,26 +107,34 @@ class CurrentOperation:
     def sleep(self, name: str, seconds: float | timedelta | datetime) -> None:
         """Goes on later, holding no worker. The time is fixed when this is first reached."""
         self._flow_for("sleep").sleep(name, seconds)
+        return cast("None", Over() if running_loop() else None)
 
     def wait_for(self, name: str, timeout: float | timedelta | datetime | None = None) -> Any:
         """The data of that signal, or `TimeoutError`. It holds no worker meanwhile."""
         return self._flow_for("wait_for").wait_for(name, timeout)
 
-    async def step_async(
+    def step_async(
         self, name: str, fn: Callable[["CurrentOperation"], Any], **options: Any
-    ) -> Any:
+    ) -> Coroutine[Any, Any, Any]:
         """`step()` for an `async def` body. Several may run at once."""
-        return await off_the_loop(name, self.step, where_it_can_run(fn), **options)
+        return self._to_await(self.step, name, where_it_can_run(fn), **options)
 
-    async def sleep_async(self, name: str, seconds: float | timedelta | datetime) -> None:
-        await off_the_loop(name, self.sleep, seconds)
+    def sleep_async(
+        self, name: str, seconds: float | timedelta | datetime
+    ) -> Coroutine[Any, Any, None]:
+        return self._to_await(self.sleep, name, seconds)
 
-    async def wait_for_async(
-        self,
-        name: str,
-        timeout: float | timedelta | datetime | None = None,  # noqa: ASYNC109  it is durable
-    ) -> Any:
-        return await off_the_loop(name, self.wait_for, timeout)
+    def wait_for_async(
+        self, name: str, timeout: float | timedelta | datetime | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        return self._to_await(self.wait_for, name, timeout)
+
+    def _to_await(
+        self, method: Callable[..., Any], name: str, /, *args: Any, **options: Any
+    ) -> Coroutine[Any, Any, Any]:
+        called = f"{method.__name__}_async"
+        on_dropped = partial(self._flow_for(called).note_unawaited, f"op.{called}({name!r})")
+        return MustBeAwaited(off_the_loop(name, method, *args, **options), on_dropped)
 
     def _flow_for(self, method: str) -> Flow:
         if self._flow is None:

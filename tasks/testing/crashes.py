@@ -11,7 +11,7 @@ from unittest.mock import patch
 from ...jobs.definitions.policy import Effect
 from ...jobs.errors import InvalidCall
 from ...jobs.snapshots import Operation
-from ...models import outlines
+from ...models import outlines, waits
 from ...models.states import State
 from ..task import OnceTask, definition_of
 from .death import Executioner, Point
@@ -71,6 +71,7 @@ def assert_crash_safe(
     trials = _Trials(current_worker(), call, count, list(inside), signals or {})
     clean = trials.run(None)
     _check_clean_run(clean)
+    trials.check_signals(clean.operation.key)
     states, faults = {}, []
     for point in clean.executioner.passed:
         trial = trials.run(point)
@@ -124,6 +125,12 @@ class _Trials:
         steps = (outline.record for outline in outlines.steps(self._runtime.database, key))
         done = sum(step.state is State.SUCCEEDED for step in steps)
         return _Trial(operation, dict(effects), executioner, done)
+
+    def check_signals(self, key: str) -> None:
+        """With a misspelt one, only the path of the time-out would be tested."""
+        __tracebackhide__ = True
+        if unused := [it.name for it in waits.of(self._runtime.database, key) if not it.begun_at]:
+            raise AssertionError(f"With no crash at all, {key!r} never waited for {unused[0]!r}.")
 
     def _enqueue(self, signature: Any) -> str:
         operation = self._runtime.enqueue(signature)

@@ -28,6 +28,8 @@ T = TypeVar("T")
 class Suspended(BaseException):
     """Ends the attempt, so that the body can go on later. `except Exception` lets it pass."""
 
+    is_routine = True  # for the event loop, which logs any other error that a task is left with
+
 
 class GivenUp(OnceproofError):
     """This attempt no longer holds its operation, so it may start no further step."""

@@ -1,5 +1,6 @@
 """Checking what a body asks of `step()`, `sleep()` and `wait_for()`, before any of it begins."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -51,8 +52,8 @@ def step_of(
 ) -> Step:
     if unknown := sorted(given.keys() - _OPTIONS):
         raise SetupError(f"step() has no option {unknown[0]!r}. It has: {', '.join(_OPTIONS)}.")
-    if not callable(function) or yields(function):
-        raise SetupError(f"The step {key!r} needs a function of the step, with no `yield`.")
+    if not callable(function) or yields(function) or _takes_nothing(function):
+        raise SetupError(f"The step {key!r} needs a function that takes the step, with no `yield`.")
     if given.get("effect") == Effect.STEPS:
         raise SetupError(f"The step {key!r} cannot have steps of its own.")
     options = Options(f"The step {key!r}", {"max_retries": parent.max_retries, **given})
@@ -86,6 +87,12 @@ def end_of(what: str, given: object) -> float | datetime:
             f"datetime; not {given!r}."
         )
     return float(seconds)
+
+
+def _takes_nothing(function: Body) -> bool:
+    """Its `TypeError` would leave the step unknown."""
+    code = function.__code__ if inspect.isfunction(function) else None
+    return code is not None and not (code.co_argcount or code.co_flags & inspect.CO_VARARGS)
 
 
 def _policy(options: Options, given: Mapping[str, Any], parent: Policy) -> Policy:

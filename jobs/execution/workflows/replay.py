@@ -30,6 +30,7 @@ class Replay:
         # Not yet reached, and begun by the body itself, which must therefore reach them in order.
         self._in_order = OrderedDict.fromkeys(k for k, it in ahead.items() if not it.is_concurrent)
         self._to_undo = {key for key, step in ahead.items() if _is_to_undo(step)}
+        self._has_undos = bool(self._to_undo)
 
     def _read(self, token: str) -> None:
         """A standby that lags would leave steps out. It lacks the claim, and refuses to lock."""
@@ -79,6 +80,11 @@ class Replay:
     def unreached_undo(self) -> str | None:
         """The name of a step that is to be undone, and whose `undo` only the body can give."""
         return self.name_of(min(self._to_undo)) if self._to_undo else None
+
+    @property
+    def short_of(self) -> str | None:
+        """The name of a finished step that keeps a failure from undoing those before it."""
+        return self.unreached_undo or (self.passed_over if self._has_undos else None)
 
     @property
     def has_reached_every_undo(self) -> bool:

@@ -16,6 +16,7 @@ from ....models.waits import Kind, Wait
 from ...base.finishing import finished
 from ...base.persistence import persistently
 from ...base.text import members
+from ...coroutines.scope import has_other_tasks
 from ...definitions.keys import step_key, undo_key
 from ...errors import InvalidCall, NotApplied, SetupError
 from ...operations import endings
@@ -59,6 +60,7 @@ class Workflow:
         self._undoable: dict[str, Step] = {}
         self._step_keys: set[str] = set()
         self._skipped = 0
+        self._unawaited: str | None = None
         self._lock = Lock()
 
     @property
@@ -76,6 +78,7 @@ class Workflow:
         # A body that was refused a step has not done its work, even if it has caught the error.
         if self._gate.refusal:
             raise self._gate.refusal
+        self._stop_if_unawaited()
         if self._gate.ending:
             raise Suspended
         return value
@@ -90,7 +93,7 @@ class Workflow:
         failure = self._steps.meaning_of(error) or endings.classify(error, self._not_applied_on)
         if cause and cause.ending is Ending.REFUSED:
             failure = cause
-        if (name := self._replay.unreached_undo) and isinstance(error, Exception):
+        if (name := self._replay.short_of) and isinstance(error, Exception):
             why = f"{failure.text}. Nothing is undone, since it did not reach its step {name!r}"
             return replace(failure, text=why, keeps_steps=True)
         return failure
@@ -124,10 +127,26 @@ class Workflow:
 
     def wait_for(self, name: str, timeout: object) -> Any:
         recorded = self._wait(Kind.SIGNAL, name)
+        is_over = recorded is not None and recorded.is_over
+        if not is_over and (not self._gate.is_on_the_bodys_line or has_other_tasks()):
+            raise SetupError(
+                f"The wait for {name!r} cannot run beside other work, which it would hold up for "
+                "good. Wait in the body itself, when its other tasks have ended. For one of "
+                "several things, wait for one signal whose data says which."
+            )
         if not (recorded and recorded.begun_at) and self._skips():
             return None
         with self._letting_other_lines_catch_up():
             return self._waiting.wait_for(name, timeout, recorded)
+
+    def note_unawaited(self, call: str) -> None:
+        """The garbage collector calls this, so it takes no lock."""
+        self._unawaited = self._unawaited or call
+
+    def _stop_if_unawaited(self) -> None:
+        if self._unawaited and self._gate.ending is None:
+            why = f"{self._unawaited} was never awaited. Add the `await`, then retry the operation."
+            self._gate.stop(Failure(Ending.STUCK, why, keeps_steps=True))
 
     def _wait(self, kind: Kind, name: str) -> Wait | None:
         with self._lock:
@@ -140,6 +159,7 @@ class Workflow:
                 f"{name!r} cannot begin inside the step {inside!r}, which a replay skips. "
                 "Move it to the task's body."
             )
+        self._stop_if_unawaited()
         return self._replay.use(name, was)
 
     def _through(self, body: Body, operation: CurrentOperation) -> Any:
@@ -151,9 +171,10 @@ class Workflow:
     def _stop_if_code_has_changed(self, name: str) -> None:
         if self._gate.ending is None and (old := self._replay.passed_over):
             why = (
-                f"Its code has changed: the step {name!r} would start, but the body has not "
-                f"reached {old!r}, which an earlier run did. If that was renamed, give the step "
-                f"was={old!r}; if this one is new, added=True. Then retry the operation."
+                f"Its code has changed, or goes by something outside its steps: the step {name!r} "
+                f"would start, but the body has not reached {old!r}, which an earlier run did. If "
+                f"that was only renamed, give the step was={old!r}; if this one is new, "
+                "added=True. Then retry the operation."
             )
             self._gate.stop(Failure(Ending.STUCK, why, keeps_steps=True))
 

@@ -72,7 +72,8 @@ DECLARE
     it record;
     wait record;
 BEGIN
-    SELECT o.task, o.task_id, o.state, o.parent, o.policy, o.undoing, o.waits_for, o.due_at
+    SELECT o.task, o.task_id, o.state, o.parent, o.policy, o.undoing, o.waits_for, o.due_at,
+        o.arguments IS NOT NULL AS is_kept
     INTO it FROM operations o WHERE o.key = key FOR NO KEY UPDATE;
     IF NOT FOUND THEN RETURN 'not_found'; END IF;
     IF it.parent IS NOT NULL OR strpos(it.policy, '"effect":"steps"') = 0 THEN
@@ -81,7 +82,10 @@ BEGIN
     SELECT w.begun_at, w.signalled_at, w.ran_out OR w.wakes_at <= clock() AS is_over INTO wait
     FROM waits w WHERE w.key = key AND w.kind = 'signal' AND w.name = name FOR UPDATE;
     IF wait.signalled_at IS NOT NULL THEN RETURN 'repeated'; END IF;
-    IF it.state NOT IN ('pending', 'awaiting_review', 'running', 'outcome_unknown') THEN
+    -- One that has failed may be retried, and would then wait for a signal that it had refused.
+    IF it.state NOT IN ('pending', 'awaiting_review', 'running', 'outcome_unknown', 'failed')
+        OR NOT it.is_kept
+    THEN
         RETURN it.state;
     END IF;
     IF it.undoing IS NOT NULL THEN RETURN 'undoing'; END IF;

@@ -46,7 +46,11 @@ def run_steps(once):
 
 def served(body, step):
     """With a stand-in for what is behind `op.step()`."""
-    return serve(CurrentOperation("job", 1, 0, bool, None), body, flow=SimpleNamespace(step=step))
+    return serve(
+        CurrentOperation("job", 1, 0, bool, None),
+        body,
+        flow=SimpleNamespace(step=step, note_unawaited=print),
+    )
 
 
 async def echo(value):

@@ -108,3 +108,10 @@ def test_one_of_several_apps_is_never_guessed(unisolated):
         Onceproof(other)
         with pytest.raises(SetupError, match=r"'cellar'.*'kitchen'.*Choose one"), isolated():
             pass
+
+
+def test_handle_that_was_kept_outside_follows_the_test_into_its_schema(unisolated):
+    cook, kept = define_cook(unisolated, []), unisolated.operations
+    with isolated(unisolated):
+        cook.delay("kept")
+        assert [operation.args for operation in kept.list()] == [["kept"]]

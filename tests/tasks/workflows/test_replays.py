@@ -275,3 +275,18 @@ def test_replay_makes_no_statement_after_its_first_read(once, monkeypatch):
         long.delay(n)
         drain()
     assert statements == {2: 0, 40: 0}
+
+
+def test_replay_that_fails_short_of_a_finished_step_undoes_nothing(once, provider, state):
+    @once.task(key="order:{n}", effect="steps")
+    def order(n):
+        op = current_operation()
+        op.step("charge", provider.charge, undo=provider.refund)
+        if op.attempt == 2:
+            raise ConnectionError
+        op.step("ship", provider.ship)
+        op.sleep("nap", HOUR)
+
+    order.delay(1)
+    drain()
+    assert (state("order:1"), provider.applied) == ("failed", ["charge", "ship"])

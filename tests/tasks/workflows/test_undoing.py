@@ -335,3 +335,8 @@ def test_step_that_may_need_its_undo_is_settled_first(
     settle("listing:1#list", "applied", result="found")
     drain()
     assert (state("listing:1"), provider.applied) == ("aborted", [("unlist", "found")])
+
+
+def test_assert_crash_safe_refuses_a_signal_that_nothing_waits_for(once, checkout, provider):
+    with pytest.raises(AssertionError, match="never waited for 'payed'"):
+        assert_crash_safe(checkout.s, lambda: provider.calls.count("ship"), signals={"payed": 1})

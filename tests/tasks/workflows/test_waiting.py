@@ -1,5 +1,6 @@
 """Sleeps and signals."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -266,6 +267,12 @@ def test_misplaced_wait_or_undo_is_refused(once, provider):
     def misfit():
         current_operation().step("a", provider.a, undo=lambda step: None)
 
+    @once.task(effect="steps")
+    def takes_nothing():
+        current_operation().step("a", lambda: None)
+
+    with pytest.raises(SetupError, match="takes the step"):
+        takes_nothing()
     with pytest.raises(InvalidCall, match="'a' is used twice"):
         twice()
     for task, says in [(inside, "inside the step"), (plain, "undos"), (misfit, "undo must be")]:
@@ -308,6 +315,7 @@ def test_async_body_sleeps_and_waits(once, provider):
         await op.step_async("charge", provider.charge)
         await op.sleep_async("first", HOUR)
         op.sleep("second", HOUR)
+        await op.sleep("third", HOUR)
         return await op.wait_for_async("paid")
 
     result = order.delay(1)
@@ -355,3 +363,57 @@ def test_retries_that_are_spent_between_different_waits_do_not_add_up(once, prov
     renew.delay(1)
     drain()
     assert (state("renew:1"), provider.applied) == ("succeeded", ["may", "june", "july"])
+
+
+@pytest.mark.parametrize("form", ["in a branch", "beside a branch", "after the branches"])
+def test_wait_for_a_signal_is_refused_where_it_would_hold_up_other_work(once, provider, form):
+    @once.task(key="order:{n}", effect="steps")
+    async def order(n):
+        op = current_operation()
+        if form == "in a branch":
+            await asyncio.gather(op.wait_for_async("paid"))
+        await asyncio.gather(op.step_async("ask", provider.ask), op.sleep_async("nap", HOUR))
+        beside = asyncio.create_task(asyncio.sleep(60 if form == "beside a branch" else 0))
+        if form == "after the branches":
+            await beside
+        try:
+            await op.wait_for_async("paid")
+        finally:
+            beside.cancel()
+
+    order.delay(1)
+    drain()
+    found = once.operations.get("order:1")
+    if form == "after the branches":
+        assert "the signal 'paid'" in found.waits_for
+    else:
+        assert (found.state, "beside other work" in found.error) == ("failed", True)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize("method", ["step_async", "sleep_async", "wait_for_async"])
+def test_call_that_is_never_awaited_stops_the_workflow(once, provider, method, is_last):
+    @once.task(key="order:{n}", effect="steps")
+    async def order(n):
+        op = current_operation()
+        getattr(op, method)("charge", provider.charge if method == "step_async" else 5)
+        if not is_last:
+            await op.step_async("ship", provider.ship)
+
+    order.delay(1)
+    drain()
+    failed = once.operations.get("order:1")
+    assert (failed.state, provider.calls) == ("failed", [])
+    assert f"op.{method}('charge') was never awaited" in failed.error
+
+
+def test_failed_workflow_keeps_a_signal_for_its_retry(once, order, provider):
+    provider.fails["charge"] = [NotApplied("a bad deploy", retry=False)]
+    order.delay(1)
+    drain()
+    assert once.operations.signal("order:1", "paid", "meanwhile")
+    once.operations.retry(once.operations.get("order:1"))
+    drain(seconds=60)
+    assert once.operations.get("order:1").error is None
+    drain()
+    assert once.operations.get("order:1").result == "meanwhile"

@@ -248,14 +248,18 @@ _REROUTE = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
+# A restore may have undone the attempt since its answer. Its route and followers are in this row.
 _CLEAR = Statement(f"""
-    DELETE FROM {{schema}}.outbox WHERE id = ANY(ARRAY(
+    DELETE FROM {{schema}}.outbox m WHERE id = ANY(ARRAY(
         SELECT (
             SELECT id FROM {{schema}}.outbox
             WHERE key = answered ->> 0 AND task_id = answered ->> 1
         )
         FROM jsonb_array_elements({opaque("answered", "text")}::jsonb) answered
-    )) AND {NEED_NOT_BE_DURABLE}
+    )) AND (
+        SELECT o.state IN ('pending', 'running') AND o.task_id = m.task_id COLLATE "C"
+        FROM {{schema}}.operations o WHERE o.key = m.key
+    ) IS NOT TRUE AND {NEED_NOT_BE_DURABLE}
 """)
 
 _WAKE_DUPLICATES = Statement(f"""
@@ -559,6 +563,11 @@ _LET_GO = Statement(f"""
     SET holder = NULL, since = CASE WHEN state = {TAKEN} THEN {NOW} ELSE since END
     WHERE {_OF_GIVEN} AND holder = %(holder)s::text
 """)
+_LET_GO_OF_ALL = Statement(f"""
+    UPDATE {{schema}}.outbox
+    SET holder = NULL, since = CASE WHEN state = {TAKEN} THEN {NOW} ELSE since END
+    WHERE state IN ({SENT}, {TAKEN}) AND holder = %(holder)s::text AND {NEED_NOT_BE_DURABLE}
+""")
 _HAND_BACK = Statement(f"""
     WITH {_GIVEN}
     UPDATE {{schema}}.outbox SET state = {DUE}, since = created_at, holder = NULL
@@ -696,6 +705,10 @@ def hold(executor: Executor, holder: str, held: Sequence[Held]) -> set[tuple[str
 
 def let_go(executor: Executor, holder: str, held: Sequence[Held]) -> None:
     executor.run(_LET_GO, holder=holder, held=_as_json(sorted(held, key=lambda each: each.name)))
+
+
+def let_go_of_all(executor: Executor, holder: str) -> None:
+    executor.run(_LET_GO_OF_ALL, holder=holder)
 
 
 def hand_back(executor: Executor, held: Sequence[Held]) -> None:

@@ -297,6 +297,7 @@ _CLAIM_AS_SEEN = Statement(f"""
                 SELECT FROM {{schema}}.reviews r
                 WHERE r.key = o.key AND r.kind = 'operation' AND r.state = 'approved'
             ))
+            AND {restores.STANDS}
             AND (lane IS NULL OR slot IS NOT NULL OR (
                 (SELECT count(*) FROM ({_TAKEN_SEATS}) taken) < %(concurrency_limit)s::int
                 AND (%(concurrency_limit)s::int > 1 OR %(out_of_turn)s::bool OR NOT EXISTS (
@@ -314,6 +315,7 @@ _CLAIM_STEP = Statement(f"""
         WHERE key = %(parent)s::text AND claim = %(token)s::text AND {has_state(State.RUNNING)}
             AND CASE WHEN %(role)s::text = '{Role.UNDO}' THEN undoing IS NOT NULL
                 ELSE undoing IS NULL AND NOT cancel_requested END
+            AND {restores.STANDS}
         FOR SHARE
     ), claimed AS (
         INSERT INTO {{schema}}.operations AS o (
@@ -393,8 +395,9 @@ def claim(
     concurrency_limit: int,
     out_of_turn: bool,
     digests: str | None = None,
+    witness: Witness | None = None,
 ) -> Record | None:
-    """None if it has changed since it was seen, lacks its approval, or must wait for a seat."""
+    """None if it has changed since it was seen, or lacks its approval, its witness or a seat."""
     try:
         rows = executor.run(
             _CLAIM_AS_SEEN,
@@ -404,6 +407,7 @@ def claim(
             concurrency_limit=concurrency_limit,
             out_of_turn=out_of_turn,
             digests=digests,
+            **restores.fields(witness),
             **claimant._asdict(),
         )
     except UniqueViolation:  # another claim took the same seat at the same moment
@@ -412,10 +416,11 @@ def claim(
 
 
 def claim_step(
-    executor: Executor, step: NewStep, revision: int, claimant: Claimant
+    executor: Executor, step: NewStep, revision: int, claimant: Claimant, witness: Witness | None
 ) -> Record | None:
     """Only while the claimant holds the parent, and that goes on. A new step has revision 0."""
-    rows = executor.run(_CLAIM_STEP, revision=revision, **step._asdict(), **claimant._asdict())
+    fields = {**step._asdict(), **claimant._asdict(), **restores.fields(witness)}
+    rows = executor.run(_CLAIM_STEP, revision=revision, **fields)
     return Record.of(rows[0]) if rows else None
 
 

@@ -3,7 +3,10 @@
 import pytest
 
 from onceproof import Declined, NotFound, current_operation
-from onceproof.jobs.flow import breaker
+from onceproof.jobs.flow import breaker, pacing
+from onceproof.jobs.outbox.holder import Holder
+from onceproof.models import outbox_writes
+from onceproof.models.outbox import Held
 from onceproof.testing import drain
 
 
@@ -42,7 +45,10 @@ def test_run_of_bad_jobs_holds_the_good_ones_for_a_few_probes_only(once, define)
     tried = []
     pay = define(lambda n: tried.append(n) or 1 / (n >= 90), breaker=5)
     once.enqueue_many([pay.s(n) for n in range(120)])
-    drain(seconds=30)
+    for _ in range(20):
+        if set(tried) >= set(range(90, 120)):
+            break
+        drain(seconds=5)
     before_the_last_good = tried[: max(tried.index(n) for n in range(90, 120))]
     assert sum(n < 90 for n in before_the_last_good) < 30
 
@@ -169,3 +175,66 @@ def test_dropped_keys_are_no_restore(once, define, counts, sql):
     pay.delay(2)
     drain()
     assert (counts(), told(once)) == ({"succeeded": 1}, [])
+
+
+def test_restore_between_the_checks_and_a_claim_is_noticed(once, define, sql, monkeypatch):
+    done = []
+    pay = define(done.append, name="pay", key="pay:{n}", rate="100/s")
+    once.enqueue_many([pay.s(1), pay.s(2).set(countdown=60)])
+    for table in ("operations", "outbox"):
+        sql(f"CREATE TABLE {{schema}}.dumped_{table} AS TABLE {{schema}}.{table}")
+    drain(seconds=1)
+    take_turn = pacing.take_turn
+
+    def restore_first(*arguments):
+        monkeypatch.setattr(pacing, "take_turn", take_turn)
+        for table in ("operations", "outbox"):
+            sql(f"DELETE FROM {{schema}}.{table}")
+            sql(f"INSERT INTO {{schema}}.{table} TABLE {{schema}}.dumped_{table}")
+        return take_turn(*arguments)
+
+    monkeypatch.setattr(pacing, "take_turn", restore_first)
+    drain()
+    assert (done, told(once)) == ([1], [("task.held", "restore")])
+
+
+def test_steps_that_a_failover_has_lost_in_mid_attempt_are_not_applied_again(once, sql):
+    done = []
+
+    @once.task(name="pay", key="pay:{n}", effect="steps")
+    def pay(n):
+        op = current_operation()
+        op.step("first", lambda _: done.append("first"))
+        if done == ["first"]:
+            sql("DELETE FROM {schema}.operations WHERE parent IS NOT NULL")
+        op.step("second", lambda _: done.append("second"))
+        op.sleep("a while", 60)
+
+    pay.delay(1)
+    drain()
+    assert (done, told(once)) == (["first", "second"], [("task.held", "restore")])
+
+
+def test_answer_from_before_a_restore_does_not_clear_the_restored_message(once, define, sql):
+    made = once.enqueue(define(lambda n: None).s())
+    outbox_writes.clear(once._services.runtime.database, [(made.key, made.task_id)])
+    assert sql("SELECT key FROM {schema}.outbox") == [(made.key,)]
+
+
+def test_worker_lets_go_of_what_a_restore_has_marked_as_its_own_again(once, define, sql):
+    made = once.enqueue(define(lambda n: None).s())
+    sql("UPDATE {schema}.outbox SET state = 'taken'")
+    held = [Held(made.key, made.task_id, None)]
+    holder = Holder(once._services.runtime.database, "worker", 60, lambda: held)
+    holder.run_once()
+    for table in ("holders", "outbox"):
+        sql(f"CREATE TABLE {{schema}}.dumped_{table} AS TABLE {{schema}}.{table}")
+    held.clear()
+    holder.run_once()
+    for table in ("holders", "outbox"):
+        sql(f"DELETE FROM {{schema}}.{table}")
+        sql(f"INSERT INTO {{schema}}.{table} TABLE {{schema}}.dumped_{table}")
+    is_free = "SELECT holder IS NULL FROM {schema}.outbox"
+    assert sql(is_free) == [(False,)]
+    holder.run_once()
+    assert sql(is_free) == [(True,)]

@@ -6,6 +6,9 @@ from email.utils import format_datetime
 import pytest
 
 from onceproof import InvalidKey, SetupError, Throttled, current_operation
+from onceproof.jobs.definitions.rates import Rate
+from onceproof.jobs.flow import pacing
+from onceproof.models import held_messages
 from onceproof.testing import drain
 
 
@@ -146,3 +149,29 @@ def test_two_rates_for_one_key_are_refused(once, define):
     define(lambda n: None, name="same", rate="60 / minute", rate_key="bank")
     with pytest.raises(SetupError, match="'bank' the rate 2/s, and pay gives it 60/m"):
         define(lambda n: None, name="refund", rate="2/s", rate_key="bank")
+
+
+def test_start_that_has_missed_its_period_waits_for_another(once, sql):
+    database, rate = once._services.runtime.database, Rate(1, 0.2)
+    stalled = pacing.take_turn(database, "rate:x", rate, "a")
+    pacing.take_turn(database, "rate:x", rate, "b", patience=1)
+    [(second,)] = sql("SELECT at FROM {schema}.starts WHERE number = 2")
+    stalled.begin(database)
+    [(began,)] = sql("SELECT {schema}.clock()")
+    assert (began - second).total_seconds() >= rate.period
+
+
+def test_what_a_gate_lets_through_goes_first_and_does_not_pile_up(once, define, sql, counts):
+    database = once._services.runtime.database
+    call, plain = define(lambda n: None, name="call", rate="2/h"), define(lambda n: None)
+    once.enqueue_many([call.s(n) for n in range(6)])
+    drain(seconds=1)
+    once.enqueue_many([plain.s(n) for n in range(3)])
+    held_messages.let_through(database, "rate:call", 2, held_messages.End.OLDEST, is_counted=True)
+    line = "SELECT task = 'call', gate FROM {schema}.outbox WHERE state = 'due' ORDER BY since, id"
+    assert sql(line) == [(True, "rate:call")] * 2 + [(False, None)] * 3
+    assert held_messages.on_their_way(database, "rate:call", 3600, also_running=True) == 2
+    assert held_messages.on_their_way(database, "rate:call", 0, also_running=True) == 0
+    assert {gate for _, gate in sql(line)} == {None}
+    drain()
+    assert counts() == {"succeeded": 9}

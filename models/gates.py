@@ -94,6 +94,10 @@ NO_GATE_IS_WATCHED = f"""NOT EXISTS (
         '{TASK}' || %(task)s::text, '{RATE}' || %(task)s::text, '{RESTORE}' || %(task)s::text
     ]) AND (paused_at IS NOT NULL OR failures > 0 OR throttled_until > {NOW})
 )"""
+# Part of any other claim, since a pause may come after its checks.
+IS_NOT_PAUSED = f"""NOT EXISTS (
+    SELECT FROM {{schema}}.gates WHERE name = '{TASK}' || %(task)s::text AND paused_at IS NOT NULL
+)"""
 LOOK_NOW = f"look_at = {NOW}, revision = g.revision + 1"
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from psycopg.errors import UniqueViolation
 
 from . import restores
-from .gates import NO_GATE_IS_WATCHED
+from .gates import IS_NOT_PAUSED, NO_GATE_IS_WATCHED
 from .heartbeats import IS_SILENT
 from .moves import Move
 from .operations import COLUMNS, RECORD, Record, Role, has_state
@@ -297,7 +297,7 @@ _CLAIM_AS_SEEN = Statement(f"""
                 SELECT FROM {{schema}}.reviews r
                 WHERE r.key = o.key AND r.kind = 'operation' AND r.state = 'approved'
             ))
-            AND {restores.STANDS}
+            AND {restores.STANDS} AND {IS_NOT_PAUSED}
             AND (lane IS NULL OR slot IS NOT NULL OR (
                 (SELECT count(*) FROM ({_TAKEN_SEATS}) taken) < %(concurrency_limit)s::int
                 AND (%(concurrency_limit)s::int > 1 OR %(out_of_turn)s::bool OR NOT EXISTS (
@@ -396,13 +396,18 @@ def claim(
     out_of_turn: bool,
     digests: str | None = None,
     witness: Witness | None = None,
+    task: str | None = None,
 ) -> Record | None:
-    """None if it has changed since it was seen, or lacks its approval, its witness or a seat."""
+    """None if it has changed or is paused, or lacks its approval, its witness or a seat.
+
+    `task` is its task's name now, which may not be the recorded one.
+    """
     try:
         rows = executor.run(
             _CLAIM_AS_SEEN,
             key=seen.key,
             revision=seen.revision,
+            task=task or seen.task,
             needs_approval=needs_approval,
             concurrency_limit=concurrency_limit,
             out_of_turn=out_of_turn,

@@ -362,6 +362,7 @@ class Claims:
             out_of_turn=delivery.mode is not Mode.WORKER,
             digests=digests,
             witness=checks.witness,
+            task=delivery.definition.name,
         )
         if claimed:
             if claimed.concurrency_key is not None and limit > 1:

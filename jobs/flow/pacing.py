@@ -1,7 +1,6 @@
 """Keeping to a rate, also as a clock outside Postgres sees it."""
 
 import time
-from contextlib import suppress
 from typing import NamedTuple
 
 from ...models import gates, starts
@@ -9,7 +8,7 @@ from ...models.held_messages import Obstruction
 from ...models.postgres.statement import Executor
 from ...models.starts import Start
 from ..definitions.rates import Rate
-from ..errors import Unavailable
+from ..errors import Throttled, Unavailable
 
 # A message is let through this long before its start is free, to make up for its way to a worker.
 LEAD = 0.05
@@ -39,17 +38,22 @@ class Turn(NamedTuple):
         """Call it last thing before the body.
 
         A start that is late counts from now. One that has missed its period waits for another.
+        If it can do neither, the attempt ends as a throttled one does, with no retry spent.
         """
         turn, period = self, self.rate.period
-        with suppress(Unavailable):
+        patience = _PERIODS_FOR_ANOTHER * period
+        try:
             for _ in range(_TRIES_TO_BE_ON_TIME):
                 if (now := time.monotonic()) - turn.not_before <= margin(period) / 3:
                     return
                 if starts.put_off(executor, self.gate, self.rate.most, turn.start):
                     turn = turn._replace(not_before=now)
+                elif another := take_turn(executor, self.gate, self.rate, self.key, patience):
+                    turn = another
                 else:
-                    patience = _PERIODS_FOR_ANOTHER * period
-                    turn = take_turn(executor, self.gate, self.rate, self.key, patience) or turn
+                    raise Throttled(0)
+        except Unavailable as error:
+            raise Throttled(0) from error
 
 
 def take_turn(

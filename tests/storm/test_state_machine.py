@@ -1,26 +1,31 @@
 """The promises hold in every history that Hypothesis makes up, and fail when a guard is removed."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 
 from onceproof.jobs.execution import claim, guard
 from onceproof.jobs.execution.workflows import gate
 from onceproof.jobs.execution.workflows.replay import Replay
+from onceproof.jobs.flow import debounce, pacing
+from onceproof.jobs.flow.releases import Releases
 from onceproof.jobs.operations import endings, signals
 from onceproof.jobs.outbox.holder import Holder
 from onceproof.jobs.outbox.losses import Losses
 from onceproof.jobs.outbox.windows import Windows
-from onceproof.models import operations, outbox_writes, transitions, waits
+from onceproof.models import debounced, gates, operations, outbox_writes, starts, transitions, waits
 from onceproof.models.holders import ALIVE
 from onceproof.models.outbox import SENT_LINE
 from onceproof.models.postgres.statement import Statement
 from storm.deploy import NEW, OLD
+from storm.chaos.sabotage import without_order
 from storm.machine import routine
 from storm.machine.explore import explore
 from storm.machine.routine import Calm
 from storm.machine.rules import Machine, prepare
-from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME, TIME_OUT
+from storm.machine.timing import KEY_WINDOW, LEASE_TTL, QUIET, RATE, RETRY_DELAY, SETTLE_TIME, TIME_OUT
+from storm.machine.wires import REFUSED
 from storm.machine.world import WINDOW
 
 
@@ -231,6 +236,119 @@ def apologised_for(machine):
     ],
 )
 def test_a_workflow_goes_wrong_when_its_guard_is_taken_out(
+    new_world, monkeypatch, mutation, task, history, complaint
+):
+    monkeypatch.setattr(routine, "ROUNDS_TO_COME_TO_REST", 16)
+    replay(new_world, task, history)
+    monkeypatch.setattr(*mutation())
+    with pytest.raises(AssertionError, match=complaint):
+        replay(new_world, task, history)
+
+
+def no_counting_of_starts():
+    return starts, "take", lambda *_: starts.Start(1, 0.0)
+
+
+def no_second_look_at_a_late_start():
+    return pacing.Turn, "begin", lambda *_: None
+
+
+def no_keeping_of_the_seat():
+    return transitions, *without_order()
+
+
+def no_wait_for_the_run_before():
+    return debounce, "run_before", lambda *_: None
+
+
+def no_merging_of_arguments():
+    return debounced, "merge", lambda _, run, *__: run
+
+
+def no_pause_in_the_claim():
+    return without("_CLAIM_AS_SEEN", gates.IS_NOT_PAUSED, "%(task)s::text IS NOT NULL")
+
+
+def no_probes():
+    return Releases, "_probe", lambda *_: None
+
+
+def no_free_retry():
+    return endings, "is_free", lambda *_: False
+
+
+def no_wait_when_throttled():
+    honest = endings.classify
+    return endings, "classify", lambda *it: replace(honest(*it), throttle=0.001)
+
+
+def no_last_word():
+    honest = endings.after_attempt
+    return endings, "after_attempt", lambda *it: honest(*it[:2], replace(it[2], is_declined=False))
+
+
+def send_more(machine, count):
+    for _ in range(count):
+        machine.send((0, "delay", []))
+
+
+def in_a_burst(machine):
+    send_more(machine, RATE[0])
+
+
+def stalled_before_its_body(machine, fate="finish"):
+    machine.deliver(pick=0, stop="claimed", fate="pause")
+    machine.pass_time(RATE[1] + 1)
+    send_more(machine, RATE[0])
+    machine.deliver_all()
+    machine.pass_time(1)
+    machine.deliver_all()
+    machine.world.living()[0].mishap = REFUSED if fate == REFUSED else None
+
+
+def stalled_and_then_without_postgres(machine):
+    stalled_before_its_body(machine, REFUSED)
+
+
+def meeting(key, *script, others=0):
+    def history(machine):
+        machine.world.provider.misbehave(key, script)
+        machine.deliver_all()
+        send_more(machine, others)
+        machine.deliver_all()
+
+    return history
+
+
+def called_during_its_run(machine):
+    machine.pass_time(QUIET)
+    machine.deliver(pick=0, stop="calling", fate="pause")
+    send_more(machine, 1)
+    machine.pass_time(QUIET)
+    machine.deliver_all()
+
+
+def paused_before_the_claim(machine):
+    machine.pause_a_task_midway(pick=0, stop=4)
+
+
+@pytest.mark.parametrize(
+    ("mutation", "task", "history", "complaint"),
+    [
+        (no_counting_of_starts, "text", in_a_burst, "was passed"),
+        (no_second_look_at_a_late_start, "text", stalled_before_its_body, "was passed"),
+        (no_second_look_at_a_late_start, "text", stalled_and_then_without_postgres, "was passed"),
+        (no_keeping_of_the_seat, "hook", meeting("hook:0", "closed", others=1), "out of order"),
+        (no_wait_for_the_run_before, "index", called_during_its_run, "too many bodies"),
+        (no_merging_of_arguments, "index", in_a_burst, "not served"),
+        (no_pause_in_the_claim, "text", paused_before_the_claim, "while paused"),
+        (no_probes, "fetch", meeting("fetch:0", "request_lost", "request_lost"), "stuck"),
+        (no_free_retry, "mail", meeting("mail:0", *["throttled"] * 3), "no reason"),
+        (no_wait_when_throttled, "mail", meeting("mail:0", "throttled"), "while it was throttled"),
+        (no_last_word, "charge", meeting("charge:0", "request_lost", "key_declined"), "declined"),
+    ],
+)
+def test_flow_control_fails_when_its_guard_is_taken_out(
     new_world, monkeypatch, mutation, task, history, complaint
 ):
     monkeypatch.setattr(routine, "ROUNDS_TO_COME_TO_REST", 16)

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from storm.chaos.facts import Start
 from storm.chaos.flows import SHAPES
 from storm.chaos.judge import PROMISES, judge
 from storm.chaos.kinds import KINDS
@@ -28,6 +29,7 @@ def test_every_promise_holds_in_a_storm(outcome):
     assert {job.task for job in outcome.facts.jobs} == set(KINDS)
     assert {flow.shape for flow in outcome.facts.flows} == set(SHAPES)
     assert any(name.endswith("#undo") for name in outcome.facts.effects)
+    assert all(start.delivered_at for start in outcome.facts.starts)
     assert len(outcome.facts.jobs) > 700  # flows and a pair of deaths bring their own
 
 
@@ -131,6 +133,26 @@ def forge_undoing(state, *applied):
     return "undone wrongly", lambda facts: rewrite_booking(facts, state, *applied)
 
 
+def start_four_at_once(facts):
+    key = next(job.key for job in facts.jobs if job.task == "text")
+    facts.starts += [Start(key, 1.0, 1.9)] * 4
+
+
+def start_during_a_pause(facts):
+    task, since, until = facts.pauses[0]
+    facts.starts.append(Start(f"{task}:0", *[(since + until) / 2] * 2))
+
+
+def leave_a_decline_unknown(facts):
+    key = next(job.key for job in facts.jobs if job.mishap == "key_declined")
+    facts.records[key] = facts.records[key]._replace(**UNKNOWN)
+
+
+def serve_an_old_call_again(facts):
+    del facts.cut_off["index:0"]
+    facts.served["index:0"].append(-1)
+
+
 UNKNOWN = {"state": "outcome_unknown", "maybe_applied": True}
 FORGERIES = [
     ("applied twice", lambda f: f.effects.update([quiet_job(f, "charge")])),
@@ -177,6 +199,15 @@ FORGERIES = [
     ("signal lost", lambda f: f.heard[booked(f)].add(TIMED_OUT)),
     ("signal lost", lambda f: f.signals[booked(f)].update(another=True)),
     ("signal lost", lambda f: f.signals[booked(f)].clear()),
+    ("over a rate", start_four_at_once),
+    ("started while paused", start_during_a_pause),
+    ("out of order", lambda f: f.turn_of.update({"hook:0-0-3": -1})),
+    ("out of order", serve_an_old_call_again),
+    ("lost", lambda f: f.served.pop("index:0")),
+    ("unanswered", lambda f: f.got.pop(next(iter(f.subject_callers)))),
+    ("untrue", lambda f: f.got.update({next(iter(f.subject_callers)): ("SUCCESS", -1)})),
+    ("untrue", leave_a_decline_unknown),
+    ("held for no restore", lambda f: f.holds.append(("mail", "restore"))),
 ]
 
 

@@ -7,11 +7,11 @@ from functools import partial
 from celery import Celery, chain
 from sqlalchemy import text
 
-from onceproof import Applied, Check, NotApplied, Onceproof, OutcomeUnknown, Work, current_operation
+from onceproof import Applied, Check, Declined, NotApplied, Onceproof, OutcomeUnknown, Throttled, Work, current_operation
 from storm import deploy
 from storm.chaos import pair, sabotage, witnesses, workflows
 from storm.chaos.flows import FOLLOWER_EFFECTS
-from storm.chaos.kinds import COROUTINES, KINDS, PIPELINES
+from storm.chaos.kinds import COROUTINES, DEBOUNCED, KINDS, PIPELINES
 from storm.chaos.outside import Outside
 
 POST = os.environ.get("STORM_POST")
@@ -28,7 +28,13 @@ sabotage.commit(os.environ.get("STORM_SABOTAGE"))
 def call_provider(effect, name, seconds, mishap=None):
     """Takes `seconds`, with the effect in the middle. A mishap befalls the first attempt only."""
     operation = current_operation()
+    if mishap == "key_declined":  # after a request that was lost, so the outcome was in doubt
+        if operation.attempt > 1:
+            raise Declined(mishap)
+        mishap = "request_lost"
     mishap = mishap if operation.attempt == 1 else None
+    if mishap == "throttled":
+        raise Throttled(0.2)
     if mishap in ("closed", "declined"):
         raise NotApplied(mishap, retry=mishap == "closed")
     time.sleep(seconds / 2)
@@ -62,6 +68,7 @@ def do_step(effect, seconds, mishap, step):
 
 
 def do_job(kind, key, seconds, mishap, concurrency_key):
+    outside.diary.record("started", key=key, clock=time.monotonic())
     if kind.steps:
         for _, effect, *_ in kind.steps:
             # The mishap befalls the step that is hardest to recover.
@@ -70,7 +77,7 @@ def do_job(kind, key, seconds, mishap, concurrency_key):
             step = partial(do_step, effect, seconds / len(kind.steps), its_mishap)
             current_operation().step(effect, step, effect=effect, **options)
         return {"receipt": key}
-    if concurrency_key is None:
+    if not kind.concurrency_limit:
         return call_provider(kind.effect, key, seconds, mishap)
     outside.diary.record(
         "took seat", key=key, concurrency_key=concurrency_key, limit=kind.concurrency_limit
@@ -91,7 +98,12 @@ def define_task(once, release, name, kind):
         options |= {
             "concurrency_key": "{concurrency_key}",
             "concurrency_limit": kind.concurrency_limit,
+            "ordered": kind.is_ordered,
         }
+    if kind.rate:
+        options |= {"rate": f"{kind.rate}/s", "rate_key": "{concurrency_key}"}
+    if kind.breaker:
+        options["breaker"] = kind.breaker
 
     def job(key, seconds, mishap, concurrency_key):
         return do_job(kind, key, seconds, mishap, concurrency_key)
@@ -135,6 +147,20 @@ def define_followers(effect):
             return name.startswith("credit:")
         query = text("SELECT 1 FROM writes WHERE name = :name")
         return bool(current_operation().session.execute(query, {"name": name}).first())
+
+
+@once.task(name=DEBOUNCED, key="{subject}", effect="idempotent", debounce=0.2, max_retries=None)
+def index(subject, version):
+    """It outlasts the quiet time, so the next run can be due before this one has ended."""
+    outside.diary.record("started", key=subject, clock=time.monotonic())
+    seat = {"key": subject, "concurrency_key": subject}
+    outside.diary.record("took seat", limit=1, **seat)
+    try:
+        outside.diary.record("served", key=subject, version=version)
+        call_provider("idempotent", current_operation().key, 0.5)
+    finally:
+        outside.diary.record("left seat", **seat)
+    return version
 
 
 @once.task(name="errback", effect="transactional", max_retries=None, default_retry_delay=0.2)

@@ -21,6 +21,12 @@ class TodoRecord(NamedTuple):
     has_follow_up: bool
 
 
+class Start(NamedTuple):
+    key: str
+    delivered_at: float
+    at: float  # when its body began
+
+
 @dataclass
 class Facts:
     # What the application sent.
@@ -31,7 +37,11 @@ class Facts:
     signals: dict  # for each workflow, what `signal()` said to each data
     callers: dict  # for each task id, its job's key
     flow_callers: dict  # for each flow's key, its task id
+    last_calls: dict  # for each debounced subject, its latest version
+    subject_callers: dict  # for each task id, its subject and version
+    pauses: list  # a task, and two times between which it was certainly paused
     # What Onceproof says.
+    holds: list  # the task and the reason of each `task.held`
     records: dict
     todo_records: dict
     group_counts: dict
@@ -45,6 +55,9 @@ class Facts:
     called: dict  # for each workflow, its steps and undos, in the order of their first calls
     heard: dict  # for each workflow, all that its wait has given the body
     seat_traffic: list  # entries and exits, in order
+    starts: list
+    turn_of: dict  # for each effect, its place among the provider's
+    served: dict  # for each debounced subject, the version that each body had, in order
 
 
 def gather(sandbox, sender, outside, diary, timing):
@@ -57,10 +70,11 @@ def gather(sandbox, sender, outside, diary, timing):
         " FROM {schema}.todos t LEFT JOIN {schema}.runs r ON r.todo_id = t.id"
     )
     unsent = sandbox.sql("SELECT coalesce(key, task) FROM {schema}.outbox WHERE state <> 'kept'")
-    calls = {(call["name"], call["effect"]) for call in outside.provider.entries()}
+    holds = sandbox.sql("SELECT key, data ->> 'reason' FROM {schema}.events WHERE type = 'task.held'")
+    calls = dict.fromkeys((call["name"], call["effect"]) for call in outside.provider.entries())
     writes = sandbox.sql("SELECT name FROM writes")
     answers, followings = defaultdict(list), defaultdict(list)
-    called, heard = defaultdict(dict), defaultdict(set)
+    called, heard, served = defaultdict(dict), defaultdict(set), defaultdict(list)
     for entry in diary:
         if entry["name"] == "answered":
             answers[entry["task_id"]].append((entry["state"], entry["told"]))
@@ -70,6 +84,8 @@ def gather(sandbox, sender, outside, diary, timing):
             called[entry["key"].partition("#")[0]].setdefault(entry["key"])
         elif entry["name"] == "heard":
             heard[entry["key"]].add(entry["data"])
+        elif entry["name"] == "served":
+            served[entry["key"]].append(entry["version"])
     return Facts(
         jobs=sender.jobs,
         flows=sender.flows,
@@ -78,6 +94,10 @@ def gather(sandbox, sender, outside, diary, timing):
         signals=dict(sender.signals),
         callers=sender.callers,
         flow_callers=sender.flow_callers,
+        last_calls=sender.last_calls,
+        subject_callers=sender.subject_callers,
+        pauses=sender.pauses,
+        holds=list(holds),
         records={row[0]: Record(*row[:-1], row[-1] and json.loads(row[-1])) for row in operations},
         todo_records={key: TodoRecord(*rest) for key, *rest in todos},
         group_counts=sender.count_groups(),
@@ -90,7 +110,24 @@ def gather(sandbox, sender, outside, diary, timing):
         called={key: list(steps) for key, steps in called.items()},
         heard=dict(heard),
         seat_traffic=[entry for entry in diary if entry["name"].endswith(" seat")],
+        starts=list(_starts(diary)),
+        turn_of={name: turn for turn, (name, _) in enumerate(calls)},
+        served=dict(served),
     )
+
+
+def _starts(diary):
+    """Of a process's open deliveries for the key, the earliest counts."""
+    under_way = defaultdict(dict)
+    for entry in diary:
+        its = under_way[entry["pid"]]
+        if entry["name"] == "began":
+            its[entry["delivery"]] = entry
+        elif entry["name"] == "ended":
+            its.pop(entry["delivery"], None)
+        elif entry["name"] == "started":
+            times = [began["clock"] for began in its.values() if entry["key"] in began["keys"]]
+            yield Start(entry["key"], min(times, default=0.0), entry["clock"])
 
 
 def handed_on(diary):

@@ -9,6 +9,7 @@ from functools import partial
 
 import redis
 
+from storm.chaos.kinds import PAUSED
 from storm.chaos.pair import kill_pair
 from storm.chaos.sender import insist
 from storm.deploy import NEW, OLD
@@ -26,7 +27,7 @@ class Faults:
         self.longest_pause = 0.0
         self._sandbox, self._posts, self._diary = sandbox, posts, diary
         self._standby, self._sender = standby, sender
-        self._deploying = threading.Lock()
+        self._deploying, self._pausing = threading.Lock(), threading.Lock()
         self._redis_busy, self._postgres_busy = threading.Lock(), threading.Lock()
         self._counting = threading.Lock()
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE + len(posts))
@@ -37,6 +38,7 @@ class Faults:
             "kill pool process": self._kill_pool_process,
             "kill pool processes in a pair": self._kill_pair,
             "deploy": self._deploy,
+            "pause tasks": self._pause_tasks,
             "lagging standby": self._leave_only_a_lagging_standby,
             "read-only spell": self._refuse_writes,
             "freeze worker": self._freeze_worker,
@@ -156,6 +158,10 @@ class Faults:
             post.worker.stop(timeout=10)
             post.release = NEW if post.release == OLD else OLD
             post.start()
+
+    def _pause_tasks(self, fault):
+        with self._pausing:
+            self._sender.pause(PAUSED, fault.seconds / 2)
 
     def _leave_only_a_lagging_standby(self, fault):
         primary = self._sandbox.postgres_server

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from storm.chaos.judge_flows import of_flow
+from storm.chaos.judge_gates import of_gates
 from storm.chaos.kinds import KINDS, PIPELINE_WORKERS
 from storm.truth import untruth
 from storm.workflows import TIMED_OUT, undo_of, wrong_hearing, wrong_undoing
@@ -17,17 +18,23 @@ PROMISES = (
     "undone wrongly",
     "signal lost",
     "over a concurrency limit",
+    "over a rate",
+    "out of order",
+    "started while paused",
+    "held for no restore",
     "unknown despite reconcile",
     "unknown though not cut off",
 )
 _LIVE = ("pending", "running", "awaiting_review")
-_ERRORS_OF_A_JOB = {"OutcomeUnknown", "OperationFailed", "NotApplied"}
+_DECLINES = ("declined", "key_declined")
+_ERRORS_OF_A_JOB = {"OutcomeUnknown", "OperationFailed", "NotApplied", "Declined"}
 
 
 def judge(facts):
     """For each promise, every breach of it."""
     breaches = {promise: [] for promise in PROMISES}
     found = [*_twice(facts), *_stuck(facts), *_crowding(facts), *_conflicts(facts)]
+    found += of_gates(facts)
     for job in facts.jobs:
         found += _of_job(facts, job)
     for flow in facts.flows:
@@ -95,7 +102,7 @@ def _of_job(facts, job):
         elif kind.effect == "idempotent" and not was_cancelled:
             yield "lost", f"{job.key} was safe to repeat, and was left unknown"
     elif record.state != "succeeded":
-        was_declined = record.state in ("failed", "aborted") and job.mishap == "declined"
+        was_declined = record.state in ("failed", "aborted") and job.mishap in _DECLINES
         if not (was_cancelled or was_declined or TIMED_OUT in facts.heard.get(job.key, ())):
             yield "lost", f"{job.key} ended {record.state} for no reason"
     yield from _of_answers(record, facts.answers.get(record.task_id, []))

@@ -16,6 +16,9 @@ class Kind(NamedTuple):
     steps: tuple[Step, ...] = ()
     waits: bool = False
     is_async: bool = False
+    rate: int | None = None  # starts in a second
+    is_ordered: bool = False
+    breaker: int | None = None
 
 
 def _named_for(*effects):
@@ -54,7 +57,13 @@ KINDS = {
     "new_parameter": Kind("at_most_once", 1, reconciles=True),
     "changed_default": Kind("idempotent", 1),
     "renamed_parameter": Kind("at_most_once", 1),
+    # These have no share: they come in bursts, so that their limits are reached.
+    "text": Kind("at_most_once", 0, rate=3),
+    "hook": Kind("idempotent", 0, concurrency_limit=1, is_ordered=True),
+    "fetch": Kind("idempotent", 0, breaker=2),
 }
+DEBOUNCED = "index"
+PAUSED = ("wire", "bulk_charge", "upload", "order", "text", "hook", DEBOUNCED)
 
 # For each pipeline, the effect of its two workers.
 PIPELINES = {"export": "at_most_once", "rebuild": "idempotent", "planned": "idempotent"}

@@ -13,6 +13,7 @@ class Loopback:
         "kill pool processes in a pair": 8,
         "stop worker": 2,
         "deploy": 3,
+        "pause tasks": 4,
         "freeze worker": 16,
         "flush Redis": 10,
         "restart Redis": 4,

@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from storm.chaos.flows import FOLLOWER_EFFECTS, SHAPES, Flow
-from storm.chaos.kinds import KINDS, PIPELINES
+from storm.chaos.kinds import DEBOUNCED, KINDS, PIPELINES
 from storm.chaos.timing import QUICK
 from storm.deploy import NEW, OLD, RELEASES
 
 _BEATS_PER_FAULT = 6
 _JOBS_PER_TODO = 100
 _JOBS_PER_FLOW = 12
+_JOBS_PER_BURST = 100
+_BURSTS_PER_OUTAGE = 7
+_KEYS_OF_BURSTS = 4
 _MEMBERS = ("mail", "wire", "charge", "payout", "credit")
 _MISHAPS_OF_MEMBERS = {None: 70, "closed": 5, "declined": 15, "request_lost": 5, "reply_lost": 5}
 _MISHAPS_OF_WAITERS = {None: 50, "closed": 10, "declined": 20, "request_lost": 10, "reply_lost": 10}
@@ -51,6 +54,7 @@ class Beat:
     duplicates: list[Job] = field(default_factory=list)
     cancels: list[str] = field(default_factory=list)
     signals: list[str] = field(default_factory=list)
+    subjects: list[str] = field(default_factory=list)  # one debounced call for each
     flows: list[Flow] = field(default_factory=list)
     todos: list[Todo] = field(default_factory=list)
     fault: Fault | None = None
@@ -78,6 +82,8 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
                     soon.duplicates.append(member)
                 elif dice.random() < 0.05:
                     soon.cancels.append(member.key)
+        if number % _JOBS_PER_BURST == 0:
+            _add_burst(beats[place:], number // _JOBS_PER_BURST)
         if number % _JOBS_PER_TODO == 0:
             turn = number // _JOBS_PER_TODO
             pipeline = list(PIPELINES)[turn % len(PIPELINES)]
@@ -116,6 +122,28 @@ def _jobs(dice, timing):
                 is_enqueued=bool(kind.batch) or dice.random() < 0.5,
                 release=release,
             )
+
+
+def _add_burst(beats, turn):
+    """Jobs for flow control, with the first of the beats."""
+
+    def add(task, *mishaps, wait=0):
+        shared = f"{task}-{turn % _KEYS_OF_BURSTS}" if task != "fetch" else None
+        later(wait).jobs += [
+            Job(task, f"{task}:{turn}-{wait}-{place}", 0.02, mishap, shared, True, OLD)
+            for place, mishap in enumerate(mishaps)
+        ]
+
+    def later(wait):
+        return beats[min(wait, len(beats) - 1)]
+
+    add("text", None, None, None, None, "throttled", None)
+    add("hook", "closed", "key_declined", "throttled", None)
+    if turn % _BURSTS_PER_OUTAGE == 0:
+        add("fetch", "request_lost", "reply_lost", "request_lost")
+        add("fetch", None, None, wait=3)
+    for wait in (0, 0, 3, 6):
+        later(wait).subjects.append(f"{DEBOUNCED}:{turn}")
 
 
 def _flow(dice, number):

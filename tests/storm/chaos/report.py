@@ -32,6 +32,7 @@ class Outcome:
         undos = sum(name.endswith("#undo") for name in facts.effects)
         signals = sum(map(len, facts.signals.values()))
         time_outs = sum(TIMED_OUT in heard for heard in facts.heard.values())
+        runs = sum(map(len, facts.served.values()))
         lines = [
             f"{len(facts.jobs):,} operations: {_tally(Counter(r.state for r in records))}",
             f"{len(facts.flows):,} flows: {_tally(Counter(flow.shape for flow in facts.flows))}",
@@ -39,6 +40,8 @@ class Outcome:
             f"{undos:,} undos, {signals:,} signals, and {time_outs:,} waits that timed out",
             f"{len(facts.todos):,} todos: {_tally(Counter(todo.state for todo in todos))}",
             f"{self.faults.total():,} faults: {_tally(self.faults)}",
+            f"{len(facts.holds):,} holds: {_tally(Counter(reason for _, reason in facts.holds))}",
+            f"{len(facts.subject_callers):,} debounced calls, and {runs:,} starts for them",
             *self.remarks,
             "",
             f"{'attempts cut off':28}{facts.cut_off.total():7,}",

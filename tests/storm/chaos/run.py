@@ -97,7 +97,7 @@ class _Storm:
     def _save_tables(self):
         """The database goes with the storm, and a breach is traced through it."""
         tables = ("events", "outbox", "verdicts", "operations", "joins", "join_members", "waits")
-        for table in tables:
+        for table in (*tables, "gates"):
             rows = self._sandbox.sql(f"SELECT to_jsonb(t)::text FROM {{schema}}.{table} t")
             text = "".join(f"{row}\n" for (row,) in rows)
             (self._sandbox.folder / f"{table}.jsonl").write_text(text)

@@ -43,7 +43,42 @@ def _undo_forwards():
     Replay.in_order_of_starting = lambda replay: honest(replay)[::-1]
 
 
+def _ignore_gates():
+    """No pause, rate or earlier run holds anything back."""
+    from onceproof.jobs.execution.checks import Checks, Verdict
+    from onceproof.jobs.outbox import relay
+
+    Checks.run = lambda _: Verdict.GO
+    relay.hold_at_gates = lambda *_, **__: set()
+
+
+def _give_up_seats():
+    from onceproof.models import transitions
+
+    setattr(transitions, *without_order())
+
+
+def without_order():
+    """A statement's name, and a form in which an ordered operation leaves its seat to retry."""
+    from onceproof.models import transitions
+    from onceproof.models.postgres.statement import Statement
+
+    check = '"ordered":true'
+    statements = {name: it for name, it in vars(transitions).items() if isinstance(it, Statement)}
+    [name] = [name for name, it in statements.items() if check in it._sql]
+    return name, Statement(statements[name]._sql.replace(check, "never"))
+
+
+def _imagine_restores():
+    from onceproof.models import restores
+
+    restores.fate = lambda *_: restores.Fate.LOST
+
+
 SABOTAGES = {
+    "ignore-gates": _ignore_gates,
+    "give-up-seats": _give_up_seats,
+    "imagine-restores": _imagine_restores,
     "undo-forwards": _undo_forwards,
     "retry-blindly": _retry_blindly,
     "publish-once": _publish_once,

@@ -12,6 +12,7 @@ import psycopg
 from onceproof import NotFound, StaleDecision, Unavailable
 from storm import deploy
 from storm.chaos import flows
+from storm.chaos.kinds import DEBOUNCED
 from storm.chaos.plan import Job
 from support.waiting import eventually
 
@@ -32,6 +33,9 @@ class Sender:
         self.signals = defaultdict(dict)  # by key and data, what `signal()` said, if anything
         self.callers = {}  # for each acknowledged call's task id, its job's key
         self.flow_callers = {}  # for each flow's key, the task id of its result
+        self.last_calls = {}  # for each debounced subject, its latest version
+        self.subject_callers = {}  # for each task id, its subject and version
+        self.pauses = []  # a task, and two times between which it was certainly paused
         self.duplicates = self.delays = self.refused = 0
         self._numbers = itertools.count()
 
@@ -50,6 +54,10 @@ class Sender:
         for job in beat.duplicates:
             self.callers[self._delay(self._signature(job))] = job.key
             self.duplicates += 1
+        for subject in beat.subjects:
+            version = self.last_calls[subject] = next(self._numbers)
+            call = self._once.app.tasks[DEBOUNCED].s(subject, version)
+            self.subject_callers[self._delay(call)] = subject, version
         for todo in beat.todos:
             insist(lambda todo=todo: self._add(todo))
             self.todos.append(todo)
@@ -68,6 +76,15 @@ class Sender:
         self._enqueue(self._once, calls)
         self.jobs.extend(jobs)
 
+    def pause(self, tasks, seconds):
+        for task in tasks:
+            insist(partial(self._once.operations.pause, task, by="storm"))
+        since = time.monotonic()
+        time.sleep(seconds)
+        self.pauses += [(task, since, time.monotonic()) for task in tasks]
+        for task in tasks:
+            insist(partial(self._once.operations.resume, task, by="storm"))
+
     def approve_plans(self):
         with suppress(*_OUTAGES, StaleDecision):
             waiting = "SELECT key, version FROM {schema}.reviews WHERE state = 'open'"
@@ -84,7 +101,8 @@ class Sender:
     def get_results(self):
         """By task id, what each caller's `get()` gives. One that would wait is left out."""
         app, got = self._releases[deploy.OLD].app, {}
-        waiting = [*self.callers, *self.flow_callers.values()]
+        awaited = {*self.callers, *self.subject_callers}
+        waiting = [*awaited, *self.flow_callers.values()]
         give_up_at = time.monotonic() + _LONGEST_GET
         while True:
             is_last_look = time.monotonic() > give_up_at
@@ -95,7 +113,7 @@ class Sender:
                     got[result.id] = result.state, told
             waiting = [task_id for task_id in waiting if task_id not in got]
             # A chord with an unknown member rightly has no result, so flows are not waited for.
-            if is_last_look or self.callers.keys().isdisjoint(waiting):
+            if is_last_look or awaited.isdisjoint(waiting):
                 return got
             time.sleep(0.5)
 

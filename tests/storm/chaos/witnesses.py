@@ -44,6 +44,7 @@ def watch(app, diary):
             diary.record(
                 "began",
                 delivery=task.request.witnessed[0],
+                clock=task.request.witnessed[1],  # the same on every host, unlike the time of day
                 keys=_keys(task.name, args),
                 request=notes_of(task.request).get("token"),
             )

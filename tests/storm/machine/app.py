@@ -8,7 +8,7 @@ from sqlalchemy import text
 from onceproof import NotApplied, Onceproof, current_operation
 from onceproof.jobs.execution.workflows.gate import GivenUp
 from storm import deploy
-from storm.machine.timing import KEY_WINDOW, LEASE_TTL, RETRY_DELAY, SETTLE_TIME, SLEEP, TIME_OUT
+from storm.machine.timing import KEY_WINDOW, LEASE_TTL, QUIET, RATE, RETRY_DELAY, SETTLE_TIME, SLEEP, TIME_OUT
 from storm.workflows import TIMED_OUT, Step, undo_of
 
 app = Celery("machine")
@@ -18,6 +18,8 @@ provider = None
 EFFECTS = {}
 RECONCILED = set()
 WORKFLOWS = {}  # for each task that waits and undoes, its steps
+RATE_KEYS = {}  # for each task with a rate, what gives a call's rate key
+ORDERED, DEBOUNCED = set(), set()
 
 
 def send(*_):
@@ -58,8 +60,20 @@ WAYS = {
 }
 
 
+def subject_of(task):
+    return f"{task}:all"
+
+
 def _register(name, body, options):
-    once.task(name=name, key=f"{name}:{{number}}", **RETRIES, **options)(body)
+    key = f"{name}:{{number}}"
+    if "rate" in options:
+        RATE_KEYS[name] = options["rate_key"]
+    if "ordered" in options:
+        ORDERED.add(name)
+    if "debounce" in options:
+        DEBOUNCED.add(name)
+        key = lambda number: subject_of(name)  # noqa: E731
+    once.task(name=name, key=key, **RETRIES, **options)(body)
 
 
 def plain(name, effect, **options):
@@ -147,6 +161,10 @@ def seats(name, limit):
     return {"concurrency_key": lambda number: name, "concurrency_limit": limit}
 
 
+def paced(rate_key):
+    return {"rate": "{}/{}s".format(*RATE), "rate_key": rate_key}
+
+
 plain("mail", "at_most_once")
 plain("wire", "at_most_once", **ASKS)
 plain("charge", "idempotent")
@@ -159,6 +177,12 @@ plain("refund", "at_most_once", review=True)
 plain("mail_in_turn", "at_most_once", **ASKS, **seats("one", 1))
 plain("credit_in_turn", "transactional", **seats("one", 1))
 plain("charge_in_pairs", "idempotent", **seats("two", 2))
+plain("text", "at_most_once", **paced(lambda number: "carrier"))
+plain("fetch", "idempotent", breaker=2, **paced(lambda number: "site" if number % 4 else "carrier"))
+plain("hook", "at_most_once", ordered=True, **ASKS, **seats("tenant", 1))
+plain("event", "idempotent", ordered=True, breaker=2, **ASKS, **seats("tenant", 1))
+plain("index", "repeatable", debounce=QUIET)
+plain("digest", "at_most_once", debounce=QUIET, **ASKS)
 with_steps("ship", "idempotent", "at_most_once")
 with_steps("order", "at_most_once", "transactional", "idempotent", asks=True)
 with_steps("ship_in_turn", "at_most_once", "repeatable", asks=True, **seats("one", 1))

@@ -17,6 +17,7 @@ class Process(greenlet):
         self.letter = []  # the calls that it was delivered
         self.token = name  # of its request
         self.in_body_of = None
+        self.sleeps_until = 0.0
         self.loops = []  # what its background threads do
         self.frozen = self.was_frozen = self.killed = False
         self.mishap = None  # befalls its next statement or command

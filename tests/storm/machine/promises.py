@@ -47,9 +47,11 @@ class Promises:
     def check_always(self):
         self.look()
         assert not self._world.database.errors, "Postgres refused a statement"
-        assert not self._world.crowded, "more bodies ran under a concurrency key than its limit"
+        assert not self._world.crowded, "too many bodies ran under a concurrency key or a subject"
         twice = [key for key, times in self.applied.items() if times > 1]
         assert not twice, f"{twice} applied twice"
+        self._world.starts.check(self._world.provider.turn_of)
+        self._check_refusals()
         for key, ending in self._final.items():
             assert _ending(self.rows[key]) == ending, f"{key} changed after it was {ending[0]}"
         for row in self.rows.values():
@@ -90,6 +92,12 @@ class Promises:
         world = self._world
         for key, task_id in world.acknowledged:
             assert world.answers[key, task_id], f"the caller {task_id} of {key} got no answer"
+        holds = self._read("SELECT data ->> 'reason' FROM {schema}.events WHERE type = 'task.held'")
+        assert ("restore",) not in holds, "a task was held, though nothing was restored"
+        for task in world.starts.unserved():
+            run = [row for row in self.rows.values() if row.task == task][-1]
+            is_excused = run.state != "succeeded" and run.key in self.withdrawn | world.cut_off
+            assert is_excused, f"the last call of {task} was not served"
         successes = self._read("SELECT key FROM {schema}.events WHERE type = 'operation.succeeded'")
         succeeded = [key for key, row in self.rows.items() if row.state == "succeeded"]
         assert sorted(key for (key,) in successes) == sorted(succeeded), "each success is one event"
@@ -105,6 +113,19 @@ class Promises:
                 assert row.state != "outcome_unknown", f"{row.key} stays unknown, though settled"
             if row.task in world.module.RECONCILED:
                 assert row.state != "outcome_unknown", f"{row.key} stays unknown despite reconcile"
+
+    def _check_refusals(self):
+        """A process that was cut off may not have told of one."""
+        world = self._world
+        excused = world.cut_off | world.starts.retried
+        for key in world.provider.too_soon:
+            assert key.partition("#")[0] in excused, f"{key} came back while it was throttled"
+        for key in world.provider.declined.values():
+            whole, state = key.partition("#")[0], self.rows[key].state
+            if whole not in excused and not key.endswith("#undo"):
+                due = ("running", "failed", *(NOTHING_APPLIED if whole in self.withdrawn else ()))
+                assert state in due, f"{key} was declined, and is {state}"
+                assert not self.applied[key], f"{key} was declined, and applied"
 
     def _check_state(self, row):
         world, whole = self._world, row.parent or row.key

@@ -4,13 +4,13 @@ import itertools
 from collections import Counter, defaultdict, deque
 from contextlib import contextmanager
 
-from onceproof import Applied, NotApplied
+from onceproof import Applied, Declined, NotApplied, Throttled
 from storm.machine.process import reach
-from storm.machine.timing import KEY_WINDOW, LONGEST_PAUSE
+from storm.machine.timing import KEY_WINDOW, LONGEST_PAUSE, THROTTLE
 
 CLEAR_FAILURES = ("closed", "declined")
 AMBIGUOUS_FAILURES = ("request_lost", "reply_lost", "bug_after_the_call")
-SCRIPT_LINES = (*AMBIGUOUS_FAILURES, *CLEAR_FAILURES, "cannot_tell")
+SCRIPT_LINES = (*AMBIGUOUS_FAILURES, *CLEAR_FAILURES, "cannot_tell", "throttled", "key_declined")
 
 
 class Provider:
@@ -18,6 +18,8 @@ class Provider:
         self.applied = Counter()
         self.left_in_doubt = set()
         self.failed = set()  # keys whose call raised an error, clear or not
+        self.declined = {}  # for each idempotency key that is refused for good, its key
+        self.too_soon = []  # keys that were tried again before the time that they were told
         self.turns = itertools.count()
         self.turn_of = {}  # for each key, when it was applied
         self.heard = defaultdict(set)  # for each workflow, what its wait has given the body
@@ -26,6 +28,7 @@ class Provider:
         self._clock = clock
         self._scripts = defaultdict(deque)
         self._remembered_until = {}
+        self._throttled_until = {}
 
     def misbehave(self, key, script):
         self._scripts[key].extend(script)
@@ -34,6 +37,7 @@ class Provider:
         key = operation.key
         reach("calling")
         line = self._scripts[key].popleft() if self._scripts[key] else None
+        self._refuse(operation, line)
         if line in (*CLEAR_FAILURES, *AMBIGUOUS_FAILURES):
             self.failed.add(key)
         if line in CLEAR_FAILURES:
@@ -71,6 +75,19 @@ class Provider:
         if found:
             return Applied({"receipt": key})
         raise NotApplied("never heard of it")
+
+    def _refuse(self, operation, line):
+        key, now = operation.key, self._clock.monotonic()
+        if now < self._throttled_until.pop(key, now):
+            self.too_soon.append(key)
+        if line == "key_declined" and not self.applied[key]:
+            self.declined[operation.idempotency_key] = key
+        if operation.idempotency_key in self.declined:
+            self.failed.add(key)
+            raise Declined("for good")
+        if line == "throttled":  # not among `failed`, since it must spend no retry
+            self._throttled_until[key] = now + THROTTLE - 1e-6
+            raise Throttled(THROTTLE)
 
     def _is_repeat(self, idempotency_key, for_ever):
         now = self._clock.monotonic()

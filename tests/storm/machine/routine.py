@@ -54,13 +54,18 @@ class Routine(RuleBasedStateMachine):
         pick, way, scripts = call
         task, number = one_of(self.tasks, pick), len(self.sent)
         steps = [step for step in self.world.module.EFFECTS[task] if step]
+        key = f"{task}:{number}"
+        if task in self.world.module.DEBOUNCED:
+            key = f"{self.world.module.subject_of(task)}@{number + 1}"
         for step, script in zip(steps or [""], scripts, strict=False):
-            self.world.provider.misbehave(f"{task}:{number}{step}", script)
+            self.world.provider.misbehave(key + step, script)
         if task in self.world.module.WORKFLOWS:  # the undos get the same, one step further on
             for step, script in zip(steps, scripts[1:] + scripts[:1], strict=False):
                 self.world.provider.misbehave(undo_of(f"{task}:{number}{step}"), script)
         self.sent.append((task, number))
         self.world.send(task, number, way, priority)
+        if way != "direct":
+            self.world.starts.note_call(task, number)
 
     @rule(pick=picks, way=ways)
     def send_duplicate(self, pick, way):
@@ -70,6 +75,11 @@ class Routine(RuleBasedStateMachine):
     @rule(pick=picks)
     def signal(self, pick):
         self.world.signaller(one_of(self.workflows, pick)).run_to()
+
+    @rule(pick=picks)
+    def pause_or_resume(self, pick):
+        task, world = one_of(self.tasks, pick), self.world
+        (world.resume_task if task in world.starts.paused else world.pause_task)(task)
 
     @rule(others=st.integers(0, 3))
     def share_the_queue(self, others):
@@ -147,6 +157,8 @@ class Routine(RuleBasedStateMachine):
         world = self.world
         for process in world.living():
             process.run_to()
+        for task in list(world.starts.paused):  # no other, or it would end a breaker's hold
+            world.resume_task(task)
         for round_ in range(ROUNDS_TO_COME_TO_REST):
             world.deploy(OLD, [RELEASES[round_ % 2]])  # some worker fits each call
             self.deliver_all()

@@ -141,6 +141,13 @@ class Machine(Routine):
             self.promises.withdrawn |= {call.key for call in letter if wish}
             self._drive(self.world.worker(letter, wish), stop, fate)
 
+    @rule(pick=picks, stop=st.integers(1, 8))
+    def pause_a_task_midway(self, pick, stop):
+        if letter := self._take_letter(pick, leaves_copy=False):
+            self._drive(process := self.world.worker(letter), stop, "pause")
+            self.world.pause_task(letter[0].message.task)
+            process.run_to()
+
     @rule(pick=picks, stop=stops, fate=fates)
     def resume(self, pick, stop, fate):
         if process := one_of(self.world.living(), pick):
@@ -245,6 +252,10 @@ class Machine(Routine):
         self.promises.withdrawn.add(key)
         return self.world.person(partial(self.world.operations.cancel, key))
 
+    def _retry(self, seen):
+        self.world.starts.retried.add(seen.key.partition("#")[0])
+        self.world.operations.retry(seen)
+
     def _let_stand(self, undo, resolve):
         self.promises.left_standing.add(undo.removesuffix("#undo"))
         resolve("not_applied")
@@ -290,7 +301,7 @@ class Machine(Routine):
         seen = once.operations.get(row.key)
         is_undo = row.key.endswith("#undo")
         if row.state == "failed" and not is_undo:
-            return [partial(world.operations.retry, seen)]
+            return [partial(self._retry, seen)]
         resolve = partial(world.operations.resolve, seen, by="on-call")
         applied = self.promises.effects_of(row)
         is_quiet = not any((row.parent or row.key) in process.keys for process in world.living())

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from unittest import mock
 
-from onceproof import InvalidCall, NotFound, StaleDecision, Unavailable
+from onceproof import InvalidCall, NotFound, StaleDecision, Unavailable, current_operation
 from onceproof.jobs.admin.operations import Operations
 from onceproof.jobs.base import persistence
 from onceproof.jobs.base.loops import Health
@@ -15,6 +15,7 @@ from onceproof.jobs.execution import claim, guard, pack
 from onceproof.jobs.execution.attempt import Attempts
 from onceproof.jobs.execution.delivery import Delivery, Verb
 from onceproof.jobs.execution.workflows import steps
+from onceproof.jobs.flow import pacing
 from onceproof.jobs.flow import releases as gate_releases
 from onceproof.jobs.liveness import heartbeats
 from onceproof.jobs.liveness.recovery import CutOff, Recovery
@@ -28,6 +29,7 @@ from storm.machine.broker import Call, Letter, Queue
 from storm.machine.node import Node
 from storm.machine.process import Process, current, reach
 from storm.machine.provider import Provider
+from storm.machine.starts import Starts
 from storm.machine.timing import LEASE_TTL, LONGEST_PAUSE, RETRY_DELAY
 
 _TABLES = ("outbox", "events", "turns", "reviews", "heartbeats", "holders", "waits", "operations")
@@ -66,6 +68,7 @@ class World:
 
         self.clock = wires.Clock(connection, sandbox.redis)
         self.provider = module.provider = Provider(self.clock)
+        self.starts = Starts(module, self.clock)
         self.standby = wires.Standby(standby_connection, runtime.database, self.clock)
         self.database = wires.PostgresWire(runtime.database, self.standby)
         self.leases = wires.WiredLeases(sandbox.redis)
@@ -83,6 +86,7 @@ class World:
         self._patches = ExitStack()
         for real in (claim, pack, steps, heartbeats, persistence, relay, windows, gate_releases):
             self._patches.enter_context(mock.patch.object(real, "time", self.clock))
+        self._patches.enter_context(mock.patch.object(pacing, "time", self.starts.time))
         self._patches.enter_context(mock.patch.object(heartbeats, "Loop", _HeldLoop))
         sizes = dict.fromkeys(("FIRST_SIZE", "_SMALLEST", "_LARGEST"), WINDOW)
         self._patches.enter_context(mock.patch.multiple(windows, **sizes, _MOST_FOR_OTHERS=0))
@@ -105,6 +109,9 @@ class World:
 
     def send(self, task, number, way, priority=None):
         module = self._module_of(task, self._senders)
+        if task in self.module.DEBOUNCED:  # calls that a worker records come in no certain order
+            number = self.starts.last_call[task] = next(self._numbers)
+            way = "delay" if way == "direct" else way
         signature = deploy.signature(module.app, self._senders, task, number)
         signature.set(task_id=f"id{next(self._numbers)}", priority=priority)
         runtime = module.once._runtime
@@ -117,6 +124,15 @@ class World:
         else:
             new = runtime.composer.submission(signature).new
             self.queue.put(Letter([Call(new.key, new.message, is_recorded=False)]))
+
+    def pause_task(self, task):
+        if self.module.once.operations.pause(task, "on-call"):
+            attempts = self.connection.execute(f"SELECT key, attempt FROM {self.schema}.operations")
+            self.starts.paused[task] = dict(attempts.fetchall())
+
+    def resume_task(self, task):
+        self.starts.paused.pop(task, None)
+        self.module.once.operations.resume(task, "on-call")
 
     def lose_leases(self):
         self._redis_client.flushdb()
@@ -321,13 +337,11 @@ class World:
     def _body(self, task, args, kwargs, retries):
         policy, process = task._definition.policy, current()
         identity = task._definition.identify(args, kwargs, None, process.name)
-        process.in_body_of = identity.concurrency_key
-        together = [
-            p
-            for p in self.living()
-            if p.in_body_of == identity.concurrency_key and not p.was_frozen
-        ]
-        if identity.concurrency_key and len(together) > policy.concurrency_limit:
+        self.starts.note_start(task.name, current_operation(), args[0])
+        room = identity.key if task.name in self.module.DEBOUNCED else identity.concurrency_key
+        process.in_body_of = room
+        together = [p for p in self.living() if p.in_body_of == room and not p.was_frozen]
+        if room and len(together) > policy.concurrency_limit:
             self.crowded.append(identity)
         try:
             return task.run(*args, **kwargs)

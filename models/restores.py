@@ -39,12 +39,13 @@ _IS_UNDER_WAY = Statement("""
         WHERE tgrelid = to_regclass('{schema}.operations') AND tgname = 'check_transition'
     )
 """)
+# A standby that lags would lack the claim too, but it refuses a statement that may lock.
 _FATE = Statement(f"""
     SELECT {STANDS}, EXISTS (
         SELECT FROM {{schema}}.turns WHERE taken_at > to_timestamp(%(at)s::float8) AND (
             chore = '{_NOTICED}' OR chore = '{_DROPPED}'
                 AND NOT EXISTS (SELECT FROM {{schema}}.operations WHERE key = %(witness)s::text)
-        )
+        ) FOR KEY SHARE
     )
 """)
 

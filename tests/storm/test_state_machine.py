@@ -14,17 +14,34 @@ from onceproof.jobs.operations import endings, signals
 from onceproof.jobs.outbox.holder import Holder
 from onceproof.jobs.outbox.losses import Losses
 from onceproof.jobs.outbox.windows import Windows
-from onceproof.models import debounced, gates, operations, outbox_writes, starts, transitions, waits
+from onceproof.models import (
+    debounced,
+    gates,
+    operations,
+    outbox_writes,
+    restores,
+    starts,
+    transitions,
+    waits,
+)
 from onceproof.models.holders import ALIVE
 from onceproof.models.outbox import SENT_LINE
 from onceproof.models.postgres.statement import Statement
-from storm.deploy import NEW, OLD
 from storm.chaos.sabotage import without_order
+from storm.deploy import NEW, OLD
 from storm.machine import routine
 from storm.machine.explore import explore
 from storm.machine.routine import Calm
 from storm.machine.rules import Machine, prepare
-from storm.machine.timing import KEY_WINDOW, LEASE_TTL, QUIET, RATE, RETRY_DELAY, SETTLE_TIME, TIME_OUT
+from storm.machine.timing import (
+    KEY_WINDOW,
+    LEASE_TTL,
+    QUIET,
+    RATE,
+    RETRY_DELAY,
+    SETTLE_TIME,
+    TIME_OUT,
+)
 from storm.machine.wires import REFUSED
 from storm.machine.world import WINDOW
 
@@ -269,6 +286,10 @@ def no_pause_in_the_claim():
     return without("_CLAIM_AS_SEEN", gates.IS_NOT_PAUSED, "%(task)s::text IS NOT NULL")
 
 
+def no_lock():
+    return without("_FATE", "FOR KEY SHARE", "", restores)
+
+
 def no_probes():
     return Releases, "_probe", lambda *_: None
 
@@ -329,7 +350,18 @@ def called_during_its_run(machine):
 
 
 def paused_before_the_claim(machine):
-    machine.pause_a_task_midway(pick=0, stop=4)
+    for stop in range(4, 10):
+        machine.pause_a_task_midway(pick=0, stop=stop)
+        machine.pause_or_resume(pick=0)
+        machine.pass_time(1)
+        machine.deliver_all()
+
+
+def shown_a_standby_that_lacks_the_last_claim(machine):
+    for stop in range(3, 7):
+        machine.deliver_all()
+        send_more(machine, 1)
+        machine.meet_the_standby("worker", pick=0, stop=stop, detours=[True], lags=True)
 
 
 @pytest.mark.parametrize(
@@ -341,7 +373,13 @@ def paused_before_the_claim(machine):
         (no_keeping_of_the_seat, "hook", meeting("hook:0", "closed", others=1), "out of order"),
         (no_wait_for_the_run_before, "index", called_during_its_run, "too many bodies"),
         (no_merging_of_arguments, "index", in_a_burst, "not served"),
-        (no_pause_in_the_claim, "text", paused_before_the_claim, "while paused"),
+        (no_pause_in_the_claim, "mail_in_turn", paused_before_the_claim, "while paused"),
+        (
+            no_lock,
+            "mail_in_turn",
+            shown_a_standby_that_lacks_the_last_claim,
+            "nothing was restored",
+        ),
         (no_probes, "fetch", meeting("fetch:0", "request_lost", "request_lost"), "stuck"),
         (no_free_retry, "mail", meeting("mail:0", *["throttled"] * 3), "no reason"),
         (no_wait_when_throttled, "mail", meeting("mail:0", "throttled"), "while it was throttled"),

@@ -7,7 +7,17 @@ from functools import partial
 from celery import Celery, chain
 from sqlalchemy import text
 
-from onceproof import Applied, Check, Declined, NotApplied, Onceproof, OutcomeUnknown, Throttled, Work, current_operation
+from onceproof import (
+    Applied,
+    Check,
+    Declined,
+    NotApplied,
+    Onceproof,
+    OutcomeUnknown,
+    Throttled,
+    Work,
+    current_operation,
+)
 from storm import deploy
 from storm.chaos import pair, sabotage, witnesses, workflows
 from storm.chaos.flows import FOLLOWER_EFFECTS

@@ -70,7 +70,9 @@ def gather(sandbox, sender, outside, diary, timing):
         " FROM {schema}.todos t LEFT JOIN {schema}.runs r ON r.todo_id = t.id"
     )
     unsent = sandbox.sql("SELECT coalesce(key, task) FROM {schema}.outbox WHERE state <> 'kept'")
-    holds = sandbox.sql("SELECT key, data ->> 'reason' FROM {schema}.events WHERE type = 'task.held'")
+    holds = sandbox.sql(
+        "SELECT key, data ->> 'reason' FROM {schema}.events WHERE type = 'task.held'"
+    )
     calls = dict.fromkeys((call["name"], call["effect"]) for call in outside.provider.entries())
     writes = sandbox.sql("SELECT name FROM writes")
     answers, followings = defaultdict(list), defaultdict(list)

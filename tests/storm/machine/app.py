@@ -8,7 +8,16 @@ from sqlalchemy import text
 from onceproof import NotApplied, Onceproof, current_operation
 from onceproof.jobs.execution.workflows.gate import GivenUp
 from storm import deploy
-from storm.machine.timing import KEY_WINDOW, LEASE_TTL, QUIET, RATE, RETRY_DELAY, SETTLE_TIME, SLEEP, TIME_OUT
+from storm.machine.timing import (
+    KEY_WINDOW,
+    LEASE_TTL,
+    QUIET,
+    RATE,
+    RETRY_DELAY,
+    SETTLE_TIME,
+    SLEEP,
+    TIME_OUT,
+)
 from storm.workflows import TIMED_OUT, Step, undo_of
 
 app = Celery("machine")

@@ -77,6 +77,10 @@ class Promises:
         kept = {held.name for letter in letters for held in letter.held} & set(out)
         assert not kept, f"{kept} not handed back by a worker that stopped"
 
+    def check_no_false_hold(self):
+        holds = self._read("SELECT data ->> 'reason' FROM {schema}.events WHERE type = 'task.held'")
+        assert ("restore",) not in holds, "a task was held, though nothing was restored"
+
     def unfinished(self):
         """What is still owed: endings, and answers."""
         self.look()
@@ -92,8 +96,6 @@ class Promises:
         world = self._world
         for key, task_id in world.acknowledged:
             assert world.answers[key, task_id], f"the caller {task_id} of {key} got no answer"
-        holds = self._read("SELECT data ->> 'reason' FROM {schema}.events WHERE type = 'task.held'")
-        assert ("restore",) not in holds, "a task was held, though nothing was restored"
         for task in world.starts.unserved():
             run = [row for row in self.rows.values() if row.task == task][-1]
             is_excused = run.state != "succeeded" and run.key in self.withdrawn | world.cut_off

@@ -173,6 +173,7 @@ class Routine(RuleBasedStateMachine):
             world.pass_time(LEASE_TTL + 1 if round_ % 4 < 3 else SETTLE_TIME)
             world.sweeper().run_to()
             world.search().run_to()
+        self.promises.check_no_false_hold()
         assert not owed, f"stuck: {owed}"
         self.promises.check_at_rest()
 

@@ -141,7 +141,7 @@ class Machine(Routine):
             self.promises.withdrawn |= {call.key for call in letter if wish}
             self._drive(self.world.worker(letter, wish), stop, fate)
 
-    @rule(pick=picks, stop=st.integers(1, 8))
+    @rule(pick=picks, stop=st.integers(1, 10))
     def pause_a_task_midway(self, pick, stop):
         if letter := self._take_letter(pick, leaves_copy=False):
             self._drive(process := self.world.worker(letter), stop, "pause")

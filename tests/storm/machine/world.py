@@ -33,7 +33,7 @@ from storm.machine.starts import Starts
 from storm.machine.timing import LEASE_TTL, LONGEST_PAUSE, RETRY_DELAY
 
 _TABLES = ("outbox", "events", "turns", "reviews", "heartbeats", "holders", "waits", "operations")
-_TABLES += ("gates", "starts")
+_TABLES += ("gates", "starts", "duplicates")
 # `direct` is a task with durable=False, or a sender of the first release.
 WAYS_TO_SEND = ("enqueue", "delay", "direct")
 NODES = 2
@@ -281,6 +281,8 @@ class World:
     def _note_copies(self, letter):
         waiting = self.queue.letters + [each for node in self.nodes for each in node.reserve]
         names = {held.name for each in waiting for held in each.held}
+        # A call that puts off a debounced run cannot take its message back from the broker.
+        names -= {name for name in names if name[0].partition(":")[0] in self.module.DEBOUNCED}
         self.copied += [held.name for held in letter.held if held.name in names]
 
     def _work_on(self, letter, withdrawn, release, node):
@@ -314,6 +316,8 @@ class World:
             own_guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
             self.acknowledged.add((delivery.key, delivery.task_id))
         own_guard.heartbeats.get().flush()
+        with suppress(Unavailable):  # a real process would remember its claim for its next job
+            own_guard.claims.witnesses.get().share()
 
     def _delivery(self, call, withdrawn, release):
         message = call.message

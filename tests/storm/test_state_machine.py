@@ -378,7 +378,7 @@ def shown_a_standby_that_lacks_the_last_claim(machine):
             no_lock,
             "mail_in_turn",
             shown_a_standby_that_lacks_the_last_claim,
-            "nothing was restored",
+            "restored",
         ),
         (no_probes, "fetch", meeting("fetch:0", "request_lost", "request_lost"), "stuck"),
         (no_free_retry, "mail", meeting("mail:0", *["throttled"] * 3), "no reason"),

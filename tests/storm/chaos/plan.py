@@ -82,12 +82,17 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
                     soon.duplicates.append(member)
                 elif dice.random() < 0.05:
                     soon.cancels.append(member.key)
-        if number % _JOBS_PER_BURST == 0:
-            _add_burst(beats[place:], number // _JOBS_PER_BURST)
         if number % _JOBS_PER_TODO == 0:
             turn = number // _JOBS_PER_TODO
             pipeline = list(PIPELINES)[turn % len(PIPELINES)]
             beats[place].todos.append(Todo(pipeline, f"todo:{number}", is_honest=turn % 5 < 4))
+    for turn, number in enumerate(range(0, operations, _JOBS_PER_BURST)):
+        _add_burst(beats[number * len(beats) // operations :], turn)
+    _add_faults(beats, dice, faults, fault_shares, timing)
+    return beats
+
+
+def _add_faults(beats, dice, faults, fault_shares, timing):
     # Every kind of fault occurs, in any storm that has room for them all.
     names = [*fault_shares, *(_weighted(dice, fault_shares) for _ in range(faults))][:faults]
     dice.shuffle(names)
@@ -97,7 +102,6 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
         seconds = long if is_first else dice.choice([0.3, timing.pace, long])
         beat = beats[number * _BEATS_PER_FAULT + dice.randrange(1, _BEATS_PER_FAULT)]
         beat.fault = Fault(name, dice.randrange(1200), seconds, dice.choice(_MOMENTS))
-    return beats
 
 
 def _jobs(dice, timing):
@@ -142,7 +146,7 @@ def _add_burst(beats, turn):
     if turn % _BURSTS_PER_OUTAGE == 0:
         add("fetch", "request_lost", "reply_lost", "request_lost")
         add("fetch", None, None, wait=3)
-    for wait in (0, 0, 3, 6):
+    for wait in (0, 0, 6, 24):
         later(wait).subjects.append(f"{DEBOUNCED}:{turn}")
 
 

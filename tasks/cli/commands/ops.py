@@ -59,16 +59,16 @@ def list_(limit: int, after: str | None, as_json: bool, **given: Any) -> None:
     if as_json:
         screen.as_json(map(shapes.operation, target.runtime.overview.in_full(found)))
     elif found:
-        header = ("key", "task", "state", "attempts", "updated", "error or result")
-        doings = target.runtime.overview.doings(found)
-        screen.table((_row(it, doings.get(it.key)) for it in found), header)
+        header = ("key", "task", "state", "attempts", "updated", "wait, error or result")
+        screen.table(map(_row, found), header)
     else:
         screen.hint("No operation matches.")
     paging.tell_rest(rest)
 
 
-def _row(it: Operation, doing: str | None) -> tuple[object, ...]:
-    ending = doing or it.error or ("" if it.result is None else shapes.spelled(it.result))
+def _row(it: Operation) -> tuple[object, ...]:
+    said = " ".join(filter(None, [it.waits_for, it.error]))
+    ending = said or ("" if it.result is None else shapes.spelled(it.result))
     return it.key, it.task, screen.state(it.state), it.attempt, screen.ago(it.updated_at), ending
 
 
@@ -156,6 +156,7 @@ def resolve(words: tuple[str, ...], result: object, by: str, **given: Any) -> No
     if result is not None and outcome != "applied":
         raise BadUsage("Only the outcome applied takes a --result.")
     how, caution = _RESOLVING[outcome]
+    is_by_name = outcome == "applied" and bool(words[:-1] or given.get("keys_from"))
     change = Change(
         action="resolve",
         states=[State.OUTCOME_UNKNOWN],
@@ -163,7 +164,9 @@ def resolve(words: tuple[str, ...], result: object, by: str, **given: Any) -> No
         outcome=f"Settled {{them}} {how}",
         caution=caution,
         apply=lambda target, it: target.runtime.operations.resolve(it, outcome, by, result).state,
-        sometimes={State.FAILED: "an undo that has failed"},
+        sometimes={State.FAILED: "an undo that has failed"}
+        # Only by name: a filter that is meant for unknowns must not take these too.
+        | ({State.PENDING: "one that is held after a restore"} if is_by_name else {}),
         choice=outcome,
         always_asks=True,
         with_steps=True,

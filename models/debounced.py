@@ -55,6 +55,7 @@ def merge(
         concurrency_key=call.concurrency_key,
         delay=call.delay,
         not_before=call.not_before,
+        may_stay=locked.is_due and locked.concurrency_key == call.concurrency_key,
         quiet=quiet,
         longest=longest,
         **call.message.fields(),

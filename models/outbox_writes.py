@@ -93,11 +93,15 @@ def follow(moved: str, *, is_new_revision: bool) -> str:
 
 
 def put_off(merged: str) -> str:
-    """The message of a debounced run that has taken another call."""
+    """The message of a debounced run that has taken another call.
+
+    One that stays due is left alone, or under a backlog each call would put a copy in the broker.
+    """
     return f"""
         UPDATE {{schema}}.outbox m
         SET state = {DUE}, since = {merged}.due_at, revision = {merged}.revision, gate = NULL
         FROM {merged} WHERE m.key = %(key)s::text AND m.task_id = {merged}.task_id
+            AND NOT (%(may_stay)s::bool AND {merged}.due_at <= {NOW})
     """
 
 

@@ -571,6 +571,17 @@ def test_replay_misses_no_step_that_a_lagging_standby_lacks(new_world, stop):
     replay(new_world, "booking", history)
 
 
+def test_calls_for_an_overdue_run_put_no_more_copies_in_the_broker(new_world):
+    def history(machine):
+        machine.pass_time(10 * QUIET)
+        for _ in range(5):
+            machine.world.relay().run_to()
+            machine.send((0, "enqueue", []))
+        assert len(machine.world.queue.letters) == 1
+
+    replay(new_world, "index", history)
+
+
 def test_calls_that_are_turned_away_do_not_come_back_in_step_with_the_workers_polls(new_world):
     with closing(new_world()) as world:
         machine = Machine(lambda: world, ["renamed_parameter"])

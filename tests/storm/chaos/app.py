@@ -43,6 +43,8 @@ def call_provider(effect, name, seconds, mishap=None):
             raise Declined(mishap)
         mishap = "request_lost"
     mishap = mishap if operation.attempt == 1 else None
+    if mishap == "closed_for_long":  # enough for later jobs to pass it, even under a backlog
+        raise NotApplied(mishap, countdown=3)
     if mishap == "throttled":
         raise Throttled(0.2)
     if mishap in ("closed", "declined"):

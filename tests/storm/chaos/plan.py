@@ -142,7 +142,7 @@ def _add_burst(beats, turn):
         return beats[min(wait, len(beats) - 1)]
 
     add("text", None, None, None, None, "throttled", None)
-    add("hook", "closed", "key_declined", "throttled", None)
+    add("hook", "closed_for_long", "key_declined", "throttled", None)
     if turn % _BURSTS_PER_OUTAGE == 0:
         add("fetch", "request_lost", "reply_lost", "request_lost")
         add("fetch", None, None, wait=3)

@@ -47,7 +47,11 @@ def _ignore_gates():
     """No pause, rate or earlier run holds anything back."""
     from onceproof.jobs.execution.checks import Checks, Verdict
     from onceproof.jobs.outbox import relay
+    from onceproof.models import gates, transitions
+    from onceproof.models.postgres.statement import Statement
 
+    claim = transitions._CLAIM_AS_SEEN._sql.replace(gates.IS_NOT_PAUSED, "%(task)s::text <> ''")
+    transitions._CLAIM_AS_SEEN = Statement(claim)
     Checks.run = lambda _: Verdict.GO
     relay.hold_at_gates = lambda *_, **__: set()
 

@@ -67,7 +67,9 @@ class Promises:
     def check_without_faults(self):
         world = self._world
         assert not world.copied, f"{world.copied} copied, though nothing went wrong"
-        lines = Counter(letter.ticket.line for letter in world.queue.letters if letter.held)
+        # The copies of a debounced run count as one.
+        letters = {(it.ticket.line, it.held[0].name) for it in world.queue.letters if it.held}
+        lines = Counter(line for line, _ in letters)
         assert max(lines.values(), default=0) <= WINDOW, f"a window overflowed: {lines}"
 
     def check_handed_back(self, letters):

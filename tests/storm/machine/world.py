@@ -344,7 +344,8 @@ class World:
         policy, process = task._definition.policy, current()
         identity = task._definition.identify(args, kwargs, None, process.name)
         self.starts.note_start(task.name, current_operation(), args[0])
-        room = identity.key if task.name in self.module.DEBOUNCED else identity.concurrency_key
+        subject = identity.key if task.name in self.module.DEBOUNCED else None
+        room = identity.concurrency_key or subject
         process.in_body_of = room
         together = [p for p in self.living() if p.in_body_of == room and not p.was_frozen]
         if room and len(together) > policy.concurrency_limit:

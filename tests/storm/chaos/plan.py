@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from storm.chaos.flows import FOLLOWER_EFFECTS, SHAPES, Flow
-from storm.chaos.kinds import KINDS, PIPELINES
+from storm.chaos.kinds import DEBOUNCED, KINDS, PIPELINES
 from storm.chaos.timing import QUICK
 from storm.deploy import NEW, OLD, RELEASES
 
 _BEATS_PER_FAULT = 6
 _JOBS_PER_TODO = 100
 _JOBS_PER_FLOW = 12
+_JOBS_PER_BURST = 100
+_BURSTS_PER_OUTAGE = 7
+_KEYS_OF_BURSTS = 4
 _MEMBERS = ("mail", "wire", "charge", "payout", "credit")
 _MISHAPS_OF_MEMBERS = {None: 70, "closed": 5, "declined": 15, "request_lost": 5, "reply_lost": 5}
 _MISHAPS_OF_WAITERS = {None: 50, "closed": 10, "declined": 20, "request_lost": 10, "reply_lost": 10}
@@ -51,6 +54,7 @@ class Beat:
     duplicates: list[Job] = field(default_factory=list)
     cancels: list[str] = field(default_factory=list)
     signals: list[str] = field(default_factory=list)
+    subjects: list[str] = field(default_factory=list)  # one debounced call for each
     flows: list[Flow] = field(default_factory=list)
     todos: list[Todo] = field(default_factory=list)
     fault: Fault | None = None
@@ -82,6 +86,13 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
             turn = number // _JOBS_PER_TODO
             pipeline = list(PIPELINES)[turn % len(PIPELINES)]
             beats[place].todos.append(Todo(pipeline, f"todo:{number}", is_honest=turn % 5 < 4))
+    for turn, number in enumerate(range(0, operations, _JOBS_PER_BURST)):
+        _add_burst(beats[number * len(beats) // operations :], turn)
+    _add_faults(beats, dice, faults, fault_shares, timing)
+    return beats
+
+
+def _add_faults(beats, dice, faults, fault_shares, timing):
     # Every kind of fault occurs, in any storm that has room for them all.
     names = [*fault_shares, *(_weighted(dice, fault_shares) for _ in range(faults))][:faults]
     dice.shuffle(names)
@@ -91,7 +102,6 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
         seconds = long if is_first else dice.choice([0.3, timing.pace, long])
         beat = beats[number * _BEATS_PER_FAULT + dice.randrange(1, _BEATS_PER_FAULT)]
         beat.fault = Fault(name, dice.randrange(1200), seconds, dice.choice(_MOMENTS))
-    return beats
 
 
 def _jobs(dice, timing):
@@ -116,6 +126,28 @@ def _jobs(dice, timing):
                 is_enqueued=bool(kind.batch) or dice.random() < 0.5,
                 release=release,
             )
+
+
+def _add_burst(beats, turn):
+    """Jobs for flow control, with the first of the beats."""
+
+    def add(task, *mishaps, wait=0):
+        shared = f"{task}-{turn % _KEYS_OF_BURSTS}" if task != "fetch" else None
+        later(wait).jobs += [
+            Job(task, f"{task}:{turn}-{wait}-{place}", 0.02, mishap, shared, True, OLD)
+            for place, mishap in enumerate(mishaps)
+        ]
+
+    def later(wait):
+        return beats[min(wait, len(beats) - 1)]
+
+    add("text", None, None, None, None, "throttled", None)
+    add("hook", "closed_for_long", "key_declined", "throttled", None)
+    if turn % _BURSTS_PER_OUTAGE == 0:
+        add("fetch", "request_lost", "reply_lost", "request_lost")
+        add("fetch", None, None, wait=3)
+    for wait in (0, 0, 6, 24):
+        later(wait).subjects.append(f"{DEBOUNCED}:{turn}")
 
 
 def _flow(dice, number):

@@ -15,6 +15,7 @@ _MERGE = Statement(f"""
         UPDATE {{schema}}.operations SET digests = %(digests)s::text,
             arguments_type = %(body_type)s::text, arguments = %(body)s::text,
             lane = %(concurrency_key)s::text, revision = revision + 1, updated_at = {NOW},
+            overruled = true,  -- its first caller's expiry or revoke does not speak for the others
             due_at = greatest(
                 least({after("%(quiet)s::float8")},
                     created_at + make_interval(secs => %(longest)s::float8)),

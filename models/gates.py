@@ -54,6 +54,8 @@ gates = Table(
     Column("throttled_until", _Time),
     Column("most", Integer),
     Column("period", Double),
+    Column("rate_by", Text),  # the task that gave it that rate
+    Column("rate_until", _Time),  # for so long it binds those with a faster one
     Column("started", BigInteger, nullable=False),
     Index("gates_to_look_at", "look_at", postgresql_where=text("look_at IS NOT NULL")),
 )
@@ -200,6 +202,16 @@ NEXT_LOOK = f"""(
     WHERE look_at IS NOT NULL
 )"""
 
+_CHANGE_RATE = Statement(f"""
+    UPDATE {{schema}}.gates g SET most = %(most)s::int, period = %(period)s::float8,
+        rate_by = CASE WHEN %(most)s::int IS NOT NULL THEN rate_by END,
+        rate_until = CASE WHEN %(most)s::int IS NOT NULL THEN rate_until END, {LOOK_NOW}
+    WHERE name = ANY(ARRAY(
+        SELECT name FROM {{schema}}.gates WHERE look_at IS NOT NULL AND rate_by = %(task)s::text
+        FOR UPDATE SKIP LOCKED
+    )) RETURNING {WAKE_RELAYS}::text
+""")
+
 _DELETE_IDLE = Statement(f"""
     WITH page AS MATERIALIZED (
         SELECT name FROM {{schema}}.gates WHERE name > %(after)s::text
@@ -219,7 +231,11 @@ _DELETE_IDLE = Statement(f"""
             ORDER BY needed_until LIMIT 10 * %(limit)s::int FOR UPDATE SKIP LOCKED
         ))
     )
-    SELECT max(name), count(*) FROM page
+    SELECT max(name), count(*), (
+        SELECT jsonb_agg(DISTINCT jsonb_build_array(rate_by, most, period))::text
+        FROM {{schema}}.gates WHERE name = ANY(ARRAY(SELECT name FROM page))
+            AND (look_at IS NOT NULL AND rate_by IS NOT NULL) IS TRUE
+    ) FROM page
 """)
 
 
@@ -279,7 +295,17 @@ def look_again(executor: Executor, seen: Gate, at: datetime | None) -> None:
     executor.run(_LOOK_AGAIN, name=seen.name, revision=seen.revision, at=at)
 
 
-def delete_idle(executor: Executor, after_name: str, limit: int) -> str:
-    """With starts that no longer count. Returns where to go on."""
-    [(last, count)] = executor.run(_DELETE_IDLE, after=after_name, limit=limit)
-    return str(last) if count == limit else ""
+def change_rate(executor: Executor, task: str, most: int | None, period: float | None) -> None:
+    """Of the gates that hold messages by this task's rate."""
+    executor.run(_CHANGE_RATE, task=task, most=most, period=period)
+
+
+def delete_idle(
+    executor: Executor, after_name: str, limit: int
+) -> tuple[str, list[tuple[str, int, float]]]:
+    """With starts that no longer count.
+
+    Returns where to go on, and the rates by which this page holds messages, each with its task.
+    """
+    [(last, count, rates)] = executor.run(_DELETE_IDLE, after=after_name, limit=limit)
+    return str(last) if count == limit else "", json.loads(rates or "[]")

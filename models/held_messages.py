@@ -51,8 +51,12 @@ def _asking_for_a_look(source: str) -> str:
     return f"""
         INSERT INTO {{schema}}.gates AS g (name, most, period, look_at)
         SELECT DISTINCT ON (gate) gate, most, period, {NOW} FROM {source} ORDER BY gate
-        ON CONFLICT (name) DO UPDATE SET most = coalesce(excluded.most, g.most),
-            period = coalesce(excluded.period, g.period), {LOOK_NOW}
+        ON CONFLICT (name) DO UPDATE SET {LOOK_NOW}, (most, period, rate_by) = (
+            SELECT CASE WHEN stays THEN g.most ELSE excluded.most END,
+                CASE WHEN stays THEN g.period ELSE excluded.period END,
+                CASE WHEN stays THEN g.rate_by END
+            FROM (SELECT excluded.most IS NULL OR g.rate_until > {NOW}) in_force(stays)
+        )
     """
 
 

@@ -29,7 +29,8 @@ class Start(NamedTuple):
 _TAKE = Statement(f"""
     WITH taken AS MATERIALIZED (
         SELECT * FROM {{schema}}.take_start(
-            %(gate)s::text, %(most)s::int, %(spacing)s::float8, %(lead)s::float8
+            %(gate)s::text, %(owner)s::text, %(most)s::int, %(period)s::float8,
+            %(spacing)s::float8, %(lead)s::float8
         ) WHERE number IS NOT NULL AND {NEED_NOT_BE_DURABLE}
     ), arrived AS ({no_longer_counted("taken")})
     SELECT number, wait FROM taken
@@ -51,10 +52,17 @@ _BETWEEN = Statement("""
 
 
 def take(
-    executor: Executor, gate: str, key: str, most: int, spacing: float, lead: float
+    executor: Executor,
+    gate: str,
+    key: str,
+    owner: str,
+    rate: tuple[int, float],
+    spacing: float,
+    lead: float,
 ) -> Start | None:
-    """None if no start is free within `lead` seconds."""
-    rows = executor.run(_TAKE, gate=gate, key=key, most=most, spacing=spacing, lead=lead)
+    """None if no start is free within `lead` seconds. `owner` is who gives the key that rate."""
+    fields = {"most": rate[0], "period": rate[1], "spacing": spacing, "lead": lead}
+    rows = executor.run(_TAKE, gate=gate, key=key, owner=owner, **fields)
     return Start(*rows[0]) if rows else None
 
 

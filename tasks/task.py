@@ -130,7 +130,7 @@ class OnceTask(WatchedTask):
         if cls.run is not Task.run:
             # Again, with the app's `task_annotations`, and the name that Celery gives a class.
             cls._define(cls.name or app.gen_task_name(cls.__name__, cls.__module__))
-            _refuse_two_rates(app, cls._definition)
+            _share_rate(app, cls._definition)
             if cls._definition.aliases and not vars(cls).get("_has_aliases"):
                 cls._has_aliases = True
                 if app.finalized:
@@ -374,18 +374,22 @@ def define(
     )
 
 
-def _refuse_two_rates(app: Any, definition: Definition) -> None:
-    if definition.rate is None:
+def _share_rate(app: Any, definition: Definition) -> None:
+    """A task that names a rate key and no rate keeps to the one that another gives it."""
+    if not definition.has_rate_key:
         return
-    rated: dict[str, Definition] = vars(app).setdefault(_RATED, {})
-    for other in rated.values():
-        is_same_key = other.rate_key_source == definition.rate_key_source
-        if is_same_key and other.name != definition.name and other.rate != definition.rate:
-            raise SetupError(
-                f"{definition.name} gives the rate key {definition.rate_key_source!r} the rate "
-                f"{definition.rate}, and {other.name} gives it {other.rate}. Give both the same."
-            )
-    rated[definition.name] = definition
+    known: dict[str, Definition] = vars(app).setdefault(_RATED, {})
+    known.pop(definition.name, None)
+    sharing = [it for it in known.values() if it.rate_key_source == definition.rate_key_source]
+    given = next((it.rate for it in sharing if it.rate), None)
+    if given and definition.rate and given[:2] != definition.rate[:2]:
+        raise SetupError(
+            f"{definition.name} gives the rate key {definition.rate_key_source!r} the rate "
+            f"{definition.rate}, and {given.owner} gives it {given}. Give both the same."
+        )
+    for each in (*sharing, definition):
+        each.rate = each.rate or given or definition.rate
+    known[definition.name] = definition
 
 
 def _register_aliases(definition: Definition, sender: Any, **_: Any) -> None:

@@ -95,6 +95,8 @@ class Operations:
         """Ends an operation that is waiting. One that is running is only asked to stop."""
         by = None if by is None else person(by)
         executor = self._database.on(session)
+        if found := operations.find(executor, stored_key(key), key):
+            key = found.key  # as its first call spelled it, or a subject's latest run
         if parent := self._existing(executor, key).parent:
             raise InvalidCall(f"{key!r} is a step. Cancel its parent, {parent!r}.")
         record = withdraw(executor, key, State.CANCELLED, by)

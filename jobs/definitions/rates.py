@@ -18,6 +18,7 @@ DEMAND = f"a count from 1 to {_MOST:,} in a period of up to a year, such as '10/
 class Rate(NamedTuple):
     most: int
     period: float
+    owner: str = ""  # the task that gives it, or with a `#` one of its steps
 
     def __str__(self) -> str:
         unit, size = next((u, s) for u, s in reversed(_UNITS.items()) if self.period % s == 0)

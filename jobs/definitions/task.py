@@ -51,6 +51,7 @@ class Definition:
         self._key = self._key_maker(options, "key")
         self._concurrency_key = self._key_maker(options, "concurrency_key")
         self.rate, self.debounce = options.rate(), options.debounce()
+        self.rate = self.rate and self.rate._replace(owner=name)
         # As it was given: two tasks that give the same share a rate.
         self.rate_key_source = name if options["rate_key"] is None else options["rate_key"]
         is_constant = isinstance(self.rate_key_source, str) and "{" not in self.rate_key_source
@@ -161,6 +162,13 @@ class Definition:
     def _key_maker(self, options: Options, option: str) -> _KeyMaker | None:
         if options[option] is None:
             return None
+        if (
+            option == "concurrency_key"
+            and isinstance(options[option], str)
+            and "{" not in options[option]
+        ):
+            constant = valid_key(options[option])
+            return lambda *_: constant
         if isinstance(options[option], str):
             return KeyTemplate(options[option], self.parameters.signature.parameters.keys())
         if not callable(options[option]) or runs_later(options[option]):

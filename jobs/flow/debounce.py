@@ -65,6 +65,10 @@ def run_before(executor: Executor, run: Record) -> Record | None:
     return None
 
 
+def has_merged_calls(record: Record) -> bool:
+    return record.overruled and _parts(record.key)[1] > 0 and record.attempt == 0
+
+
 def _parts(key: str) -> tuple[str, int]:
     """One that was recorded before its task was debounced has no number."""
     subject, _, number = key.rpartition("@")

@@ -22,7 +22,7 @@ def margin(period: float) -> float:
 
 
 def obstruction(rate_key: str, rate: Rate | None) -> Obstruction:
-    return Obstruction(gates.RATE + rate_key, *(rate or ()))
+    return Obstruction(gates.RATE + rate_key, *(rate[:2] if rate else ()))
 
 
 class Turn(NamedTuple):
@@ -61,7 +61,7 @@ def take_turn(
 ) -> Turn | None:
     """`key` is the operation whose message may have been let through."""
     asked_at, spacing = time.monotonic(), rate.period + margin(rate.period)
-    start = starts.take(executor, gate, key, rate.most, spacing, patience)
+    start = starts.take(executor, gate, key, rate.owner, rate[:2], spacing, patience)
     if start is None:
         return None
     time.sleep(start.wait)

@@ -1,12 +1,14 @@
 """A relay's work at the gates: lets through as many held messages as can start."""
 
 import time
+from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from ...models import gates, held_messages, starts
 from ...models.gates import Gate
 from ...models.held_messages import End
 from ...models.postgres.database import Database
+from ..definitions.task import Definition
 from . import breaker, pacing
 
 _GATES_AT_ONCE = 50
@@ -48,8 +50,14 @@ class Releases:
             waits += [(again - gate.now).total_seconds()] if again else []
         self.expect(min(waits))
 
-    def tidy(self) -> None:
-        self._tidy_from = gates.delete_idle(self._database, self._tidy_from, 1_000)
+    def tidy(self, definition_of: Callable[[str], Definition | None]) -> None:
+        """Also frees a line from a rate that a deploy has changed."""
+        self._tidy_from, rates = gates.delete_idle(self._database, self._tidy_from, 1_000)
+        for task, most, period in rates:
+            if definition := definition_of(task):
+                now = definition.rate[:2] if definition.rate else (None, None)
+                if now != (most, period):
+                    gates.change_rate(self._database, task, *now)
 
     def _look(self, gate: Gate) -> datetime | None:
         """Returns when to look again."""

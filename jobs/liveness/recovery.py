@@ -12,7 +12,7 @@ from ...models.postgres.database import Database
 from ...models.states import FINAL_STATES, State
 from ..definitions.policy import stored_policy
 from ..errors import Unavailable
-from ..flow import breaker
+from ..flow import breaker, debounce
 from ..operations import apply, endings
 from ..operations.withdrawal import withdraw
 from .leases import Lease, Leases, request_token
@@ -110,6 +110,8 @@ class Recovery:
             record = operations.read(self._database, key) if key else None
             if record is None:
                 outbox_writes.drop_plain(self._database, task_id)
+            elif record.task_id == task_id and debounce.has_merged_calls(record):
+                spared.add(task_id)
             elif record.task_id == task_id:
                 record = withdraw(self._database, record.key, State.CANCELLED, "celery")
                 if record and record.state is not State.CANCELLED:

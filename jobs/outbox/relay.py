@@ -107,7 +107,7 @@ class Relay:
             if time.monotonic() >= self._resends_from:
                 self._windows.make_room(self._losses.resend())
             self._wake_parked()
-            self.releases.tidy()
+            self.releases.tidy(self._definition_of)
 
     def close(self) -> None:
         self._broker.close()

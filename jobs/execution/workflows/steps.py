@@ -126,7 +126,8 @@ class Steps:
         at = pacing.obstruction(self._rate_key(step), step.rate)
         while self._gate.ending is None:
             if step.rate:
-                take = partial(pacing.take_turn, self._database, at.gate, step.rate, new.parent)
+                rate = step.rate._replace(owner=f"{self._around.task}#{step.rate}")
+                take = partial(pacing.take_turn, self._database, at.gate, rate, new.parent)
                 if turn := persistently(take, new.key):
                     self._turns[new.key] = turn
                     return

@@ -22,6 +22,8 @@ CREATE TABLE gates (
     throttled_until timestamptz,
     most integer,
     period double precision,
+    rate_by text,
+    rate_until timestamptz,
     started bigint NOT NULL DEFAULT 0
 ) WITH (fillfactor = 50);
 CREATE INDEX gates_to_look_at ON gates (look_at) WHERE look_at IS NOT NULL;
@@ -41,24 +43,42 @@ CREATE INDEX outbox_at_gate ON outbox (gate, ((state = 'held')::integer), (id + 
 """
 
 # Start n may come a period after start n - most, so no period holds more than `most`.
+# Where tasks or steps give one key different rates, the slowest that is in use binds them all.
 _TAKE_START = """
 CREATE FUNCTION take_start(
-    gate text, most integer, spacing double precision, lead double precision,
+    gate text, owner text, most integer, period double precision, spacing double precision,
+    lead double precision,
     OUT number bigint, OUT wait double precision
 ) LANGUAGE plpgsql SET search_path = "{schema}", pg_temp SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
     it record;
     start timestamptz;
+    is_bound boolean;
     span interval := make_interval(secs => spacing);
 BEGIN
     LOOP
-        SELECT g.started, g.throttled_until INTO it FROM gates g WHERE g.name = gate FOR UPDATE;
+        SELECT * INTO it FROM gates g WHERE g.name = gate FOR UPDATE;
         EXIT WHEN FOUND;
         INSERT INTO gates (name) VALUES (gate) ON CONFLICT DO NOTHING;
     END LOOP;
     SELECT s.at + span INTO start FROM starts s
     WHERE s.gate = gate AND s.number = it.started + 1 - most;
+    is_bound := it.rate_by <> owner AND it.rate_until > clock()
+        AND it.most / it.period < most / period;
+    IF is_bound THEN
+        span := greatest(span, make_interval(secs => it.period + spacing - period));
+        start := greatest(start, (
+            SELECT s.at + make_interval(secs => it.period + spacing - period) FROM starts s
+            WHERE s.gate = gate AND s.number = it.started + 1 - it.most
+        ));
+    ELSIF (it.most, it.period) IS DISTINCT FROM (most, period)
+        OR (it.rate_until > clock() + 1.5 * span) IS NOT TRUE
+    THEN
+        UPDATE gates g SET most = most, period = period, rate_by = owner,
+            rate_until = clock() + 3 * span
+        WHERE g.name = gate;
+    END IF;
     start := greatest(start, it.throttled_until, clock());
     IF start > clock() + make_interval(secs => lead) THEN RETURN; END IF;
     number := it.started + 1;

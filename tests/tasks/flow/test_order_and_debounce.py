@@ -1,5 +1,7 @@
 """`ordered` and `debounce`."""
 
+import time
+
 import pytest
 from celery import chord, group
 
@@ -32,7 +34,7 @@ def test_later_operations_wait_for_one_that_is_retrying_or_unknown(once, error):
 
 @pytest.mark.parametrize("ends", ["failed", "cancelled"])
 def test_one_that_has_ended_lets_the_next_go(once, counts, ends):
-    @once.task(key="hook:{n}", concurrency_key=lambda n: "a", ordered=True, rate="100/m")
+    @once.task(key="hook:{n}", concurrency_key="all", ordered=True, rate="100/m")
     def hook(n):
         if n == 0:
             raise NotApplied(retry=ends != "failed")
@@ -138,3 +140,22 @@ def test_canvas_locks_its_subjects_in_one_order_so_that_two_cannot_deadlock(
     assert locked == ["index:1", "index:2", "index:3"]
     drain()
     assert result.get(5) == [3, 1, 2]
+
+
+@pytest.mark.parametrize("how", ["revoke", "expires"])
+def test_first_caller_who_backs_out_does_not_drop_the_calls_of_others(index, runs, how):
+    first = index.apply_async((7, 1), expires=1 if how == "expires" else None)
+    later = index.delay(7, 2)
+    if how == "revoke":
+        first.revoke()
+    else:
+        time.sleep(1.1)  # Celery goes by the real clock
+    drain()
+    assert (runs, later.get(5)) == ([(7, 2)], 2)
+
+
+def test_cancel_takes_the_subject(once, index, runs):
+    index.delay(7, 1)
+    assert once.operations.cancel("index:7").key == "index:7@1"
+    drain()
+    assert runs == []

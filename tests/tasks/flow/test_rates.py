@@ -8,6 +8,7 @@ import pytest
 from onceproof import InvalidKey, SetupError, Throttled, current_operation
 from onceproof.jobs.definitions.rates import Rate
 from onceproof.jobs.flow import pacing
+from onceproof.jobs.flow.releases import Releases
 from onceproof.models import held_messages
 from onceproof.testing import drain
 
@@ -175,3 +176,28 @@ def test_what_a_gate_lets_through_goes_first_and_does_not_pile_up(once, define, 
     assert {gate for _, gate in sql(line)} == {None}
     drain()
     assert counts() == {"succeeded": 9}
+
+
+@pytest.mark.parametrize(
+    "other", [{"rate_key": "bank"}, {"rate": "50/s", "rate_key": lambda n: "bank"}]
+)
+def test_slowest_rate_that_is_given_to_a_key_binds_all_that_use_it(once, define, now, other):
+    starts = []
+    slow = define(lambda n: starts.append(now()), name="slow", rate="2/h", rate_key="bank")
+    fast = define(lambda n: starts.append(now()), name="fast", **other)
+    once.enqueue_many([task.s(n) for n in range(3) for task in (slow, fast)])
+    drain()
+    assert (len(starts), busiest(starts, 3_600)) == (6, 2)
+
+
+@pytest.mark.parametrize("rate", [None, Rate(50, 1.0, "pay")])
+def test_deploy_that_loosens_a_rate_frees_its_line(once, define, counts, rate):
+    pay = define(lambda n: None, name="pay", rate="1/d")
+    once.enqueue_many([pay.s(n) for n in range(5)])
+    drain(seconds=10)
+    assert counts() == {"succeeded": 1, "pending": 4}
+    runtime = once._services.runtime
+    runtime.definition_of("pay").rate = rate
+    Releases(runtime.database, 0.0).tidy(runtime.definition_of)
+    drain(seconds=10)
+    assert counts() == {"succeeded": 5}

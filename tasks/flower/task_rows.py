@@ -77,6 +77,8 @@ def with_guards_word(apply_event: Any) -> Any:
             task.state = row.celery_state
             apply_event(task, subject, timestamp, local_received, fields)
             row.celery_state = task.state
+            if task.state == states.SUCCESS:  # an earlier delivery's failure may have come late
+                task.exception = task.traceback = None
         task.state = row.state
 
     return event

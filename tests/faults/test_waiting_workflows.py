@@ -17,7 +17,8 @@ def test_waiting_workflows_hold_nothing_and_outlast_every_restart(private_sandbo
     results = {way: tasks.order.delay(way) for way in ways}
 
     def all_wait():
-        query = "SELECT count(*) FROM {schema}.operations WHERE due_at > now() + '1 hour'"
+        is_waiting = "parent IS NULL AND due_at > now() + '1 hour'"
+        query = f"SELECT count(*) FROM {{schema}}.operations WHERE {is_waiting}"
         return sandbox.sql(query) == [(len(ways),)]
 
     def held_in_redis():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, unique
 from typing import Any
 
-from .held_messages import Obstruction
+from .flow.held_messages import Obstruction
 from .payload import Payload
 from .states import State
 

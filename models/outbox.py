@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Column, DateTime, Index, Integer, Table, Text, text
 
-from .gates import NEXT_LOOK
+from .flow.gates import NEXT_LOOK
+from .liveness.served_queues import SERVED_BY
 from .operations import CONCLUDED
 from .payload import Payload
 from .postgres.metadata import metadata
@@ -19,7 +20,6 @@ from .postgres.statement import (
     Statement,
     opaque,
 )
-from .served_queues import SERVED_BY
 
 
 class MessageState(StrEnum):

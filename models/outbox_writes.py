@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
 
-from .holders import ALIVE
+from .liveness.holders import ALIVE
 from .operations import CONCLUDED, Record
 from .outbox import (
     DUE,

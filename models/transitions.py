@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from psycopg.errors import UniqueViolation
 
-from . import restores
-from .gates import IS_NOT_PAUSED, NO_GATE_IS_WATCHED
-from .heartbeats import IS_SILENT
+from .flow import restores
+from .flow.gates import IS_NOT_PAUSED, NO_GATE_IS_WATCHED
+from .flow.restores import Witness
+from .liveness.heartbeats import IS_SILENT
 from .moves import Move
 from .operations import COLUMNS, RECORD, Record, Role, has_state
 from .outbox import Message
 from .outbox_writes import fill_from, follow, insert_from
 from .payload import Payload
 from .postgres.statement import NOW, WAKE_RELAYS, Executor, Statement, after
-from .restores import Witness
 from .seats import first_in_line
 from .states import State
 

@@ -7,9 +7,9 @@ from datetime import datetime
 from enum import StrEnum
 from functools import partial
 
-from ...models import gates
 from ...models.admin import lines, search
-from ...models.gates import Gate
+from ...models.flow import gates
+from ...models.flow.gates import Gate
 from ...models.postgres.statement import Executor
 from ..base.masking import masked
 from ..base.phrases import When

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime
 
-from ...models import gates, moves, operations, outlines, transitions
+from ...models import moves, operations, outlines, transitions
 from ...models.admin import search
+from ...models.flow import gates
 from ...models.moves import Move
 from ...models.operations import Record, Role
 from ...models.payload import Payload

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from ...models import joins, operations, outbox, reviews, served_queues
+from ...models import joins, operations, outbox, reviews
 from ...models.admin import counts, groups, search, stuck
 from ...models.admin.counts import Cause, Count
 from ...models.admin.search import Criteria
 from ...models.admin.stuck import Stuck
+from ...models.liveness import served_queues
 from ...models.outbox import Obstacle
 from ...models.postgres.database import Database
 from ...models.reviews import ReviewRecord

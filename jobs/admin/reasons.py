@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from ...models import gates
 from ...models.admin import whereabouts
 from ...models.admin.whereabouts import Whereabouts
-from ...models.gates import Gate
+from ...models.flow import gates
+from ...models.flow.gates import Gate
 from ...models.operations import Record
 from ...models.outbox import MessageState, Obstacle
 from ...models.postgres.statement import Executor

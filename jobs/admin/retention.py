@@ -9,9 +9,10 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple, Protocol
 
-from ...models import chores, events, joins, operations, outbox_writes
+from ...models import events, joins, operations, outbox_writes
 from ...models.admin import erasure, join_erasure, search, spared_events, todo_erasure
 from ...models.admin.spared_events import Entry
+from ...models.liveness import chores
 from ...models.operations import Record
 from ...models.outbox import Message, MessageState
 from ...models.pipelines import todos

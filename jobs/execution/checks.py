@@ -8,12 +8,13 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-from ...models import gates, held_messages, outbox_writes
-from ...models.gates import Gate
-from ...models.held_messages import Obstruction
+from ...models import outbox_writes
+from ...models.flow import gates, held_messages
+from ...models.flow.gates import Gate
+from ...models.flow.held_messages import Obstruction
+from ...models.flow.restores import Witness
 from ...models.operations import Record
 from ...models.postgres.database import Database
-from ...models.restores import Witness
 from ..flow import breaker, debounce, pacing
 from ..flow.pacing import Turn
 from ..liveness.witnesses import Witnesses

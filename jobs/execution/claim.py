@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...config.per_process import PerProcess
-from ...models import callers, debounced, moves, operations, outbox_writes, transitions
+from ...models import callers, moves, operations, outbox_writes, transitions
+from ...models.flow import debounced
+from ...models.flow.restores import Witness
 from ...models.operations import Record
 from ...models.postgres.connections import Interrupted
-from ...models.restores import Witness
 from ...models.states import State
 from ...models.transitions import Claimant, NewOperation
 from ..base.persistence import pause

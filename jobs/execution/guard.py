@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from ...config.per_process import PerProcess
-from ...models import gates, outbox_writes
+from ...models import outbox_writes
+from ...models.flow import gates
 from ...models.states import FINAL_STATES
 from ..base.persistence import persistently
 from ..definitions.policy import Effect

@@ -3,8 +3,8 @@
 import logging
 from contextlib import suppress
 
-from ...models import gates
-from ...models.gates import Gate
+from ...models.flow import gates
+from ...models.flow.gates import Gate
 from ...models.postgres.statement import Executor
 from ..definitions.policy import Policy
 from ..errors import Unavailable

@@ -1,7 +1,8 @@
 """Merging the calls for a subject into runs. Each run is an operation, keyed `subject@number`."""
 
-from ...models import callers, debounced, operations, outbox_writes, transitions
+from ...models import callers, operations, outbox_writes, transitions
 from ...models.callers import Caller
+from ...models.flow import debounced
 from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.states import State

@@ -3,10 +3,10 @@
 import time
 from typing import NamedTuple
 
-from ...models import gates, starts
-from ...models.held_messages import Obstruction
+from ...models.flow import gates, starts
+from ...models.flow.held_messages import Obstruction
+from ...models.flow.starts import Start
 from ...models.postgres.statement import Executor
-from ...models.starts import Start
 from ..definitions.rates import Rate
 from ..errors import Throttled, Unavailable
 

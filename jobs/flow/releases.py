@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-from ...models import gates, held_messages, starts
-from ...models.gates import Gate
-from ...models.held_messages import End
+from ...models.flow import gates, held_messages, starts
+from ...models.flow.gates import Gate
+from ...models.flow.held_messages import End
 from ...models.postgres.database import Database
 from ..definitions.task import Definition
 from . import breaker, pacing

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from ...models import gates, held_messages
-from ...models.held_messages import Obstruction
+from ...models.flow import gates, held_messages
+from ...models.flow.held_messages import Obstruction
 from ...models.outbox import Outgoing
 from ...models.outbox_writes import Taken
 from ...models.postgres.database import Database

@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ...config.per_process import PerProcess
-from ...models import heartbeats, outbox_writes
+from ...models import outbox_writes
+from ...models.liveness import heartbeats
 from ...models.postgres.database import Database
 from ..base.loops import Health, Loop
 from ..errors import Unavailable

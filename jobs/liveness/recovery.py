@@ -6,7 +6,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from ...models import heartbeats, operations, outbox, outbox_writes, transitions
+from ...models import operations, outbox, outbox_writes, transitions
+from ...models.liveness import heartbeats
 from ...models.operations import Record
 from ...models.postgres.database import Database
 from ...models.states import FINAL_STATES, State

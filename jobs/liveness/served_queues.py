@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from ...models import served_queues
+from ...models.liveness import served_queues
 from ...models.postgres.database import Database
 from ..base.sweeper import Chore
 

@@ -2,7 +2,8 @@
 
 import logging
 
-from ...models import chores, outbox, outbox_writes
+from ...models import outbox, outbox_writes
+from ...models.liveness import chores
 from ...models.outbox import Place
 from ...models.postgres.database import Database
 from ..base.phrases import counted, listed

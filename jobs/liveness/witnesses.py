@@ -9,10 +9,10 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from ...models import restores
+from ...models.flow import restores
+from ...models.flow.restores import Fate, Witness
 from ...models.operations import Record
 from ...models.postgres.database import Database
-from ...models.restores import Fate, Witness
 from ..definitions.task import Definition
 from ..errors import Unavailable
 from .leases import Leases

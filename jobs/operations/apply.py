@@ -1,6 +1,7 @@
 """Applying a decision to an operation, with what follows for its steps and for those that wait."""
 
-from ...models import held_messages, moves, operations, outbox_writes, transitions
+from ...models import moves, operations, outbox_writes, transitions
+from ...models.flow import held_messages
 from ...models.moves import Move
 from ...models.operations import Record
 from ...models.postgres.statement import Executor

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any
 
 from ...models import moves
-from ...models.held_messages import Obstruction
+from ...models.flow.held_messages import Obstruction
 from ...models.moves import Move
 from ...models.operations import Record, Role
 from ...models.states import State

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Iterable
 from datetime import datetime
 from itertools import islice
 
-from ...models import holders, outbox_writes
+from ...models import outbox_writes
+from ...models.liveness import holders
 from ...models.outbox import Held, Ticket
 from ...models.postgres.database import Database
 from .losses import report_period

@@ -8,7 +8,8 @@ none holds it. Nothing is concluded from how long it has waited.
 from collections import Counter
 from collections.abc import Callable
 
-from ...models import outbox, outbox_writes, served_queues
+from ...models import outbox, outbox_writes
+from ...models.liveness import served_queues
 from ...models.outbox import SentLine
 from ...models.postgres.database import Database
 from .broker import Broker

@@ -6,7 +6,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
-from ...models import chores, outbox, outbox_writes
+from ...models import outbox, outbox_writes
+from ...models.liveness import chores
 from ...models.outbox import WEIGHT_UNIT, Obstacle, Outgoing, Parked
 from ...models.outbox_writes import Rooms, Taken
 from ...models.postgres.database import Database

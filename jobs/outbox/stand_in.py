@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from ...models import holders
+from ...models.liveness import holders
 from ...models.postgres.database import Database
 from ..base.text import describe
 from ..errors import Unavailable

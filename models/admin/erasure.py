@@ -4,11 +4,11 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ..callers import DELETE_DUPLICATES
+from ..flow.restores import NOTE_DROP
 from ..outbox import KEPT, Message
 from ..outbox_writes import DELETE_KEPT
 from ..payload import Payload
 from ..postgres.statement import NOW, Executor, Statement
-from ..restores import NOTE_DROP
 from ..waits import DELETE_WAITS, ERASE_SIGNALS
 from .join_erasure import (
     KEY_IS_NEEDED,

@@ -1,6 +1,6 @@
 """How much waits at the gates. Every count stops at a bound, and is then a lower one."""
 
-from ..gates import RATE, RESTORE, TASK
+from ..flow.gates import RATE, RESTORE, TASK
 from ..outbox import IS_HELD
 from ..postgres.statement import NOW, Executor, Statement, opaque
 

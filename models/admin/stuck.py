@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from ..liveness.served_queues import SERVED
 from ..outbox import DUE, IS_STRANDED, SENT, TAKEN, WAITING_STATES, WITHDRAWN, Obstacle
 from ..postgres.statement import NOW, Executor, Statement, after
-from ..served_queues import SERVED
 from .lines import IS_PAUSED
 
 _AT_EACH_END = 2_000

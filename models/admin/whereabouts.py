@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from ..liveness.served_queues import SERVED
 from ..postgres.statement import Executor, Statement, after, opaque
-from ..served_queues import SERVED
 
 
 class Whereabouts(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gevent.monkey import get_original
 
-from ...models import heartbeats
+from ...models.liveness import heartbeats
 from ...models.postgres.database import Database
 from ...models.postgres.pool import PooledConnection
 

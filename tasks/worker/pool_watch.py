@@ -17,8 +17,8 @@ from ...jobs.base.loops import Loop
 from ...jobs.errors import SetupError, Unavailable
 from ...jobs.liveness.leases import Lease, Leases, request_token
 from ...jobs.liveness.recovery import CutOff, Recovery
-from ...models import heartbeats as beats
 from ...models import outbox_writes
+from ...models.liveness import heartbeats as beats
 from ...models.outbox import Held
 from ...models.postgres.database import Database
 from .holdings import Holdings

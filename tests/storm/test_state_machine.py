@@ -14,17 +14,9 @@ from onceproof.jobs.operations import endings, signals
 from onceproof.jobs.outbox.holder import Holder
 from onceproof.jobs.outbox.losses import Losses
 from onceproof.jobs.outbox.windows import Windows
-from onceproof.models import (
-    debounced,
-    gates,
-    operations,
-    outbox_writes,
-    restores,
-    starts,
-    transitions,
-    waits,
-)
-from onceproof.models.holders import ALIVE
+from onceproof.models import operations, outbox_writes, transitions, waits
+from onceproof.models.flow import debounced, gates, restores, starts
+from onceproof.models.liveness.holders import ALIVE
 from onceproof.models.outbox import SENT_LINE
 from onceproof.models.postgres.statement import Statement
 from storm.chaos.sabotage import without_order

@@ -5,7 +5,7 @@ import itertools
 import psycopg
 from psycopg import sql
 
-from onceproof.models import gates, held_messages, starts
+from onceproof.models.flow import gates, held_messages, starts
 from onceproof.models.postgres.pool import _SESSION_SETTINGS
 from onceproof.models.postgres.statement import Statement
 

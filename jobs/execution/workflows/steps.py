@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ....models import gates, operations, transitions
+from ....models import operations, transitions
+from ....models.flow import gates
 from ....models.operations import Record
 from ....models.states import State
 from ....models.transitions import Claimant, NewStep

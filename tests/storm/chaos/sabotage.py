@@ -47,7 +47,8 @@ def _ignore_gates():
     """No pause, rate or earlier run holds anything back."""
     from onceproof.jobs.execution.checks import Checks, Verdict
     from onceproof.jobs.outbox import relay
-    from onceproof.models import gates, transitions
+    from onceproof.models import transitions
+    from onceproof.models.flow import gates
     from onceproof.models.postgres.statement import Statement
 
     claim = transitions._CLAIM_AS_SEEN._sql.replace(gates.IS_NOT_PAUSED, "%(task)s::text <> ''")
@@ -74,7 +75,7 @@ def without_order():
 
 
 def _imagine_restores():
-    from onceproof.models import restores
+    from onceproof.models.flow import restores
 
     restores.fate = lambda *_: restores.Fate.LOST
 

@@ -1,7 +1,7 @@
 """A worker's main process: it prefetches, gives letters to its pool, and says what it holds."""
 
 from onceproof.jobs.outbox.holder import Holder
-from onceproof.models import served_queues
+from onceproof.models.liveness import served_queues
 from storm.machine.broker import QUEUE
 from storm.machine.timing import LEASE_TTL
 

@@ -9,8 +9,8 @@ from celery import Celery
 
 from onceproof import NotApplied, Onceproof, Throttled, current_operation
 from onceproof.jobs.flow import breaker
-from onceproof.models import gates, restores
 from onceproof.models.admin import lines
+from onceproof.models.flow import gates, restores
 from onceproof.models.postgres.statement import Statement
 from onceproof.testing import drain, isolated
 from support.commands import Commands

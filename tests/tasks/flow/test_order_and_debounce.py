@@ -6,7 +6,7 @@ import pytest
 from celery import chord, group
 
 from onceproof import NotApplied
-from onceproof.models import debounced
+from onceproof.models.flow import debounced
 from onceproof.testing import drain
 
 

@@ -9,7 +9,7 @@ from onceproof import InvalidKey, SetupError, Throttled, current_operation
 from onceproof.jobs.definitions.rates import Rate
 from onceproof.jobs.flow import pacing
 from onceproof.jobs.flow.releases import Releases
-from onceproof.models import held_messages
+from onceproof.models.flow import held_messages
 from onceproof.testing import drain
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from onceproof.models import gates, restores
+from onceproof.models.flow import gates, restores
 from onceproof.tasks.flower import seen
 from support.browser import open_browser
 from support.flower import USER, Flower, words

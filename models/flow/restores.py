@@ -4,8 +4,8 @@ import json
 from enum import Enum, auto
 from typing import NamedTuple
 
+from ..postgres.statement import NOW, Executor, Statement, opaque
 from .gates import RESTORE
-from .postgres.statement import NOW, Executor, Statement, opaque
 
 # Rows of `turns`. After either, a claim that is missing has an explanation.
 _NOTICED, _DROPPED = "restore noticed", "keys dropped"

@@ -1,6 +1,6 @@
 """Which queues have a worker. Each worker leaves word among the `turns`, also while it is busy."""
 
-from .postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement, after
+from ..postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement, after
 
 _PREFIX = "queue:"
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Column, DateTime, Index, Table, Text
 
+from ..postgres.metadata import metadata
+from ..postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement
 from .held_messages import no_longer_counted
-from .postgres.metadata import metadata
-from .postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement
 
 starts = Table(
     "starts",

@@ -6,10 +6,9 @@ from datetime import datetime
 from enum import Enum
 from typing import NamedTuple
 
-from .gates import LOOK_NOW
-from .operations import Record
-from .outbox import DUE, HELD, IS_HELD, SENT, TAKEN
-from .postgres.statement import (
+from ..operations import Record
+from ..outbox import DUE, HELD, IS_HELD, SENT, TAKEN
+from ..postgres.statement import (
     NEED_NOT_BE_DURABLE,
     NOW,
     WAKE_RELAYS,
@@ -18,6 +17,7 @@ from .postgres.statement import (
     after,
     opaque,
 )
+from .gates import LOOK_NOW
 
 
 class Obstruction(NamedTuple):

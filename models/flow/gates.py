@@ -22,8 +22,8 @@ from sqlalchemy import (
     text,
 )
 
-from .postgres.metadata import metadata
-from .postgres.statement import (
+from ..postgres.metadata import metadata
+from ..postgres.statement import (
     NEED_NOT_BE_DURABLE,
     NOW,
     WAKE_RELAYS,

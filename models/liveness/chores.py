@@ -2,8 +2,8 @@
 
 from sqlalchemy import Column, DateTime, Table, Text
 
-from .postgres.metadata import metadata
-from .postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement, after
+from ..postgres.metadata import metadata
+from ..postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement, after
 
 turns = Table(
     "turns",

@@ -1,9 +1,9 @@
 """The runs of a debounced subject. The latest has the subject as its `plain_key`."""
 
-from .operations import RECORD, Record
-from .outbox_writes import DELETE_MESSAGE, put_off
-from .postgres.statement import NOW, WAKE_RELAYS, Executor, Statement, after
-from .transitions import NewOperation
+from ..operations import RECORD, Record
+from ..outbox_writes import DELETE_MESSAGE, put_off
+from ..postgres.statement import NOW, WAKE_RELAYS, Executor, Statement, after
+from ..transitions import NewOperation
 
 _LOCK_LATEST = Statement(
     f"SELECT {RECORD} FROM {{schema}}.operations WHERE plain_key = %(subject)s::text FOR UPDATE"

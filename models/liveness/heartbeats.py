@@ -8,9 +8,9 @@ from datetime import datetime
 
 from sqlalchemy import Column, DateTime, Table, Text
 
-from .operations import IS_CLAIMED_BY
-from .postgres.metadata import metadata
-from .postgres.statement import NOW, Executor, Statement, after
+from ..operations import IS_CLAIMED_BY
+from ..postgres.metadata import metadata
+from ..postgres.statement import NOW, Executor, Statement, after
 
 heartbeats = Table(
     "heartbeats",

@@ -4,8 +4,8 @@ from datetime import datetime
 
 from sqlalchemy import Column, DateTime, Table, Text
 
-from .postgres.metadata import metadata
-from .postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement, after
+from ..postgres.metadata import metadata
+from ..postgres.statement import NEED_NOT_BE_DURABLE, NOW, Executor, Statement, after
 
 holders = Table(
     "holders",

@@ -1,0 +1,1 @@
+"""Gates, and what waits at them."""

@@ -1,0 +1,1 @@
+"""What workers say of themselves: their attempts, messages, queues and chores."""

@@ -40,7 +40,12 @@ OUTLINE = ", ".join(columns())
 _OF_KEYS = f"FROM {{schema}}.operations WHERE key = ANY({opaque('keys', 'text[]')})"
 _BY_KEYS = Statement(f"SELECT {OUTLINE} {_OF_KEYS}")
 _STEPS = Statement(f"""
-    WITH steps AS MATERIALIZED (SELECT * FROM {{schema}}.operations WHERE parent = %(key)s::text)
+    WITH steps AS MATERIALIZED (
+        SELECT * FROM {{schema}}.operations WHERE parent = %(key)s::text AND (
+            %(token)s::text IS NULL
+            OR (SELECT claim FROM {{schema}}.operations WHERE key = %(key)s::text) = %(token)s::text
+        )
+    )
     SELECT {OUTLINE} FROM steps ORDER BY id
 """)
 _IN_USE = Statement(f"SELECT key {_OF_KEYS}")
@@ -55,9 +60,9 @@ def in_use(executor: Executor, keys: list[str]) -> set[str]:
     return {key for (key,) in executor.run(_IN_USE, keys=keys)} if keys else set()
 
 
-def steps(executor: Executor, key: str) -> list[Outline]:
-    """In the order in which they began."""
-    return [Outline.of(row) for row in executor.run(_STEPS, key=key)]
+def steps(executor: Executor, key: str, token: str | None = None) -> list[Outline]:
+    """In the order in which they began. With a `token`, none unless the parent has that claim."""
+    return [Outline.of(row) for row in executor.run(_STEPS, key=key, token=token)]
 
 
 def each_record(executor: Executor, keys: list[str]) -> Iterator[Record]:

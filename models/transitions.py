@@ -256,16 +256,26 @@ _RECORD_AND_CLAIM = Statement(f"""
 # Revision 1 means pending, never attempted and untouched since it was recorded.
 _UNTOUCHED = f"revision = 1 AND coalesce(digests, fingerprint) IS NOT NULL AND due_at <= {NOW}"
 
-_CLAIM_FIRST = Statement(f"""
-    WITH claimed AS (
-        UPDATE {{schema}}.operations o SET {_CLAIM}
-        WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND {_UNTOUCHED}
-            AND (digests = %(digests)s::text) IS NOT FALSE
-            AND {NO_GATE_IS_WATCHED} AND {restores.STANDS}
-        RETURNING key, task, state, attempt, generation
-    ), {_log("claimed", _BY_WORKER)}
-    SELECT generation, {restores.EPOCH} FROM claimed
-""")
+# It was suspended, and has changed in nothing that a look would have to judge.
+_AWAKE = f"""waits_for <> '' AND {has_state(State.PENDING)} AND due_at <= {NOW}
+    AND policy = %(policy)s::text AND lane IS NULL AND undoing IS NULL AND NOT cancel_requested"""
+
+
+def _claiming_at_once(condition: str) -> Statement:
+    return Statement(f"""
+        WITH claimed AS (
+            UPDATE {{schema}}.operations o SET {_CLAIM}
+            WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND {condition}
+                AND (digests = %(digests)s::text) IS NOT FALSE
+                AND {NO_GATE_IS_WATCHED} AND {restores.STANDS}
+            RETURNING key, task, state, attempt, retries, generation
+        ), {_log("claimed", _BY_WORKER)}
+        SELECT attempt, retries, generation, {restores.EPOCH} FROM claimed
+    """)
+
+
+_CLAIM_FIRST = _claiming_at_once(_UNTOUCHED)
+_CLAIM_WORKFLOW = _claiming_at_once(f"(({_UNTOUCHED}) OR ({_AWAKE})) IS TRUE")
 
 _CLAIM_FIRST_OF_MANY = Statement(f"""
     WITH free AS (
@@ -309,31 +319,41 @@ _CLAIM_AS_SEEN = Statement(f"""
     SELECT {RECORD} FROM claimed
 """)
 
-_CLAIM_STEP = Statement(f"""
-    WITH parent AS (
-        SELECT key, task, task_id, generation FROM {{schema}}.operations o
-        WHERE key = %(parent)s::text AND claim = %(token)s::text AND {has_state(State.RUNNING)}
-            AND CASE WHEN %(role)s::text = '{Role.UNDO}' THEN undoing IS NOT NULL
-                ELSE undoing IS NULL AND NOT cancel_requested END
-            AND {restores.STANDS}
-        FOR SHARE
-    ), claimed AS (
-        INSERT INTO {{schema}}.operations AS o (
+_WHILE_PARENT_GOES_ON = f"""parent AS (
+    SELECT key, task, task_id, generation FROM {{schema}}.operations o
+    WHERE key = %(parent)s::text AND claim = %(token)s::text AND {has_state(State.RUNNING)}
+        AND CASE WHEN %(role)s::text = '{Role.UNDO}' THEN undoing IS NOT NULL
+            ELSE undoing IS NULL AND NOT cancel_requested END
+        AND {restores.STANDS}
+    FOR SHARE
+)"""
+
+_CLAIM_NEW_STEP = Statement(f"""
+    WITH {_WHILE_PARENT_GOES_ON}, claimed AS (
+        INSERT INTO {{schema}}.operations (
             key, parent, task, task_id, generation, fingerprint, state, attempt, claim, policy,
             window_from, role, is_concurrent
         )
         SELECT %(key)s::text, key, task, task_id, generation, 'step', 'running', 1,
             %(token)s::text, %(policy)s::text, {NOW}, %(role)s::text, %(is_concurrent)s::bool
-        FROM parent
-        ON CONFLICT (key) DO UPDATE SET
-            state = 'running', claim = excluded.claim, policy = excluded.policy,
-            role = excluded.role, is_concurrent = excluded.is_concurrent,
-            attempt = o.attempt + 1, due_at = NULL, window_from = coalesce(o.window_from, {NOW}),
-            revision = o.revision + 1, updated_at = {NOW}
-        WHERE o.revision = %(revision)s::int AND o.state = 'pending' AND o.parent = excluded.parent
-        RETURNING {COLUMNS}
+        FROM parent ON CONFLICT (key) DO NOTHING
+        RETURNING key, task, state, attempt, generation
     ), {_log("claimed", _BY_WORKER)}
-    SELECT {RECORD} FROM claimed
+    SELECT attempt, 0, generation, {restores.EPOCH} FROM claimed
+""")
+
+_CLAIM_STEP_AGAIN = Statement(f"""
+    WITH {_WHILE_PARENT_GOES_ON}, claimed AS (
+        UPDATE {{schema}}.operations o SET
+            state = 'running', claim = %(token)s::text, policy = %(policy)s::text,
+            role = %(role)s::text, is_concurrent = %(is_concurrent)s::bool,
+            attempt = attempt + 1, due_at = NULL, window_from = coalesce(window_from, {NOW}),
+            revision = revision + 1, updated_at = {NOW}
+        WHERE key = %(key)s::text AND revision = %(revision)s::int AND {has_state(State.PENDING)}
+            AND (o.parent = (SELECT key FROM parent)) IS TRUE
+        RETURNING key, task, state, attempt, retries, generation
+    ), {_log("claimed", _BY_WORKER)}
+    SELECT attempt, retries, generation, {restores.EPOCH} FROM claimed
 """)
 
 
@@ -344,7 +364,7 @@ def record_and_claim(
     return bool(executor.run(_RECORD_AND_CLAIM, generation=generation, **fields))
 
 
-def claim_first(
+def claim_at_once(
     executor: Executor,
     task: str,
     key: str,
@@ -352,14 +372,16 @@ def claim_first(
     claimant: Claimant,
     digests: str | None,
     witness: Witness | None,
-) -> tuple[int, float] | None:
-    """The first attempt of one that needs no admission. Returns its generation, and the time.
+    is_workflow: bool,
+) -> tuple[int, int, int, float] | None:
+    """A first attempt, or a workflow's next after a wait, that needs no admission.
 
+    Returns the attempt's number, the retries so far, the generation and the time.
     With `digests`, only if it was recorded with those; with a `witness`, only if that stands.
     """
     token, policy, ttl, worker = claimant
     rows = executor.run(
-        _CLAIM_FIRST,
+        _CLAIM_WORKFLOW if is_workflow else _CLAIM_FIRST,
         task=task,
         key=key,
         task_id=task_id,
@@ -422,11 +444,25 @@ def claim(
 
 def claim_step(
     executor: Executor, step: NewStep, revision: int, claimant: Claimant, witness: Witness | None
-) -> Record | None:
-    """Only while the claimant holds the parent, and that goes on. A new step has revision 0."""
-    fields = {**step._asdict(), **claimant._asdict(), **restores.fields(witness)}
-    rows = executor.run(_CLAIM_STEP, revision=revision, **fields)
-    return Record.of(rows[0]) if rows else None
+) -> tuple[int, int, int, float] | None:
+    """Only while the claimant holds the parent, and that goes on. A new step has revision 0.
+
+    Returns what `claim_at_once` does.
+    """
+    rows = executor.run(
+        _CLAIM_STEP_AGAIN if revision else _CLAIM_NEW_STEP,
+        key=step.key,
+        parent=step.parent,
+        role=step.role,
+        is_concurrent=step.is_concurrent,
+        revision=revision,
+        token=claimant.token,
+        policy=claimant.policy,
+        worker=claimant.worker,
+        witness=witness and witness.key,
+        witness_attempt=witness and witness.attempt,
+    )
+    return rows[0] if rows else None
 
 
 # Endings

@@ -56,6 +56,13 @@ _OF_KEY = Statement(f"""
     SELECT {", ".join(Wait._fields[:-1])}, {_SMALL} FROM {{schema}}.waits
     WHERE key = %(key)s::text ORDER BY coalesce(begun_at, signalled_at)
 """)
+_UNDER_CLAIM = Statement(f"""
+    SELECT EXISTS (SELECT FROM {{schema}}.operations WHERE parent = %(key)s::text),
+        {", ".join(Wait._fields[:-1])}, {_SMALL}
+    FROM (
+        SELECT FROM {{schema}}.operations WHERE key = %(key)s::text AND claim = %(token)s::text
+    ) claimed LEFT JOIN {{schema}}.waits w ON w.key = %(key)s::text
+""")
 _OF_SIGNALS = f"key = %(key)s::text AND kind = '{Kind.SIGNAL}'"
 _DATA = Statement(
     f"SELECT data FROM {{schema}}.waits WHERE {_OF_SIGNALS} AND name = %(name)s::text"
@@ -100,6 +107,12 @@ DELETE_WAITS = "DELETE FROM {schema}.waits WHERE key = ANY(%(keys)s::text[])"
 
 def of(executor: Executor, key: str) -> list[Wait]:
     return [Wait(*row) for row in executor.run(_OF_KEY, key=key)]
+
+
+def under_claim(executor: Executor, key: str, token: str) -> tuple[bool, list[Wait]] | None:
+    """Whether it has steps, and its waits. None unless it has that claim."""
+    rows = executor.run(_UNDER_CLAIM, key=key, token=token)
+    return (rows[0][0], [Wait(*row[1:]) for row in rows if row[1]]) if rows else None
 
 
 def data_of(executor: Executor, key: str, name: str) -> str | None:

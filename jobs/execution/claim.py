@@ -22,7 +22,7 @@ from ..base.persistence import pause
 from ..base.text import describe
 from ..definitions.digests import PREFIX
 from ..definitions.keys import LOWEST_FIRST_GENERATION
-from ..definitions.policy import stored_policy
+from ..definitions.policy import Effect, stored_policy
 from ..definitions.task import Identity
 from ..errors import InvalidCall, KeyConflict, OnceproofError, Unavailable
 from ..flow import debounce
@@ -80,10 +80,7 @@ class Claims:
         asked_at = time.monotonic()
         entry: Claim | Answer | None = None
         if delivery.key in hold.keys:
-            generation = ask(partial(self._claim_at_once, delivery, claimant))
-            if generation is not None:
-                policy = delivery.definition.policy
-                entry = Claim(delivery.key, hold.token, policy, generation=generation)
+            entry = ask(partial(self._claim_at_once, delivery, claimant))
         is_confirmed = False
         while True:
             is_slow = time.monotonic() - asked_at > self.ttl / 2
@@ -119,24 +116,22 @@ class Claims:
         policy = delivery.definition.policy
         return Claimant(token, policy.text, self.ttl, self._worker.get())
 
-    def _claim_at_once(self, delivery: Delivery, claimant: Claimant) -> int | None:
-        """The usual case, in one statement: a first attempt that nothing holds back.
-
-        Returns its generation.
-        """
-        if delivery.definition.is_gated or delivery.withdrawn:
+    def _claim_at_once(self, delivery: Delivery, claimant: Claimant) -> Claim | None:
+        """The usual case, in one statement: an attempt that nothing holds back."""
+        definition, key = delivery.definition, delivery.key
+        if definition.is_gated or delivery.withdrawn:
             return None
+        policy = definition.policy
         if identity := delivery.identity:
             if identity.other_spellings:
                 return None
             new, generation = _as_new(delivery), self._generation()
             is_claimed = transitions.record_and_claim(self._database, new, generation, claimant)
-            return generation if is_claimed else None
+            return Claim(key, claimant.token, policy, 1, 0, generation) if is_claimed else None
         if _misfit(delivery):
             return None
-        definition, key = delivery.definition, delivery.key
         witnesses = None if definition.may_repeat else self.witnesses.get()
-        claimed = transitions.claim_first(
+        claimed = transitions.claim_at_once(
             self._database,
             definition.name,
             key,
@@ -144,10 +139,14 @@ class Claims:
             claimant,
             _digests_here(delivery),
             witnesses.latest if witnesses else None,
+            policy.effect is Effect.STEPS,
         )
-        if claimed and witnesses:
-            witnesses.latest = Witness(key, 1, claimed[1])
-        return claimed and claimed[0]
+        if claimed is None:
+            return None
+        attempt, retries, generation, at = claimed
+        if witnesses:
+            witnesses.latest = Witness(key, attempt, at)
+        return Claim(key, claimant.token, policy, attempt, retries, generation)
 
     def _look(self, delivery: Delivery, claimant: Claimant, hold: Hold) -> Claim | Answer | None:
         """None means that the operation has changed, and must be looked at again."""

@@ -21,6 +21,7 @@ _PARAMETERS = {
     "within": 5,
     "also_running": False,
     "after": "",
+    "owner": "call",
     "most": 200,
     "period": 1,
     "spacing": 1,

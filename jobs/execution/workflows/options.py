@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ...definitions.keys import valid_key
@@ -19,6 +20,7 @@ _DELAYS = ("default_retry_delay", "retry_backoff", "retry_backoff_max", "retry_j
 _RETRYING = ("autoretry_for", "max_retries", *_DELAYS)
 _OF_ITS_EFFECT = ("effect", "reconcile", "not_applied_on", "settle_time", "key_window")
 _OPTIONS = (*_OF_ITS_EFFECT, *_RETRYING, "rate", "rate_key", "undo", "was", "added")
+_PLAIN = (Effect.AT_MOST_ONCE, Effect.IDEMPOTENT, Effect.TRANSACTIONAL)
 
 ErrorTypes = tuple[type[BaseException], ...]
 
@@ -56,6 +58,12 @@ def step_of(
         raise SetupError(f"The step {key!r} needs a function that takes the step, with no `yield`.")
     if given.get("effect") == Effect.STEPS:
         raise SetupError(f"The step {key!r} cannot have steps of its own.")
+    if (
+        given.keys() <= {"effect"}
+        and (effect := given.get("effect", Effect.AT_MOST_ONCE)) in _PLAIN
+    ):
+        policy = _plain_policy(effect, parent.max_retries)
+        return Step(function, policy, not_applied_on, (), _cannot_tell, None, None)
     options = Options(f"The step {key!r}", {"max_retries": parent.max_retries, **given})
     if not isinstance(given.get("added", False), bool):
         raise options.refuse("added", "True or False")
@@ -93,6 +101,12 @@ def _takes_nothing(function: Body) -> bool:
     """Its `TypeError` would leave the step unknown."""
     code = function.__code__ if inspect.isfunction(function) else None
     return code is not None and not (code.co_argcount or code.co_flags & inspect.CO_VARARGS)
+
+
+@lru_cache(maxsize=64)
+def _plain_policy(effect: str, max_retries: int | None) -> Policy:
+    """Most steps have no other option, and a replay meets each of them again."""
+    return Policy(Effect(effect), max_retries=max_retries)
 
 
 def _policy(options: Options, given: Mapping[str, Any], parent: Policy) -> Policy:

@@ -16,7 +16,7 @@ from ..receipt import Claim
 
 
 class Replay:
-    """Each lookup is from memory, so a replay costs one transaction and is linear in its steps."""
+    """Each lookup is from memory, so a replay costs two statements and is linear in its steps."""
 
     def __init__(self, database: Database, parent: Claim) -> None:
         self._database = database
@@ -34,12 +34,15 @@ class Replay:
 
     def _read(self, token: str) -> None:
         """A standby that lags would leave steps out. It lacks the claim, and refuses to lock."""
-        with self._database.atomic() as transaction:
-            parent = operations.read(transaction, self._key)
-            if parent is None or parent.claim != token:
-                operations.read(transaction, self._key, lock=True)
-            self._steps = {it.record.key: it for it in outlines.steps(transaction, self._key)}
-            self._waits = {(it.kind, it.name): it for it in waits.of(transaction, self._key)}
+        database, key = self._database, self._key
+        has_steps, its_waits = waits.under_claim(database, key, token) or (None, [])
+        steps = outlines.steps(database, key, token) if has_steps else []
+        if has_steps is None or (has_steps and not steps):
+            with database.atomic() as transaction:
+                operations.read(transaction, key, lock=True)
+                steps, its_waits = outlines.steps(transaction, key), waits.of(transaction, key)
+        self._steps = {it.record.key: it for it in steps}
+        self._waits = {(it.kind, it.name): it for it in its_waits}
 
     def use(self, name: str, was: tuple[str, ...] = ()) -> str:
         """The step's key: its old one, if it has begun under an old name."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from ....models import operations, transitions
 from ....models.flow import gates
+from ....models.flow.restores import Witness
 from ....models.operations import Record
 from ....models.states import State
 from ....models.transitions import Claimant, NewStep
@@ -59,13 +60,15 @@ class Steps:
         """Returns its result, or raises its error, from the record if that has one."""
         while True:
             if record is None or record.state is State.PENDING:
-                record = self._claim(new, step, record)
-                if record and self._is_ours(record):
-                    outcome = self._attempt(step, record)
-                    if isinstance(outcome, Returned):
-                        # As a replay will see it, so that the body takes the same path both times.
-                        return self.result(new.key, *outcome.receipt)
-                    record = self._after(record, outcome)
+                claim = self._claim(new, step, record)
+                if not isinstance(claim, Claim):
+                    record = claim
+                    continue
+                outcome = self._attempt(step, claim)
+                if isinstance(outcome, Returned):
+                    # As a replay will see it, so that the body takes the same path both times.
+                    return self.result(new.key, *outcome.receipt)
+                record = self._after(claim, outcome)
             elif record.state is State.OUTCOME_UNKNOWN and record.is_due:
                 reconcile.ask(self._attempts, record, step.policy, step.reconcile)
                 record = self._read(new.key)
@@ -81,8 +84,8 @@ class Steps:
             )
         return result
 
-    def _claim(self, new: NewStep, step: Step, seen: Record | None) -> Record | None:
-        """The step as it now stands: running under this attempt, if it is to run."""
+    def _claim(self, new: NewStep, step: Step, seen: Record | None) -> Claim | Record | None:
+        """Its claim if it is to run, and else the step as it now stands."""
         if seen and not (seen.is_due or self._is_eager):
             name = seen.key.removeprefix(f"{new.parent}#")
             self._gate.suspend(Suspension(f"the next try of the step {name!r}", seen.due_at))
@@ -99,17 +102,24 @@ class Steps:
         claimed = self._gate.begin(partial(self._write_claim, new, step, revision, claimant))
         # Frozen or cut off for so long, it may have been given up.
         if claimed and time.monotonic() - asked_at <= claimant.ttl / 2:
-            return claimed
+            attempt, retries, generation, at = claimed
+            if step.policy.effect is Effect.AT_MOST_ONCE:
+                self._around.witnesses.latest = Witness(new.key, attempt, at)
+            policy = step.policy
+            return Claim(new.key, claimant.token, policy, attempt, retries, generation, new.parent)
         record = self._read(new.key)
         if record and record.parent != new.parent:
             raise KeyConflict(f"{new.key!r} is another operation's key. Rename the step.")
-        if not (record and self._is_ours(record)):
+        if not (record and record.state is State.RUNNING and record.claim == claimant.token):
             self._gate.explain_refusal()
-        return record
+            return record
+        if step.policy.effect is Effect.AT_MOST_ONCE:
+            self._around.witnesses.note(record)
+        return Claim.of(record, step.policy)
 
     def _write_claim(
         self, new: NewStep, step: Step, revision: int, claimant: Claimant
-    ) -> Record | None:
+    ) -> tuple[int, int, int, float] | None:
         """The claim becomes this process's witness, so it must not hide the loss of the last.
 
         This attempt remembers its steps, and goes on. It is a replay that would repeat them.
@@ -146,14 +156,10 @@ class Steps:
             return step.rate_key or f"{self._around.task}#"
         return self._around.rate_key()
 
-    def _is_ours(self, record: Record) -> bool:
-        return record.state is State.RUNNING and record.claim == self._claimant.token
-
-    def _attempt(self, step: Step, record: Record) -> Returned | Ended:
+    def _attempt(self, step: Step, claim: Claim) -> Returned | Ended:
         work = Work(step.function, partial(_classify, step))
-        claim = Claim.of(record, step.policy)._replace(turn=self._turns.pop(record.key, None))
-        if step.policy.effect is Effect.AT_MOST_ONCE:
-            self._around.witnesses.note(record)
+        if turn := self._turns.pop(claim.key, None):
+            claim = claim._replace(turn=turn)
         with self._attempts.open(claim, work) as attempt:
             outcome = attempt.record(attempt.run())
         failure = outcome.failure if isinstance(outcome, Ended) else None
@@ -165,14 +171,14 @@ class Steps:
             time.sleep(failure.throttle if self._is_eager else 0)
         return outcome
 
-    def _after(self, claimed: Record, outcome: Ended) -> Record:
+    def _after(self, claimed: Claim, outcome: Ended) -> Record:
         """Raises the attempt's error, if that is what the body is to see."""
         record, failure = outcome.record, outcome.failure
         if record is None:
             self._gate.give_up()
         if not (outcome.is_ours and failure and failure.error):
             return record
-        is_retried = record.retries > claimed.retries or endings.is_free(claimed, failure)
+        is_retried = record.retries > claimed.retries or endings.is_free(record, failure)
         if record.state is State.PENDING and is_retried:
             return record
         if record.state not in (State.PENDING, State.FAILED) or _was_settled(record):

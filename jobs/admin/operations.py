@@ -19,6 +19,7 @@ from ..base.waiting import page_size, wait_for
 from ..definitions.keys import stored_key, valid_name
 from ..errors import InvalidCall, NotFound, StaleDecision
 from ..execution.context import refuse_to_wait_for_own_seat
+from ..flow import debounce
 from ..operations import apply, signals
 from ..operations.leftovers import needs_a_person, unsettled_steps
 from ..operations.withdrawal import withdraw
@@ -193,6 +194,11 @@ class Operations:
 
     def _apply(self, executor: Executor, record: Record, to: Move) -> Operation:
         if to.state is State.PENDING:
+            if later := debounce.later_run(executor, record):
+                raise InvalidCall(
+                    f"{record.key!r} cannot run again: {later.key!r} has newer arguments. "
+                    "Send a new call for the subject."
+                )
             whole = self._existing(executor, record.parent) if record.parent else record
             if reason := why_not_again(record, whole):
                 raise InvalidCall(reason)

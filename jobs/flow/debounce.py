@@ -66,6 +66,14 @@ def run_before(executor: Executor, run: Record) -> Record | None:
     return None
 
 
+def later_run(executor: Executor, record: Record) -> Record | None:
+    """The subject's latest, if this is an earlier run of a debounced task."""
+    subject, number = _parts(record.key)
+    latest = operations.find(executor, subject, subject) if number else None
+    is_later = latest and latest.task == record.task and _parts(latest.key) > (subject, number)
+    return latest if is_later else None
+
+
 def has_merged_calls(record: Record) -> bool:
     return record.overruled and _parts(record.key)[1] > 0 and record.attempt == 0
 

@@ -5,7 +5,7 @@ import time
 import pytest
 from celery import chord, group
 
-from onceproof import NotApplied
+from onceproof import InvalidCall, NotApplied
 from onceproof.models.flow import debounced
 from onceproof.testing import drain
 
@@ -159,3 +159,16 @@ def test_cancel_takes_the_subject(once, index, runs):
     assert once.operations.cancel("index:7").key == "index:7@1"
     drain()
     assert runs == []
+
+
+def test_failed_run_is_not_retried_over_a_later_one(once):
+    @once.task(key="index:{product}", debounce=1000)
+    def index(product):
+        raise NotApplied(retry=False)
+
+    for _ in range(2):
+        index.delay(7)
+        drain()
+    with pytest.raises(InvalidCall, match="'index:7@2' has newer arguments"):
+        once.operations.retry(once.operations.get("index:7@1"))
+    assert once.operations.retry(once.operations.get("index:7@2")).state == "pending"

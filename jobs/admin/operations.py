@@ -248,7 +248,7 @@ def may_be_forgotten(executor: Executor, record: Record) -> bool:
     if record.state is not State.PENDING or record.parent:
         return False
     held = gates.read(executor, [gates.RESTORE + record.task]).values()
-    return any(gate.paused_at and record.created_at <= gate.paused_at for gate in held)
+    return any(gate.was_paused_after(record.created_at) for gate in held)
 
 
 def _settling(record: Record, outcome: str, receipt: Payload) -> Move:

@@ -84,7 +84,7 @@ def _what(
 def _gate_before(record: Record, place: Whereabouts, known: dict[str, Gate]) -> Gate | None:
     """What needs a person comes first. Its message need not have reached that gate yet."""
     restore, task = known.get(gates.RESTORE + record.task), known.get(gates.TASK + record.task)
-    if restore and restore.paused_at and record.created_at <= restore.paused_at:
+    if restore and restore.was_paused_after(record.created_at):
         return restore
     is_held = place.state == MessageState.HELD
     is_let_through = task is not None and place.gate == task.name and not is_held  # as a probe

@@ -55,10 +55,6 @@ def undo_key(step: str) -> str:
     return step + _UNDO
 
 
-def undone_key(undo: str) -> str:
-    return undo.removesuffix(_UNDO)
-
-
 def idempotency_key(key: str, generation: int) -> str:
     """Format 1. Providers remember these, so the derivation can never change under its prefix."""
     return "op1_" + hashlib.sha256(f"{generation}:{key}".encode()).hexdigest()[:40]

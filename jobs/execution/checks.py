@@ -101,7 +101,7 @@ class Checks:
         if not self._definition.may_repeat:
             self.witness = self._witnesses.check()
         gate = self._gates.get(self._restore.gate)
-        if gate is None or gate.paused_at is None or self._record.created_at > gate.paused_at:
+        if gate is None or not gate.was_paused_after(self._record.created_at):
             return Verdict.GO
         if self._definition.may_repeat:  # the worker that noticed did not know the task
             gates.lift(self._database, self._restore.gate)

@@ -87,6 +87,10 @@ class Gate(NamedTuple):
     def is_closed(self) -> bool:
         return self.paused_at is not None or self.tripped_at is not None or self.is_throttled
 
+    def was_paused_after(self, recorded_at: datetime) -> bool:
+        """After a restore, it holds only the operations that were recorded by then."""
+        return self.paused_at is not None and recorded_at <= self.paused_at
+
 
 _GATE = f"{', '.join(Gate._fields[:-1])}, {NOW}"
 _IS_CLOSED = f"(paused_at IS NOT NULL OR tripped_at IS NOT NULL OR throttled_until > {NOW})"

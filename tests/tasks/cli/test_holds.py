@@ -5,14 +5,13 @@ import shlex
 from types import ModuleType
 
 import pytest
-from celery import Celery
 
-from onceproof import NotApplied, Onceproof, Throttled, current_operation
+from onceproof import NotApplied, Throttled, current_operation
 from onceproof.jobs.flow import breaker
 from onceproof.models.admin import lines
 from onceproof.models.flow import gates, restores
 from onceproof.models.postgres.statement import Statement
-from onceproof.testing import drain, isolated
+from onceproof.testing import drain
 from support.commands import Commands
 
 DOCTOR = "doctor --timeout 0.01"
@@ -20,15 +19,6 @@ IN_THE_BROKER_FOR_DAYS = """
     UPDATE {schema}.outbox SET state = 'sent', queue = 'nowhere',
         since = now() - interval '2 days', created_at = now() - interval '2 days'
 """
-
-
-@pytest.fixture
-def once(module_sandbox):
-    url = module_sandbox.redis_url
-    with Celery("shop", broker=url, backend=url) as app:
-        once = Onceproof(app, database_url=module_sandbox.database_url)
-        with isolated(once):
-            yield once
 
 
 @pytest.fixture

@@ -1,8 +1,4 @@
 import pytest
-from celery import Celery
-
-from onceproof import Onceproof
-from onceproof.testing import isolated
 
 
 class Provider:
@@ -25,15 +21,6 @@ class Provider:
 @pytest.fixture
 def provider():
     return Provider()
-
-
-@pytest.fixture
-def once(module_sandbox):
-    url = module_sandbox.redis_url
-    with Celery("shop", broker=url, backend=url) as app:
-        once = Onceproof(app, database_url=module_sandbox.database_url)
-        with isolated(once):
-            yield once
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pathspec import GitIgnoreSpec
 from pydantic import (
@@ -77,6 +77,12 @@ class PassedVariables(_Table):
     verifier: _Variables = []
 
 
+class Sandbox(_Table):
+    readable: list[_Name] = []
+    writable: list[_Name] = []
+    network: list[_Name] = ["setup", "planner", "worker"]
+
+
 class CommandPipeline(_Table):
     """One `[pipelines.<name>]` table."""
 
@@ -86,12 +92,17 @@ class CommandPipeline(_Table):
     planner: _Command | None = None
     worker: _Command
     verifier: _Command
+    gates: dict[str, _Command] = {}
+    sandbox: Sandbox | Literal[False] = Field(default_factory=Sandbox)
     env: PassedVariables = Field(default_factory=PassedVariables)
     proof: ProofKind = Field(default=ProofKind.FAIL_TO_PASS, strict=False)
     tests: _Patterns | None = None
     protect: _Patterns = []
     repeat: int = Field(default=1, ge=1, le=100)
     timeout: _Seconds = 1800
+    idle_timeout: _Seconds | None = None
+    max_active: int | None = Field(default=None, ge=1)
+    land: bool = False
     max_runs: int = Field(default=1, ge=1, le=100)
     queue: _Name | None = None
     review_timeout: _Seconds | None = None

@@ -1,7 +1,7 @@
 """The seam between the one canvas and the two kinds of pipeline."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..base.redaction import Redactor
@@ -27,12 +27,20 @@ class Order:
     # The commit that the run is measured against, and the one that its worker starts from.
     base_commit: str | None = None
     start_commit: str | None = None
+    # Text by path, for the verifier's trees alone.
+    hidden_tests: Mapping[str, str] = field(default_factory=dict)
     # An earlier attempt or run may have left the worktree half changed.
     is_retry: bool = False
     should_stop: Callable[[], bool] = lambda: False
     # Raises `Stopped` unless the attempt is certainly still wanted, however long it takes to know.
     confirm: Callable[[], None] = lambda: None
     log: Callable[[str], None] = lambda text: None
+
+    @property
+    def pinned_base(self) -> str:
+        if self.base_commit is None:
+            raise CannotStart("the run has no base commit")
+        return self.base_commit
 
 
 class Runner(Protocol):

@@ -1,31 +1,21 @@
 """Runs a pipeline whose steps are commands in a git repository."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
 
 from ....config.pipeline_file import CommandPipeline
 from ...base.redaction import Redactor
-from ..checkouts.git import GitError
-from ..checkouts.mirror import Mirror
-from ..checkouts.workspace import Workspace, locked
-from ..checkouts.worktree import Worktree
-from ..evidence import Findings, Recorded, Role, Tree
-from ..judge.wording import last_words, short
-from ..processes.output import Output
-from ..runner import CannotStart, Order
-from .changes import describe
-from .file_roles import Layout
-from .launcher import Launcher, redactor_for
-from .trials import Trials
-
-# An attempt that was given up notices within seconds, unless its process is frozen.
-_LOCK_GRACE_SECONDS = 30
+from ..checkouts.workspace import Workspace
+from ..evidence import Findings, Recorded, Role
+from ..runner import Order
+from .launcher import redactor_for
+from .verification import Verification
+from .work import Work
 
 
 class CommandRunner:
     def __init__(self, spec: CommandPipeline, workspace: Workspace) -> None:
-        self._spec, self._workspace = spec, workspace
+        self._spec = spec
+        self._work, self._verification = Work(spec, workspace), Verification(spec, workspace)
 
     @property
     def workers(self) -> Sequence[str]:
@@ -39,132 +29,16 @@ class CommandRunner:
         return redactor_for(self._spec)
 
     def prepare(self, order: Order) -> Findings:
-        try:
-            # Also on a resume: work should not begin if it could not be delivered.
-            latest = self._mirror(order).pin(self._spec.base)
-        except (GitError, OSError) as error:
-            raise CannotStart(f"{self._spec.base} cannot be had from `repo`: {error}") from None
-        # Only the step that needs the worktree makes it, so a backlog takes no room.
-        worktree = Worktree(self._workspace, order.assignment.todo.id)
-        worktree.check()
-        return Findings(
-            exit_status=0, branch=worktree.branch, base_commit=order.base_commit or latest
-        )
+        return self._work.prepare(order)
 
     def plan(self, order: Order) -> Findings:
-        launcher = Launcher(self._spec, self._workspace, order)
-        plan = Output(launcher.redactor.for_prose(), self._workspace.output_limit, order.log)
-        with closing(launcher.output), closing(plan), self._worktree(order) as (worktree, lock):
-            if problem := launcher.set_up(worktree.folder, [lock]):
-                return Findings(problem=problem, output=launcher.output.text())
-            ending = launcher.run(
-                Role.PLANNER, self._spec.planner or [], worktree.folder, holding=[lock], stdout=plan
-            )
-        if ending.complaint:
-            launcher.output.write(plan.ending().encode())
-            problem = launcher.with_last_words(ending.complaint)
-        elif not plan.is_whole:
-            problem = f"printed a plan of more than {self._workspace.output_limit:,} bytes"
-        return Findings(
-            exit_status=ending.status,
-            problem=problem,
-            output=launcher.output.text(),
-            plan=plan.text().strip(),
-        )
+        return self._work.plan(order)
 
     def work(self, order: Order, step: str) -> Findings:
-        launcher = Launcher(self._spec, self._workspace, order)
-        with closing(launcher.output), self._worktree(order) as (worktree, lock):
-            if problem := launcher.set_up(worktree.folder, [lock]):
-                return Findings(problem=problem, output=launcher.output.text())
-            before = worktree.snapshot()
-            ending = launcher.run(Role.WORKER, self._spec.worker, worktree.folder, holding=[lock])
-            problem = ending.complaint and launcher.with_last_words(ending.complaint)
-            found = self._deliver(order, worktree, before, launcher.redactor.for_prose())
-        return replace(
-            found,
-            exit_status=ending.status,
-            problem=problem or found.problem,
-            output=launcher.output.text(),
-            branch=worktree.branch,
-        )
+        return self._work.work(order)
 
     def baseline(self, order: Order) -> Findings:
-        launcher, mirror = Launcher(self._spec, self._workspace, order), self._mirror(order)
-        base = _pinned(order)
-        with closing(launcher.output):
-            try:
-                mirror.obtain(base, self._spec.base)
-                trials = Trials(self._spec, self._workspace, mirror, launcher, order)
-                found = Findings(exit_status=0, trials=tuple(trials.of_tree(Tree.BASELINE, base)))
-            except GitError as error:
-                found = Findings(problem=f"could not check the base out: {error}")
-        return replace(found, output=launcher.output.text(), commit=base)
+        return self._verification.baseline(order)
 
     def verify(self, order: Order, work: Sequence[Recorded]) -> Findings:
-        launcher, branch = Launcher(self._spec, self._workspace, order), work[0].branch
-        with closing(launcher.output):
-            try:
-                found = self._verify(order, launcher, str(branch), str(work[0].commit))
-            except GitError as error:
-                found = Findings(problem=f"could not check {branch} out: {error}")
-        return replace(found, output=launcher.output.text(), branch=branch)
-
-    def _verify(self, order: Order, launcher: Launcher, branch: str, commit: str) -> Findings:
-        """Verifies what the repository has on the branch, which must be the work throughout."""
-        mirror, base = self._mirror(order), _pinned(order)
-        moved = f"found that {branch} changed after the work {short(commit)} was recorded"
-        if mirror.pin(f"refs/heads/{branch}") != commit:
-            return Findings(problem=moved)
-        found = Trials(self._spec, self._workspace, mirror, launcher, order).of_work(base, commit)
-        return found if mirror.tip(branch) == commit else replace(found, problem=moved)
-
-    def _deliver(
-        self, order: Order, worktree: Worktree, before: str, redactor: Redactor
-    ) -> Findings:
-        """Commits and pushes what the worker left, so that any host can verify it."""
-        if fault := worktree.wrong_branch():
-            return Findings(problem=f"left its branch: {fault}. Nothing was pushed or deleted")
-        todo, base = order.assignment.todo, _pinned(order)
-        title = last_words(redactor(todo.title), limit=1000)
-        try:
-            message = f"{title}\n\nOnceproof-Todo: {redactor(todo.key)}\n"
-            commit = worktree.commit(order.start_commit or base, before, message)
-            order.confirm()
-            worktree.unpushed.touch()
-            self._mirror(order).push(worktree.git, commit, worktree.branch)
-        except GitError as error:
-            worktree.unpushed.touch()
-            return Findings(problem=f"could not deliver what is in {worktree.folder}: {error}")
-        worktree.unpushed.unlink()
-        layout = Layout(worktree.git, self._spec)
-        return describe(
-            worktree.git, base, commit, layout, Output(redactor, self._workspace.output_limit)
-        )
-
-    @contextmanager
-    def _worktree(self, order: Order) -> Iterator[tuple[Worktree, int]]:
-        """The todo's worktree, locked, on its branch, and free of what a lost attempt left."""
-        patience = self._spec.timeout + _LOCK_GRACE_SECONDS
-        start = order.start_commit or _pinned(order)
-        worktree, mirror = Worktree(self._workspace, order.assignment.todo.id), self._mirror(order)
-        with locked(worktree.folder, patience, order.should_stop) as lock:
-            try:
-                earlier_work = [f"refs/heads/{worktree.branch}"] if order.start_commit else []
-                mirror.obtain(start, *earlier_work, self._spec.base)
-                worktree.open(mirror, start, self._spec.base, _pinned(order))
-                if order.is_retry:
-                    worktree.reset(start)
-            except (GitError, OSError) as error:
-                raise CannotStart(f"its worktree cannot be made ready: {error}") from None
-            yield worktree, lock
-
-    def _mirror(self, order: Order) -> Mirror:
-        folder = self._workspace.mirror(self._spec.repo)
-        return Mirror(folder, self._spec.repo, self._spec.timeout, order.should_stop)
-
-
-def _pinned(order: Order) -> str:
-    if order.base_commit is None:
-        raise CannotStart("the run has no base commit")
-    return order.base_commit
+        return self._verification.verify(order, work)

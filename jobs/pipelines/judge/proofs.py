@@ -26,6 +26,12 @@ class Proof:
     may_break: Sequence[str] = ()
     protect: Sequence[str] = ()
     repeat: int = 1
+    # The paths of the todo's hidden tests.
+    hidden_tests: Sequence[str] = ()
+    gates: Sequence[str] = ()
+    sandboxed: bool = True
+    # The person who gave these terms, after the same commit had failed under others.
+    rejudged_by: str | None = None
 
     @property
     def trees(self) -> tuple[Tree, ...]:

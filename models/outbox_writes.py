@@ -452,7 +452,7 @@ _OF_FIRST_CALLERS = "AND ((key, task_id) IN (SELECT key, task_id FROM behind)) I
 # Its age puts it ahead of the backlog that it has waited behind already.
 _RESEND = f"state = {DUE}, since = created_at, holder = NULL, resends = resends + 1"
 _HAS_LEFT = f"state = {TAKEN}, since = {NOW}"
-_OUTGOING = """id, key, revision = 1 AND resends = 0,
+_OUTGOING = """id, key, revision = 1 AND resends = 0 AND line IS NULL,
     task, task_id, queue, envelope, body_type, body"""
 
 _TAKE = Statement(f"""
@@ -611,6 +611,38 @@ _PARK_BEHIND_OTHERS = Statement(f"""
     SELECT ARRAY(SELECT id FROM parked), ARRAY(SELECT DISTINCT lane FROM behind)
 """)
 
+# Of each first in line, those that follow it for as long as they are like it and have never gone.
+_TAKE_ALONG = Statement(f"""
+    WITH heads AS MATERIALIZED (
+        SELECT m.id AS head, m.task AS its_task, m.queue AS its_queue,
+            (SELECT lane FROM {{schema}}.operations WHERE key = m.key) AS name
+        FROM {{schema}}.outbox m WHERE id = ANY({_IDS})
+    ), in_line AS MATERIALIZED (
+        SELECT head, name, m.*, bool_and((
+            m.id = head OR is_parked AND (task, queue) IS NOT DISTINCT FROM (its_task, its_queue)
+        ) IS TRUE) OVER (PARTITION BY head ORDER BY waiting.id) AS follows
+        FROM heads, LATERAL {first_in_line("name", opaque("most", "int"))} waiting
+        LEFT JOIN LATERAL (
+            SELECT ctid AS place, id, task, queue,
+                octet_length(body) + octet_length(envelope) AS size,
+                state = {PARKED} AND revision = 1 AND resends = 0 AND line IS NULL AS is_parked
+            FROM {{schema}}.outbox WHERE key = waiting.key AND task_id = waiting.task_id
+            FOR UPDATE SKIP LOCKED
+        ) m ON true
+    ), chosen AS MATERIALIZED (
+        SELECT * FROM (
+            SELECT head, place, id, sum(size) OVER (ORDER BY id) AS bytes FROM in_line
+            WHERE follows AND is_parked
+        ) m WHERE bytes <= %(most_bytes)s::bigint
+    ), taken AS (
+        UPDATE {{schema}}.outbox
+        SET state = {TAKEN}, since = %(taken_at)s::timestamptz, holder = NULL, marked_at = NULL
+        WHERE ctid = ANY(ARRAY(SELECT place FROM chosen)) AND {NEED_NOT_BE_DURABLE}
+        RETURNING {_OUTGOING}
+    )
+    SELECT taken.*, head, name FROM taken JOIN chosen USING (id) JOIN heads USING (head)
+""")
+
 
 class Taken(NamedTuple):
     messages: list[Outgoing]
@@ -632,6 +664,23 @@ def take(executor: Executor, limit: int, most_bytes: int, rooms: Rooms) -> Taken
     if not rows:
         return None
     return Taken(list(map(_outgoing, rows)), {row[0]: row[9] for row in rows}, *rows[0][10:])
+
+
+def take_along(
+    executor: Executor, taken: Taken, heads: list[Outgoing], most: int, most_bytes: int
+) -> tuple[Taken, dict[int, str]]:
+    """With them; and the concurrency key of each, and of each head that has any."""
+    rows = executor.run(
+        _TAKE_ALONG,
+        ids=[head.id for head in heads],
+        most=most,
+        most_bytes=most_bytes,
+        taken_at=taken.at,
+    )
+    messages = sorted([*taken.messages, *map(_outgoing, rows)])
+    lines = {**taken.lines, **{row[0]: taken.lines[row[9]] for row in rows}}
+    keys = {id_: row[10] for row in rows for id_ in (row[0], row[9])}
+    return taken._replace(messages=messages, lines=lines), keys
 
 
 def take_for_marker(executor: Executor, id_: int) -> Outgoing | None:

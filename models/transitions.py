@@ -1,7 +1,7 @@
 """Every statement that writes an operation's state. Each is guarded, and appends its own event."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -44,6 +44,14 @@ class Claimant(NamedTuple):
     policy: str
     ttl: float
     worker: str
+
+
+class Following(NamedTuple):
+    """The member of a pack that is to run next."""
+
+    key: str
+    task_id: str
+    digests: str | None  # it is claimed only if it was recorded with these
 
 
 def _log(source: str, data: str | None = None) -> str:
@@ -277,22 +285,6 @@ def _claiming_at_once(condition: str) -> Statement:
 _CLAIM_FIRST = _claiming_at_once(_UNTOUCHED)
 _CLAIM_WORKFLOW = _claiming_at_once(f"(({_UNTOUCHED}) OR ({_AWAKE})) IS TRUE")
 
-_CLAIM_FIRST_OF_MANY = Statement(f"""
-    WITH free AS (
-        SELECT ctid AS place FROM {{schema}}.operations
-        WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(%(task_ids)s::text::jsonb)))
-            AND task_id = (SELECT %(task_ids)s::text::jsonb) ->> key AND {_UNTOUCHED}
-            AND (digests = (SELECT %(digests)s::text::jsonb) ->> key) IS NOT FALSE
-            AND {NO_GATE_IS_WATCHED}
-        FOR UPDATE SKIP LOCKED
-    ), claimed AS (
-        UPDATE {{schema}}.operations o SET {_CLAIM}
-        WHERE ctid = ANY(ARRAY(SELECT place FROM free))
-        RETURNING key, task, state, attempt, generation
-    ), {_log("claimed", _BY_WORKER)}
-    SELECT key, generation FROM claimed
-""")
-
 _TAKEN_SEATS = "SELECT slot FROM {schema}.operations r WHERE r.lane = o.lane AND slot IS NOT NULL"
 
 _CLAIM_AS_SEEN = Statement(f"""
@@ -396,18 +388,6 @@ def claim_at_once(
     return rows[0] if rows else None
 
 
-def claim_first_of_many(
-    executor: Executor,
-    task: str,
-    task_ids: Mapping[str, str],
-    claimant: Claimant,
-    digests: Mapping[str, str | None],
-) -> dict[str, int]:
-    by_key = {"task_ids": json.dumps(task_ids), "digests": json.dumps(digests)}
-    rows = executor.run(_CLAIM_FIRST_OF_MANY, task=task, **by_key, **claimant._asdict())
-    return {row[0]: row[1] for row in rows}
-
-
 def claim(
     executor: Executor,
     seen: Record,
@@ -469,15 +449,13 @@ def claim_step(
 
 _FENCE = f"claim = %(token)s::text AND {has_state(State.RUNNING)}"
 
-_RECEIPT_SQL = f"""
-    WITH ended AS (
-        UPDATE {{schema}}.operations o
-        SET {_SUCCEED}, result_type = %(result_type)s::text, result = %(result)s::text
-        WHERE key = %(key)s::text AND {_FENCE}
-        RETURNING key, task, state, attempt, has_waiters, lane
-    ), {_log("ended")}
-    SELECT has_waiters, lane FROM ended
-"""
+_ENDED = f"""ended AS (
+    UPDATE {{schema}}.operations o
+    SET {_SUCCEED}, result_type = %(result_type)s::text, result = %(result)s::text
+    WHERE key = %(key)s::text AND {_FENCE}
+    RETURNING key, task, state, attempt, has_waiters, lane
+)"""
+_RECEIPT_SQL = f"WITH {_ENDED}, {_log('ended')} SELECT has_waiters, lane FROM ended"
 _RECEIPT = Statement(_RECEIPT_SQL)
 _RECEIPT_OF_PARENT = Statement(
     _RECEIPT_SQL.replace(
@@ -494,16 +472,36 @@ _RECEIPT_IN_TRANSACTION = Statement(
     _RECEIPT_SQL + ", set_config('idle_in_transaction_session_timeout', '30s', true) AS bounded"
 )
 
-_RECEIPTS = Statement(f"""
-    WITH given AS (SELECT %(results)s::text::jsonb AS results), ended AS (
-        UPDATE {{schema}}.operations o SET {_SUCCEED},
-            result_type = (SELECT results FROM given) -> key ->> 0,
-            result = (SELECT results FROM given) -> key ->> 1
-        WHERE key = ANY(ARRAY(SELECT jsonb_object_keys(results) FROM given)) AND {_FENCE}
-        RETURNING key, task, state, attempt, has_waiters, lane
-    ), {_log("ended")}
-    SELECT key, has_waiters, lane FROM ended
-""")
+
+def _receipt_and_claim(seat: str, condition: str) -> Statement:
+    """The receipt waits for no lock on the next one's row."""
+    return Statement(f"""
+        WITH {_ENDED}, claimed AS (
+            UPDATE {{schema}}.operations SET {_CLAIM}, slot = {seat}
+            WHERE ctid = (
+                SELECT ctid FROM {{schema}}.operations o
+                WHERE key = %(next_key)s::text AND task_id = %(task_id)s::text AND {_UNTOUCHED}
+                    AND (digests = %(digests)s::text) IS NOT FALSE
+                    AND {NO_GATE_IS_WATCHED} AND {condition}
+                FOR UPDATE SKIP LOCKED
+            )
+            RETURNING key, task, state, attempt, generation
+        ), both_of AS (
+            SELECT key, task, state, attempt, '{{}}'::jsonb AS more FROM ended
+            UNION ALL SELECT key, task, state, attempt, {_BY_WORKER} FROM claimed
+        ), {_log("both_of", "more")}
+        SELECT has_waiters, lane, (SELECT generation FROM claimed), {restores.EPOCH} FROM ended
+    """)
+
+
+_RECEIPT_AND_CLAIM = _receipt_and_claim("NULL", "EXISTS (SELECT FROM ended)")
+# The only seat under a concurrency key goes to the first in its line.
+_RECEIPT_AND_CLAIM_OF_SEAT = _receipt_and_claim(
+    "1",
+    f"""(lane = (SELECT lane FROM ended)) IS TRUE
+        AND (SELECT array_agg(slot) FROM ({_TAKEN_SEATS}) taken) = ARRAY[1]
+        AND (SELECT id FROM {first_in_line("o.lane", "1")} earliest) = o.id + 0""",
+)
 
 _MOVE = Statement(f"""
     WITH moved AS (
@@ -602,16 +600,42 @@ def write_receipt_of_parent(
     return (rows[0][0], rows[0][1]) if rows else None
 
 
-def write_receipts(
-    executor: Executor, token: str, results: Mapping[str, Payload]
-) -> dict[str, tuple[bool, str | None]]:
-    """What `write_receipt` returns, for each key whose claim was still held."""
-    if len(results) == 1:  # it may be too large for `jsonb`
-        [(key, result)] = results.items()
-        written = write_receipt(executor, key, token, result)
-        return {key: written} if written else {}
-    rows = executor.run(_RECEIPTS, token=token, results=json.dumps(results))
-    return {key: (has_waiters, shared) for key, has_waiters, shared in rows}
+def write_receipt_and_claim(
+    executor: Executor,
+    key: str,
+    result: Payload,
+    claimant: Claimant,
+    task: str,
+    following: Following,
+    *,
+    passes_seat: bool,
+) -> tuple[tuple[bool, str | None] | None, tuple[int, float] | None]:
+    """What `write_receipt` returns; and the generation and the time, if the next was claimed.
+
+    That is a first attempt which needs no admission. It is made only with the receipt, which
+    shows that Postgres has not gone back in time.
+    """
+    token, policy, ttl, worker = claimant
+    rows = executor.run(
+        _RECEIPT_AND_CLAIM_OF_SEAT if passes_seat else _RECEIPT_AND_CLAIM,
+        key=key,
+        result_type=result.content_type,
+        result=result.text,
+        task=task,
+        next_key=following.key,
+        task_id=following.task_id,
+        digests=following.digests,
+        token=token,
+        policy=policy,
+        ttl=ttl,
+        worker=worker,
+    )
+    if not rows:
+        return None, None
+    [(has_waiters, concurrency_key, generation, at)] = rows
+    if generation is None:
+        return (has_waiters, concurrency_key), None
+    return (has_waiters, None if passes_seat else concurrency_key), (generation, at)
 
 
 def move(

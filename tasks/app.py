@@ -16,13 +16,13 @@ from .canvases import helpers
 from .canvases.entry import take_over_canvases
 from .early_settings import check_settings
 from .events import Events
-from .names import APP_ATTRIBUTE, PACK_TASK
+from .names import APP_ATTRIBUTE, PACK_TASKS
 from .patches.hidden_settings import hide_urls
 from .pipelines import steps
 from .plugins import join_beat_and_flower
 from .sending.entry import take_over_sending
-from .services import Services, services_of
-from .task import OnceTask, WatchedTask, define
+from .services import Services
+from .task import OnceTask, define
 from .worker.log_records import add_key_to_records
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from ..jobs.pipelines.todos import Todos
     from ..jobs.reviews import Reviews
     from .runtime import Runtime
+
+_UNPACKING = "onceproof.tasks.packs.watch:strategy"
 
 
 class Onceproof:
@@ -53,9 +55,8 @@ class Onceproof:
         add_key_to_records()
         join_beat_and_flower()
         app.steps["worker"].add("onceproof.tasks.bootstep:OnceproofStep")
-        app.task(name=PACK_TASK, base=WatchedTask, bind=True, shared=False, ignore_result=True)(
-            _run_pack
-        )
+        for name in PACK_TASKS:
+            app.task(name=name, shared=False, Strategy=_UNPACKING)(_pack)
         steps.register(app, lambda: services.runtime.pipelines)
         django_project.attach(lambda: services.settings, self.migrate, services.close)
 
@@ -200,8 +201,5 @@ def _guarded(base: type) -> type:
     )
 
 
-def _run_pack(carrier: Any, name: str, members: list[list[str]]) -> dict[str, int]:
-    from .worker.packs import run_members
-
-    runtime = services_of(carrier.app).runtime
-    return run_members(runtime.calls, runtime.codec, carrier, name, members)
+def _pack(*_: object) -> None:
+    raise SetupError("Only a worker can open a pack.")

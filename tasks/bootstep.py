@@ -18,6 +18,7 @@ from ..models.postgres.connections import Server
 from . import inspect_command  # noqa: F401 - it adds `celery inspect onceproof`
 from .messages import failover
 from .names import APP_ATTRIBUTE
+from .packs.watch import Packs
 from .patches.consumer import consumed_queues
 from .services import services_of
 from .worker import consumer, refusals
@@ -43,7 +44,7 @@ class OnceproofStep(bootsteps.StartStopStep):
             server = Server(settings.listen_url) if settings.listen_url else runtime.database.server
         except OnceproofError as error:
             raise SystemExit(f"Onceproof cannot start. {error}") from None
-        self._broker, relay = runtime.new_relay(worker.hostname)
+        self._broker, relay = runtime.new_relay(worker.hostname, packs=True)
         self._holdings = Holdings(runtime.database, worker, settings.lease_ttl)
         self._listener = _RestingListener(server, settings.schema_name)
         chores = runtime.chores(worker.hostname)
@@ -76,6 +77,7 @@ class OnceproofStep(bootsteps.StartStopStep):
             self._holdings,
             pool_has_processes=issubclass(worker.pool_cls, PreforkPool),
         )
+        self.packs = Packs(worker, self._pool_watch, runtime.new_broker())
         if self._pool_watch.pool_has_processes:
             for module in _NEEDED_BY_CHILDREN:
                 import_module(module)
@@ -90,13 +92,14 @@ class OnceproofStep(bootsteps.StartStopStep):
             self._pool_watch.vouch_for_greenlets()
         signals.worker_shutdown.connect(self._finish, sender=worker)
         self._pool_watch.start(worker.app)
-        for loop in self._loops:
+        for loop in (*self._loops, self.packs.loop):
             loop.start()
 
     def stop(self, worker: Any) -> None:
         # The pool watch goes on: a warm shutdown has yet to wait for the running tasks.
         for loop in self._loops:
             loop.stop(wait=0.2)
+        self.packs.stop()
         self._holdings.hand_back_unbegun()
         self._runtime.publish_if_no_worker()
 
@@ -104,7 +107,7 @@ class OnceproofStep(bootsteps.StartStopStep):
 
     def report(self) -> dict[str, Any]:
         """How each loop is doing."""
-        loops = (*self._loops, *self._pool_watch.loops)
+        loops = (*self._loops, self.packs.loop, *self._pool_watch.loops)
         return {
             **{loop.health.name: loop.health.report() for loop in loops},
             **self._recovery.report(),
@@ -116,6 +119,7 @@ class OnceproofStep(bootsteps.StartStopStep):
         self._broker.close()
 
     def _finish(self, **_: Any) -> None:
+        self.packs.loop.stop()
         self._pool_watch.finish(self._runtime.app)
         self._runtime.flush()
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+from celery import Task
+
 BEFORE = "before_start"
 NAMES = frozenset({BEFORE, "on_success", "on_failure", "after_return"})
 
@@ -29,13 +31,18 @@ def gated(task: Any, name: str, given: _Hook | None = None) -> _Hook:
         is_held_back = not request.called_directly if name == BEFORE else request in _silenced
         return None if is_held_back else hook(*args, **kwargs)
 
-    vars(gate)["ungated"] = hook
+    vars(gate).update(ungated=hook, given=given)
     return gate
 
 
 def _of_class(task: Any, name: str) -> Any:
     found = inspect.getattr_static(type(task), name)
     return found.__get__(task, type(task)) if hasattr(found, "__get__") else found
+
+
+def has_own(task: Any, name: str) -> bool:
+    given = vars(getattr(task, name)).get("given")
+    return given is not None or getattr(type(task), name) is not getattr(Task, name)
 
 
 def is_gated(hook: object) -> bool:

@@ -5,8 +5,6 @@ from typing import Any
 
 from celery.worker.control import inspect_command
 
-from .names import PACK_TASK
-
 COMMAND = "onceproof"
 
 
@@ -48,16 +46,13 @@ def _leases_of(request: Any) -> list[dict[str, Any]]:
 
     task, headers = request.type, request.request_dict
     try:
-        if task == PACK_TASK:
-            task, members = request.args
-            calls = [(key, task_id) for key, task_id, *_ in members]
-        elif is_from_outbox(headers):
-            calls = [(headers[KEY_HEADER], request.id)]
+        if is_from_outbox(headers):
+            key = headers[KEY_HEADER]
         else:
             given = (request.args, request.kwargs, headers.get(KEY_HEADER), request.id)
-            calls = [(definition_of(request.task).key_of(*given), request.id)]
+            key = definition_of(request.task).key_of(*given)
     except Exception:  # the guard refuses such a call before it takes a lease
         return []
     seconds = round(time.time() - (request.time_start or time.time()), 1)
     held = {"task": task, "pid": request.worker_pid, "seconds": seconds}
-    return [{"key": key, "task_id": task_id, **held} for key, task_id in calls]
+    return [{"key": key, "task_id": request.id, **held}]

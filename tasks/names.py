@@ -1,7 +1,8 @@
 """Names that the parts of the Celery layer agree on."""
 
-# Messages in brokers carry this name, so it stays.
-PACK_TASK = "onceproof.batch"
+# A worker of 0.1.0 knows only the second name, and would run such a pack without Celery's tracer.
+PACK_TASK = "onceproof.pack"
+PACK_TASKS = (PACK_TASK, "onceproof.batch")
 # No app has this task. A worker reports the arrival of its message, and drops it.
 MARKER_TASK = "onceproof.marker"
 # No app has this one either. Its signature says where a task stands in a chord.

@@ -164,8 +164,10 @@ class Runtime:
         redis_client.lease_url(self.app, self.settings)
         self.pipelines.registry.all()
 
-    def new_relay(self, worker: str, lead: float = pacing.LEAD) -> tuple[KombuBroker, Relay]:
-        broker = self._new_broker()
+    def new_relay(
+        self, worker: str, lead: float = pacing.LEAD, *, packs: bool = False
+    ) -> tuple[KombuBroker, Relay]:
+        broker = self.new_broker()
         return broker, Relay(
             self.database,
             broker,
@@ -174,6 +176,7 @@ class Runtime:
             self.definition_of,
             self.receipts,
             lead,
+            packs=packs,
         )
 
     def definition_of(self, name: str) -> Definition | None:
@@ -227,7 +230,7 @@ class Runtime:
         self.leases.close()
         self.database.close()
 
-    def _new_broker(self) -> KombuBroker:
+    def new_broker(self) -> KombuBroker:
         return KombuBroker(self.app, self.codec, f"onceproof:{self.settings.schema_name}:epoch")
 
     def _secret_layouts(self) -> dict[str, str]:

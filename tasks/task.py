@@ -360,12 +360,15 @@ def define(
             chosen[option] = value.__func__ if isinstance(value, staticmethod) else value
             if is_method and inspect.isfunction(value) and _takes_self(value):
                 chosen[option] = partial(value, Proxy(lambda: base.app.tasks[name]))  # type: ignore[attr-defined]
-    if chosen.get("batch") and chosen.get("rate_limit"):
-        raise SetupError(
-            f"{name}: Celery's rate_limit counts messages, so it cannot go with batch."
-        )
+    if chosen.get("rate_limit"):
+        if chosen.get("batch") not in (None, 1):
+            raise SetupError(
+                f"{name}: Celery's rate_limit counts messages, so it cannot go with batch."
+            )
+        chosen["batch"] = 1
     if name.startswith("onceproof."):
         chosen["breaker"] = None  # one todo's or canvas's trouble must not hold another's
+        chosen["batch"] = 1  # how long one took says nothing of the next
     signature = signature_of(function)
     if is_method:
         signature = signature.replace(parameters=list(signature.parameters.values())[1:])

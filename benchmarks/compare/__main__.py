@@ -7,20 +7,22 @@ from . import flow, restores, sections, workflows
 from .chart import draw
 from .contenders import (
     BARE,
-    BATCHED,
+    BOTH_ON_DEFAULTS,
     DBOS,
     DBOS_STEP,
     DELAYED,
     GROUPS,
+    IDEMPOTENT,
     ONCEPROOF,
+    PGQUEUER,
     PROCRASTINATE,
     SENDERS,
-    WIDELY_BATCHED,
+    UNDER_KEYS,
     WITH_RESULTS,
 )
 from .figures import Figures
 from .release import release
-from .sections import DELAY, DRAIN, ENQUEUE, GROUP, LATENCY, PIPELINES, SCALE
+from .sections import AT_ONCE, DELAY, DRAIN, ENQUEUE, GROUP, LATENCY, PIPELINES, SCALE
 from .stage import BENCHMARKS, shared_postgres
 
 SECTIONS = {
@@ -54,8 +56,12 @@ SECTIONS = {
 RATIOS = (
     *((DRAIN, ONCEPROOF.label, other.label) for other in (BARE, PROCRASTINATE, DBOS, DBOS_STEP)),
     (DRAIN, WITH_RESULTS.label, PROCRASTINATE.label),
-    (DRAIN, BATCHED.label, PROCRASTINATE.label),
-    (DRAIN, WIDELY_BATCHED.label, PROCRASTINATE.label),
+    (DRAIN, *(one.label for one in BOTH_ON_DEFAULTS), "at least 1.3"),
+    (DRAIN, ONCEPROOF.label, PGQUEUER.label, "at least 0.45"),
+    (DRAIN, IDEMPOTENT.label, PGQUEUER.label, "at least 1"),
+    (DRAIN, UNDER_KEYS[0].label, BARE.label, "at least 0.5"),
+    (DRAIN, UNDER_KEYS[1].label, BARE.label, "at least 1.5"),
+    (ENQUEUE, AT_ONCE, ONCEPROOF.label, "at least 10"),
     (ENQUEUE, ONCEPROOF.label, PROCRASTINATE.label),
     (LATENCY, ONCEPROOF.label, PROCRASTINATE.label),
     (LATENCY, DELAYED.label, PROCRASTINATE.label),

@@ -30,15 +30,15 @@ class Contender:
 
 # `./dev bench settings` tries the candidates below. None has been reliably faster than these.
 BARE = Contender("Bare Celery", "bare", 2)
-ONCEPROOF = Contender("Onceproof", "guarded", 4)
+ONCEPROOF = Contender("Onceproof", "guarded", 3)
+PGQUEUER = Contender("PgQueuer", "with_pgqueuer", 2, {"batch": 50})
 PROCRASTINATE = Contender("Procrastinate", "with_procrastinate", 2, {"slots": 4})
 DBOS = Contender("DBOS", "with_dbos", 2, {"slots": 64})
 
 DBOS_STEP = DBOS.but("DBOS, effect in a step", 4, slots=32, step=True)
 RECONCILING = ONCEPROOF.but("Onceproof, with reconcile", reconcile=True)
 WITH_RESULTS = ONCEPROOF.but("Onceproof, results stored", results=True)
-BATCHED = ONCEPROOF.but("Onceproof, batch=50", 2, 5, options={"effect": "idempotent", "batch": 50})
-WIDELY_BATCHED = BATCHED.but("Onceproof, batch=250", options={"effect": "idempotent", "batch": 250})
+IDEMPOTENT = ONCEPROOF.but("Onceproof, idempotent", options={"effect": "idempotent"})
 DELAYED = ONCEPROOF.but("Onceproof, .delay()", delay=True)
 # Pairs of ours and bare Celery, each with one worker.
 SENDERS = [
@@ -49,6 +49,13 @@ SENDERS = [
     )
 ]
 ON_DEFAULTS = ONCEPROOF.but(workers=1, defaults=True)
+BOTH_ON_DEFAULTS = [
+    one.but(f"{one.label}, default settings", 1, defaults=True) for one in (ONCEPROOF, BARE)
+]
+UNDER_KEYS = [
+    ONCEPROOF.but(f"Onceproof, concurrency keys: {count}", concurrency_keys=count)
+    for count in (1, 100)
+]
 GROUPS = [ONCEPROOF.but(label, 2) for label in ("large group", "group of 100")]
 
 WORKFLOWS = Contender("Onceproof", "workflows", 4)
@@ -67,7 +74,7 @@ CANDIDATES = [
     *(ONCEPROOF.but(workers=workers) for workers in (2, 3, 4, 6)),
     *(ONCEPROOF.but(workers=2, pool="threads", slots=slots) for slots in (4, 8)),
     ONCEPROOF.but(workers=1, pool="prefork", slots=4),
-    *(BATCHED.but(workers=workers) for workers in (2, 3, 4)),
+    *(PGQUEUER.but(workers=w, batch=n) for w in (2, 3) for n in (10, 50, 200)),
     *(
         PROCRASTINATE.but(workers=w, slots=s)
         for w, s in ((2, 2), (2, 4), (2, 8), (2, 16), (3, 4), (4, 2), (4, 8), (6, 2))

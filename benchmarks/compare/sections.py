@@ -8,18 +8,20 @@ from itertools import chain, groupby
 
 from .contenders import (
     BARE,
-    BATCHED,
+    BOTH_ON_DEFAULTS,
     CANDIDATES,
     DBOS,
     DBOS_STEP,
     DELAYED,
     GROUPS,
+    IDEMPOTENT,
     ON_DEFAULTS,
     ONCEPROOF,
+    PGQUEUER,
     PROCRASTINATE,
     RECONCILING,
     SENDERS,
-    WIDELY_BATCHED,
+    UNDER_KEYS,
     WITH_RESULTS,
 )
 from .queue_watch import QUEUE, LostMessage, counting_pushes
@@ -27,19 +29,21 @@ from .stage import Stage, side_by_side
 from .turns import drains, in_turns, median_delay, wait
 
 DRAIN = "Drain, jobs/s"
-ENQUEUE = "Enqueue one at a time, jobs/s"
-ENQUEUE_MANY = "Enqueue 20,000 at once, s"
+ENQUEUE = "Enqueue, jobs/s"
+AT_ONCE = "Onceproof, 20,000 at once"
 LATENCY = "Idle latency p50, ms"
 PIPELINES = "Pipelines with no-op steps, per s"
 SCALE = "Drain at scale, jobs/s"
 DELAY = "Send with .delay(), jobs/s"
 GROUP = "Read a group's counts, ms"
-PEERS = (BARE, ONCEPROOF, PROCRASTINATE, DBOS)
+PEERS = (BARE, ONCEPROOF, PGQUEUER, PROCRASTINATE, DBOS)
 
 
 def drain(postgres, figures, options):
     """Drain rate, and the CPU that a job takes."""
-    contenders = _chosen((*PEERS, DBOS_STEP, WITH_RESULTS, BATCHED, WIDELY_BATCHED), options)
+    contenders = _chosen(
+        (*PEERS, *BOTH_ON_DEFAULTS, IDEMPOTENT, WITH_RESULTS, *UNDER_KEYS, DBOS_STEP), options
+    )
     with side_by_side(postgres, contenders) as stages:
         for who, drained in drains(stages, options.rounds, options.jobs):
             figures.add(DRAIN, who.label, drained.rate)
@@ -56,7 +60,7 @@ def enqueue(postgres, figures, options):
         for stage in chain(*in_turns(stages, options.rounds)):
             figures.add(ENQUEUE, stage.contender.label, stage.drive("one_at_a_time", count))
             if stage.contender is ONCEPROOF:
-                figures.add(ENQUEUE_MANY, ONCEPROOF.label, stage.drive("many", 20_000))
+                figures.add(ENQUEUE, AT_ONCE, 20_000 / stage.drive("many", 20_000))
 
 
 def latency(postgres, figures, options):
@@ -171,13 +175,8 @@ def pipelines(postgres, figures, options):
 
 
 def concurrency(postgres, figures, options):
-    """Draining under concurrency keys, and the wait behind the backlog of a busy one."""
-    contenders = [
-        ONCEPROOF.but(f"keys: {count:,}", concurrency_keys=count) for count in (1, 10, 100)
-    ]
-    with side_by_side(postgres, contenders) as stages:
-        for who, drained in drains(stages, options.rounds, options.jobs // 3):
-            figures.add("Drain with concurrency_key, jobs/s", who.label, drained.rate)
+    """The wait of one concurrency key behind the backlog of a busy one."""
+    with side_by_side(postgres, UNDER_KEYS[:1]) as stages:
         for _ in range(options.rounds):
             stages[0].drive("park", options.jobs)
             stages[0].drive("many", 1)

@@ -122,11 +122,6 @@ class Options:
                 "List errors that prove that nothing happened in not_applied_on, or use "
                 'effect="idempotent" if the provider drops repeats, or add reconcile to ask it.'
             )
-        if effect is Effect.AT_MOST_ONCE and self["batch"] is not None:
-            raise SetupError(
-                f"{self.owner}: batch is not for at_most_once, where one crash would make every "
-                'member unknown. Use effect="idempotent" or "transactional", or leave batch out.'
-            )
         if effect is Effect.STEPS and self["reconcile"] is not None:
             raise SetupError(f"{self.owner}: give reconcile to op.step(), for each step.")
         return effect

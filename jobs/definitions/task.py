@@ -45,7 +45,8 @@ class Definition:
         self.parameters = Parameters(name, signature, ignored, simplify, names_in_scope or {})
         self.policy = options.policy()
         self.aliases = options.names("aliases")
-        self.batch = 1 if options["batch"] is None else options.count("batch")
+        # None leaves the size of its packs to the relay.
+        self.batch = None if options["batch"] is None else options.count("batch")
         self.catch_up = options.count("catch_up")
         self.not_applied_on = options.error_types("not_applied_on")
         self._key = self._key_maker(options, "key")
@@ -65,8 +66,15 @@ class Definition:
             self.policy.review or self._concurrency_key or self.has_rate_key or self.debounce
         )
         self.may_repeat = self.policy.effect in (Effect.IDEMPOTENT, Effect.TRANSACTIONAL)
-        if self._concurrency_key or self.has_rate_key or self.debounce:
-            self.batch = 1  # in one message, they would run in a row and hold up other keys
+        # Its operations run in a row for each concurrency key, and nothing else holds one back.
+        self.runs_in_a_row = bool(self._concurrency_key) and not (
+            self.policy.review
+            or self.has_rate_key
+            or self.debounce
+            or self.policy.concurrency_limit > 1
+        )
+        if self.is_gated and not self.runs_in_a_row:
+            self.batch = 1  # most would only be told to wait
         reconcile = options.function("reconcile")
         self._reconcile = reconcile and self._caller(reconcile, "reconcile")
         self._spelled_defaults = {

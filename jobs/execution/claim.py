@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ...config.per_process import PerProcess
 from ...models import callers, moves, operations, outbox_writes, transitions
@@ -20,7 +20,6 @@ from ...models.states import State
 from ...models.transitions import Claimant, NewOperation
 from ..base.persistence import pause
 from ..base.text import describe
-from ..definitions.digests import PREFIX
 from ..definitions.keys import LOWEST_FIRST_GENERATION
 from ..definitions.policy import Effect, stored_policy
 from ..definitions.task import Identity
@@ -37,6 +36,7 @@ from .answer import Answers
 from .attempt import Attempts
 from .checks import Checks, Verdict
 from .delivery import Answer, Debt, Delivery, Mode, Verb
+from .fit import digests_here, misfit_of
 from .receipt import Claim
 
 T = TypeVar("T")
@@ -51,6 +51,13 @@ class Redirected(Exception):
 
     def __init__(self, delivery: Delivery) -> None:
         self.delivery = delivery
+
+
+class Early(NamedTuple):
+    """A claim that was asked for before its delivery came to the guard."""
+
+    claim: Claim | None  # None if it was refused, or its answer was lost
+    asked_at: float
 
 
 class Claims:
@@ -74,12 +81,12 @@ class Claims:
         self._generation = generation
         self._worker = PerProcess(lambda: f"{socket.gethostname()}:{os.getpid()}")
 
-    def make(self, delivery: Delivery, hold: Hold) -> Claim | Answer:
+    def make(self, delivery: Delivery, hold: Hold, early: Early | None = None) -> Claim | Answer:
         claimant = self.claimant(delivery, hold.token)
-        ask = _Patience(delivery.mode)
-        asked_at = time.monotonic()
-        entry: Claim | Answer | None = None
-        if delivery.key in hold.keys:
+        ask = _Patience(delivery.mode, may_have_claimed=early is not None)
+        asked_at = early.asked_at if early else time.monotonic()
+        entry: Claim | Answer | None = early.claim if early else None
+        if entry is None and delivery.key in hold.keys:
             entry = ask(partial(self._claim_at_once, delivery, claimant))
         is_confirmed = False
         while True:
@@ -89,28 +96,6 @@ class Claims:
             elif entry is not None:
                 return entry
             entry = ask(partial(self._look, delivery, claimant, hold))
-
-    def make_together(self, members: Sequence[Delivery], hold: Hold) -> dict[str, Claim]:
-        """One statement, for those members of a pack that nothing holds back."""
-        free = {m.key: m.task_id for m in members if m.key in hold.keys and _misfit(m) is None}
-        definition = members[0].definition
-        if not (free and definition.may_repeat) or definition.is_gated:
-            return {}
-        claimant = self.claimant(members[0], hold.token)
-        digests = {m.key: made for m in members if m.key in free and (made := _digests_here(m))}
-        claim = partial(
-            transitions.claim_first_of_many,
-            self._database,
-            definition.name,
-            free,
-            claimant,
-            digests,
-        )
-        claimed = _Patience(Mode.WORKER)(claim)
-        return {
-            key: Claim(key, hold.token, definition.policy, generation=generation)
-            for key, generation in claimed.items()
-        }
 
     def claimant(self, delivery: Delivery, token: str) -> Claimant:
         policy = delivery.definition.policy
@@ -128,7 +113,7 @@ class Claims:
             new, generation = _as_new(delivery), self._generation()
             is_claimed = transitions.record_and_claim(self._database, new, generation, claimant)
             return Claim(key, claimant.token, policy, 1, 0, generation) if is_claimed else None
-        if _misfit(delivery):
+        if misfit_of(delivery.definition, delivery.args, delivery.kwargs):
             return None
         witnesses = None if definition.may_repeat else self.witnesses.get()
         claimed = transitions.claim_at_once(
@@ -137,7 +122,7 @@ class Claims:
             key,
             delivery.task_id,
             claimant,
-            _digests_here(delivery),
+            digests_here(definition, delivery.args, delivery.kwargs),
             witnesses.latest if witnesses else None,
             policy.effect is Effect.STEPS,
         )
@@ -221,7 +206,9 @@ class Claims:
     def _begin(
         self, delivery: Delivery, record: Record, claimant: Claimant, hold: Hold
     ) -> Claim | Answer | None:
-        if record.is_bound and (misfit := _misfit(delivery)):
+        if record.is_bound and (
+            misfit := misfit_of(delivery.definition, delivery.args, delivery.kwargs)
+        ):
             return self._wait_for_a_worker_that_fits(delivery, record, misfit)
         if delivery.key not in hold.keys:
             return self._answers.without_lease(delivery, record, hold)
@@ -302,7 +289,7 @@ class Claims:
         first = self._attempts.receipts.arguments(record.arguments_type, record.arguments)
         if first is None or not record.is_bound:
             return False
-        return _misfit(replace(delivery, args=first[0], kwargs=first[1])) is not None
+        return misfit_of(delivery.definition, *first) is not None
 
     def _wait_for_a_worker_that_fits(
         self, delivery: Delivery, record: Record, misfit: InvalidCall
@@ -397,8 +384,9 @@ class Claims:
 class _Patience:
     """Waits a little for Postgres, or for as long as it takes once a claim may have been made."""
 
-    def __init__(self, mode: Mode) -> None:
-        self._give_up_at = time.monotonic() + (_WAIT_FOR_POSTGRES if mode is Mode.WORKER else 0.0)
+    def __init__(self, mode: Mode, *, may_have_claimed: bool) -> None:
+        wait = _WAIT_FOR_POSTGRES if mode is Mode.WORKER else 0.0
+        self._give_up_at = float("inf") if may_have_claimed else time.monotonic() + wait
 
     def __call__(self, ask: Callable[[], T]) -> T:
         tries = 0
@@ -411,25 +399,6 @@ class _Patience:
                 if time.monotonic() >= self._give_up_at:
                     raise
             pause(tries := tries + 1)
-
-
-def _misfit(delivery: Delivery) -> InvalidCall | None:
-    """A deploy may have changed the task's parameters since the call was recorded."""
-    try:
-        delivery.definition.bind(delivery.args, delivery.kwargs)
-    except InvalidCall as error:
-        return error
-    return None
-
-
-def _digests_here(delivery: Delivery) -> str | None:
-    """They are not the recorded ones if a deploy has changed a default, which needs a look."""
-    if not delivery.definition.parameters.may_take_defaults(delivery.args, delivery.kwargs):
-        return None
-    try:
-        return delivery.definition.digests_of(delivery.args, delivery.kwargs)
-    except InvalidCall:
-        return PREFIX
 
 
 def _as_new(delivery: Delivery) -> NewOperation:

@@ -24,6 +24,7 @@ from .answer import Answers
 from .attempt import Attempts, Work
 from .claim import Claims, Redirected
 from .delivery import Answer, Delivery, Mode
+from .pack import Pack
 from .receipt import Claim, Ended, Returned
 from .workflows.options import Surroundings
 from .workflows.workflow import Workflow
@@ -46,37 +47,39 @@ class Guard:
         self.replies = replies
         self._database = attempts.database
 
-    def run(self, delivery: Delivery) -> Answer:
+    def run(self, delivery: Delivery, pack: Pack | None = None) -> Answer:
         """Raises `Unavailable` or `SetupError` only if nothing was run: deliver it again."""
         # 1. Lease, in Redis. It is renewed until it is let go.
         heartbeats = self.heartbeats.get()
-        hold = heartbeats.take([delivery.key], own_token(delivery.token))
+        if pack is None:
+            hold = heartbeats.take([delivery.key], own_token(delivery.token))
+        else:
+            hold = pack.hold(delivery.key)
         try:
             self.attempts.reached("leased", delivery.key)
-            answer = self.run_leased(delivery, hold)
+            answer = self._run_leased(delivery, hold, pack)
         except Redirected as redirected:
             heartbeats.let_go(hold)
             return self.run(redirected.delivery)
         except BaseException:
             heartbeats.let_go(hold)
             raise
-        heartbeats.let_go(hold, succeeded=hold.keys if answer.is_plain_success else ())
+        heartbeats.let_go(hold, has_succeeded=answer.is_plain_success)
         return answer
 
-    def run_leased(self, delivery: Delivery, hold: Hold, claim: Claim | None = None) -> Answer:
-        """A member of a pack comes in here, and may have its claim already."""
+    def _run_leased(self, delivery: Delivery, hold: Hold, pack: Pack | None) -> Answer:
         # 2. Claim, in Postgres. A duplicate, or one that must wait, gets its answer instead.
-        entry = claim or self.claims.make(delivery, hold)
+        entry = pack.claim(delivery, hold) if pack else self.claims.make(delivery, hold)
         if isinstance(entry, Answer):
             return entry
-        work = self.work(delivery, entry)
+        work = self._work(delivery, entry)
         with self.attempts.open(entry, work) as attempt:
             # 3. Run the body.
             result = attempt.run()
             # 4. Receipt, or another ending. It counts only while the claim is still this one.
             outcome = attempt.record(result)
         if entry.is_watched or not isinstance(outcome, Returned):
-            self.tell_breaker(delivery, entry, work, outcome)
+            self._tell_breaker(delivery, entry, work, outcome)
         # 5. Answer, for Celery to act out.
         return self.answers.after_attempt(delivery, outcome)
 
@@ -98,7 +101,7 @@ class Guard:
             else:
                 self.heartbeats.get().clear_soon(key, delivery.task_id)
 
-    def tell_breaker(
+    def _tell_breaker(
         self, delivery: Delivery, claim: Claim, work: Work, outcome: Returned | Ended
     ) -> None:
         """For a workflow, it is the steps that meet the provider."""
@@ -113,7 +116,7 @@ class Guard:
         elif is_answer and claim.is_watched:
             breaker.note_answer(self._database, delivery.definition.name)
 
-    def work(self, delivery: Delivery, claim: Claim) -> Work:
+    def _work(self, delivery: Delivery, claim: Claim) -> Work:
         args, kwargs = claim.arguments or (delivery.args, delivery.kwargs)
         not_applied_on = delivery.definition.not_applied_on
         work = Work(

@@ -1,104 +1,130 @@
-"""Operations of one task that came in one message. They share a token, a claim and a receipt."""
+"""Operations of one task that run in a row, under one token.
+
+They take their leases together, and each is claimed in the commit of the last one's receipt. So a
+job costs one commit, and at most one of them is ever running.
+"""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
-from ...models import operations
-from ...models.slices import SLICE_BYTES
+from ...models import transitions
+from ...models.flow.restores import Witness
+from ...models.transitions import Following
 from ..base.persistence import persistently
 from ..definitions.policy import Effect
-from ..liveness.heartbeats import Hold
+from ..definitions.task import Definition
+from ..liveness.heartbeats import Heartbeats, Hold
 from ..liveness.leases import own_token
+from ..operations import apply
+from .attempt import Attempts
+from .claim import Claims, Early
 from .delivery import Answer, Delivery
-from .guard import Guard
-from .receipt import Claim, Ended, Returned
-
-Answered = tuple[Delivery, Answer]
+from .fit import digests_here, misfit_of
+from .receipt import Claim, Returned, Written
 
 
-def run_pack(guard: Guard, members: Sequence[Delivery]) -> Generator[Answered, None, None]:
-    """Gives each answer as soon as it is recorded, so that large results do not pile up.
-
-    A member that is not free takes the path of one that came alone.
-    """
-    heartbeats = guard.heartbeats.get()
-    hold = heartbeats.take([member.key for member in members], own_token(members[0].token))
-    answered, succeeded = set(), []
-    try:
-        claims = guard.claims.make_together(members, hold)
-        claimed = [member for member in members if member.key in claims]
-        with closing(_run_claimed(guard, claimed, claims, hold)) as answers:
-            for member, answer in answers:
-                answered.add(member.key)
-                if answer.is_plain_success:
-                    succeeded.append(member.key)
-                yield member, answer
-        for member in members:
-            if member.key not in answered:
-                yield member, guard.run_leased(member, hold)
-    finally:
-        heartbeats.let_go(hold, succeeded=succeeded)
+class Member(NamedTuple):
+    key: str
+    task_id: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    is_withdrawn: bool = False
 
 
-def _run_claimed(
-    guard: Guard, members: Sequence[Delivery], claims: dict[str, Claim], hold: Hold
-) -> Generator[Answered, None, None]:
-    unwritten = _Unwritten(guard, claims)
-    try:
-        for member in _while_held(guard, members, hold):
-            claim = claims[member.key]
-            if claim.policy.effect is not Effect.IDEMPOTENT:  # these write their own receipts
-                yield member, guard.run_leased(member, hold, claim)
-                continue
-            work = guard.work(member, claim)
-            result = guard.attempts.open(claim, work).run()
-            if isinstance(result, Returned):
-                yield from unwritten.add(member, result)
-            else:
-                ended = guard.attempts.recorder.fail(claim, result)
-                guard.tell_breaker(member, claim, work, ended)
-                yield member, guard.answers.after_attempt(member, ended)
-    finally:
-        rest = unwritten.write()
-    yield from rest
+class Pack:
+    """Each member goes through the guard in its turn. Call `close` however that ends."""
 
+    def __init__(
+        self,
+        attempts: Attempts,
+        claims: Claims,
+        heartbeats: Heartbeats,
+        definition: Definition,
+        members: Sequence[Member],
+        token: str,
+        goes_on_at_once: Callable[[], bool],
+    ) -> None:
+        self._attempts = attempts
+        self._claims = claims
+        self._heartbeats = heartbeats
+        self._definition = definition
+        self._members = members
+        self._places = {member.key: place for place, member in enumerate(members)}
+        self._goes_on_at_once = goes_on_at_once
+        # Other effects write their receipts together with more.
+        self._claims_early = definition.policy.effect in (
+            Effect.AT_MOST_ONCE,
+            Effect.IDEMPOTENT,
+        ) and (definition.runs_in_a_row or not definition.is_gated)
+        self._unbegun = heartbeats.acquire(list(self._places), own_token(token))
+        self._early: dict[str, Early] = {}
+        self._early_holds: dict[str, Hold] = {}
 
-class _Unwritten:
-    """Receipts that wait to share a statement."""
+    def hold(self, key: str) -> Hold:
+        """Only the lease of a member that has its turn is renewed. The rest may be handed back."""
+        if hold := self._early_holds.pop(key, None):
+            return hold
+        if self._leases_are_stale():
+            rest = [member.key for member in self._members[self._places[key] :]]
+            self._unbegun = self._heartbeats.acquire(rest, self._unbegun.token)
+        hold = self._unbegun.part_with(key)
+        self._heartbeats.keep(hold)
+        return hold
 
-    def __init__(self, guard: Guard, claims: dict[str, Claim]) -> None:
-        self._guard, self._claims = guard, claims
-        self._waiting: list[tuple[Delivery, Returned]] = []
-        self._bytes = 0
+    def claim(self, delivery: Delivery, hold: Hold) -> Claim | Answer:
+        entry = self._claims.make(delivery, hold, self._early.get(delivery.key))
+        self._early.pop(delivery.key, None)
+        if isinstance(entry, Answer) or delivery.is_followed or not self._claims_early:
+            return entry
+        return entry._replace(write_and_go_on=partial(self._write_and_go_on, delivery))
 
-    def add(self, member: Delivery, returned: Returned) -> Iterator[Answered]:
-        """Writes those before it, if there is no room for this one."""
-        size = len(returned.receipt.text)
-        written = self.write() if self._bytes + size > SLICE_BYTES else iter(())
-        self._waiting.append((member, returned))
-        self._bytes += size
+    def close(self) -> None:
+        """A member that was claimed and has not begun goes back, with nothing spent."""
+        for hold in (*self._early_holds.values(), self._unbegun):
+            self._heartbeats.let_go(hold)
+        for key in self._early:
+            database, token = self._attempts.database, self._unbegun.token
+            persistently(partial(apply.give_back, database, token, {key}), key)
+
+    def _leases_are_stale(self) -> bool:
+        return time.monotonic() - self._unbegun.since > self._claims.ttl / 4
+
+    def _write_and_go_on(
+        self, delivery: Delivery, claim: Claim, returned: Returned
+    ) -> Written | None:
+        database, definition = self._attempts.database, self._definition
+        following = self._following(claim.key)
+        if following is None:
+            return self._attempts.recorder.write_receipt(database, claim, returned)
+        key, asked_at = following.key, time.monotonic()
+        self._early_holds[key] = self.hold(key)
+        self._early[key] = Early(None, asked_at)  # in case the answer is lost
+        written, claimed = transitions.write_receipt_and_claim(
+            database,
+            claim.key,
+            returned.receipt,
+            self._claims.claimant(delivery, claim.token),
+            definition.name,
+            following,
+            passes_seat=definition.runs_in_a_row,
+        )
+        if claimed is None:
+            del self._early[key]
+            return written
+        generation, at = claimed
+        self._early[key] = Early(Claim(key, claim.token, claim.policy, 1, 0, generation), asked_at)
+        if not definition.may_repeat:
+            self._claims.witnesses.get().latest = Witness(key, 1, at)
         return written
 
-    def write(self) -> Iterator[Answered]:
-        waiting, self._waiting, self._bytes = self._waiting, [], 0
-        returns = {member.key: returned for member, returned in waiting}
-        outcomes = self._guard.attempts.recorder.succeed_together(self._claims, returns)
-        return (self._answer(member, outcomes[member.key]) for member, _ in waiting)
-
-    def _answer(self, member: Delivery, outcome: Returned | Ended) -> Answered:
-        self._guard.attempts.reached("recorded", member.key)
-        return member, self._guard.answers.after_attempt(member, outcome)
-
-
-def _while_held(guard: Guard, members: Sequence[Delivery], hold: Hold) -> Iterator[Delivery]:
-    """Leaves out members that were given up while this process was frozen or cut off."""
-    held, seen_at = {member.key for member in members}, hold.since
-    for member in members:
-        if time.monotonic() - seen_at > guard.claims.ttl / 2:
-            claimed = partial(operations.claimed_with, guard.attempts.database, hold.token)
-            held = {record.key for record in persistently(claimed, member.key)}
-            seen_at = time.monotonic()
-        if member.key in held:
-            yield member
+    def _following(self, key: str) -> Following | None:
+        """The next member, if it has its lease and nothing here speaks against its claim."""
+        place, definition = self._places[key] + 1, self._definition
+        if place == len(self._members) or self._leases_are_stale() or not self._goes_on_at_once():
+            return None
+        key, task_id, args, kwargs, is_withdrawn = self._members[place]
+        if is_withdrawn or key not in self._unbegun.keys or misfit_of(definition, args, kwargs):
+            return None
+        return Following(key, task_id, digests_here(definition, args, kwargs))

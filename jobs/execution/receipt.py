@@ -27,6 +27,8 @@ logger = logging.getLogger("onceproof")
 
 _CAN_STILL_SUCCEED = (*Transition.SUCCEED.sources, *Transition.SUCCEED_LATE.sources)
 
+Written = tuple[bool, str | None]  # whether duplicates wait, and the concurrency key that is free
+
 
 class Claim(NamedTuple):
     key: str
@@ -41,6 +43,8 @@ class Claim(NamedTuple):
     is_watched: bool = False  # by the breaker, which has counted failures of its task
     turn: Turn | None = None  # under its rate
     arguments: tuple[Sequence[Any], Mapping[str, Any]] | None = None  # None for the delivery's
+    # In a pack: writes its receipt, and may claim the next member in the same commit.
+    write_and_go_on: "Callable[[Claim, Returned], Written | None] | None" = None
 
     @classmethod
     def of(cls, record: Record, policy: Policy) -> "Claim":
@@ -85,31 +89,15 @@ class Recorder:
         self._database = database
 
     def succeed(self, claim: Claim, returned: Returned) -> Returned | Ended:
-        write = self._write_parents if claim.policy.effect is Effect.STEPS else self._write_alone
+        write: Callable[[Claim, Returned], Written | None] = self._write_alone
+        if claim.policy.effect is Effect.STEPS:
+            write = self._write_parents
+        elif claim.write_and_go_on and not returned.record_more:
+            write = claim.write_and_go_on
         if written := persistently(lambda: write(claim, returned), claim.key):
             self.wake(claim, *written)
             return returned
         return persistently(lambda: self._succeed_slowly(claim, returned), claim.key)
-
-    def succeed_together(
-        self, claims: Mapping[str, Claim], returns: Mapping[str, Returned]
-    ) -> dict[str, Returned | Ended]:
-        """One statement for the members of a pack, which share a token."""
-        if not returns:
-            return {}
-        first = claims[next(iter(returns))]
-        receipts = {
-            key: returned.receipt for key, returned in returns.items() if not returned.record_more
-        }
-        awaited = persistently(
-            lambda: transitions.write_receipts(self._database, first.token, receipts), first.key
-        )
-        outcomes: dict[str, Returned | Ended] = {}
-        for key, returned in returns.items():
-            if key in awaited:
-                self.wake(claims[key], *awaited[key])
-            outcomes[key] = returned if key in awaited else self.succeed(claims[key], returned)
-        return outcomes
 
     def fail(self, claim: Claim, failure: Failure) -> Ended:
         has_tried = False
@@ -156,9 +144,7 @@ class Recorder:
         raised = stored_errors.dump(failure.error)
         return transitions.move(self._database, record, replace(to, raised=raised))
 
-    def write_receipt(
-        self, executor: Executor, claim: Claim, returned: Returned
-    ) -> tuple[bool, str | None] | None:
+    def write_receipt(self, executor: Executor, claim: Claim, returned: Returned) -> Written | None:
         written = transitions.write_receipt(
             executor,
             claim.key,
@@ -170,11 +156,11 @@ class Recorder:
             returned.record_more(executor)
         return written
 
-    def _write_alone(self, claim: Claim, returned: Returned) -> tuple[bool, str | None] | None:
+    def _write_alone(self, claim: Claim, returned: Returned) -> Written | None:
         with self._for(returned) as executor:
             return self.write_receipt(executor, claim, returned)
 
-    def _write_parents(self, claim: Claim, returned: Returned) -> tuple[bool, str | None] | None:
+    def _write_parents(self, claim: Claim, returned: Returned) -> Written | None:
         if returned.record_more:
             return None
         return transitions.write_receipt_of_parent(

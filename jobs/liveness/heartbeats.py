@@ -5,7 +5,6 @@ Redis and Postgres each get a thread, so that one being out of reach never silen
 
 import time
 from collections import deque
-from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -36,6 +35,15 @@ class Hold:
         self.since = time.monotonic()
         self.has_ended = False
 
+    def part_with(self, key: str) -> "Hold":
+        """One of its leases, as a hold of its own."""
+        part = Hold(self.token)
+        part.refusal, part.since = self.refusal, self.since
+        if key in self.keys:
+            self.keys.remove(key)
+            part.keys.add(key)
+        return part
+
 
 class Heartbeats:
     def __init__(
@@ -45,7 +53,7 @@ class Heartbeats:
         self._database = database
         self._leases = leases
         self._period = leases.ttl / 4
-        self._holds: dict[str, Hold] = {}
+        self._holds: set[Hold] = set()
         self._to_release: deque[Lease] = deque()
         self._to_clear: deque[tuple[str, str]] = deque()
         self._renewed_at = self._beaten_at = 0.0
@@ -55,7 +63,12 @@ class Heartbeats:
         self._postgres = Loop("heartbeats", self._tend_claims, retry_after)
 
     def take(self, keys: list[str], token: str) -> Hold:
-        """Never fails: the hold says which of the leases it got."""
+        hold = self.acquire(keys, token)
+        self.keep(hold)
+        return hold
+
+    def acquire(self, keys: list[str], token: str) -> Hold:
+        """Never fails: the hold says which of the leases it got. They are not yet renewed."""
         self._redis.start()
         self._postgres.start()
         hold = Hold(token)
@@ -70,24 +83,21 @@ class Heartbeats:
         else:
             hold.keys = {key for key, got in zip(keys, taken, strict=True) if got}
             self._acquiring.passed()
-        self._holds[token] = hold
         return hold
 
-    def stop_renewing(self, hold: Hold) -> None:
-        self._holds.pop(hold.token, None)
+    def keep(self, hold: Hold) -> None:
+        self._holds.add(hold)
 
-    def let_go(self, hold: Hold, *, succeeded: Collection[str] = ()) -> None:
-        self.stop_renewing(hold)
+    def let_go(self, hold: Hold, *, has_succeeded: bool = False) -> None:
+        self._holds.discard(hold)
         hold.has_ended = True
+        leases = [(key, hold.token) for key in hold.keys]
         # Nobody needs the lease of an operation that has succeeded, so those go in batches.
-        later = hold.keys.intersection(succeeded)
-        if urgent := hold.keys - later:
-            try:
-                self._leases.release([(key, hold.token) for key in urgent])
-            except Unavailable:
-                later = hold.keys
-        if later:
-            _queue(self._to_release, [(key, hold.token) for key in later], self._redis)
+        if not has_succeeded:
+            with suppress(Unavailable):
+                self._leases.release(leases)
+                return
+        _queue(self._to_release, leases, self._redis)
 
     def clear_soon(self, key: str, task_id: str) -> None:
         _queue(self._to_clear, [(key, task_id)], self._postgres)
@@ -139,7 +149,7 @@ class Heartbeats:
 
     def _long_holds(self) -> list[Hold]:
         young = time.monotonic() - self._period
-        return [hold for hold in self._holds.copy().values() if hold.since <= young]
+        return [hold for hold in self._holds.copy() if hold.since <= young]
 
     def _release(self) -> None:
         self._leases.release(_drain(self._to_release))

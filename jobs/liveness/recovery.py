@@ -28,9 +28,10 @@ class CutOff(NamedTuple):
 
     token: str
     reason: str
-    task_id: str | None  # None for a batch, whose members are all in the outbox
+    task_id: str
     key: str | None  # known only if the message came from the outbox
     is_redelivered: bool
+    is_member: bool = False  # of a pack, whose token may also hold the claim of the next
 
 
 class Recovery:
@@ -64,27 +65,36 @@ class Recovery:
         self._missing_since = missing_since
         return given_up
 
-    def after_death(self, token: str, reason: str) -> bool:
+    def after_death(self, token: str, reason: str, only: str | None = None) -> bool:
         """For a pool process that is known to be gone: there is no need to wait for its silence.
 
         Returns whether it held any claim.
         """
         had_claims = False
-        while records := operations.claimed_with(self._database, token):
+        while records := [
+            it for it in operations.claimed_with(self._database, token) if only in (None, it.key)
+        ]:
             had_claims = True
             # First, or the retry could find its lease still taken.
             self._release([record.key for record in records], token)
             for record in records:
                 apply.end_attempt(self._database, record, endings.lost(reason))
-            # Once for a whole pack. A silent worker is not counted: that is no task's fault.
+            # A silent worker is not counted: that is no task's fault.
             policy = stored_policy(records[0].policy)
             if breaker.counts(policy, endings.lost(reason)):
                 breaker.note_failure(self._database, records[0].task, policy)
         return had_claims
 
+    def release_unbegun(self, token: str, keys: list[str], *, has_ended: bool) -> None:
+        """For members of a pack that will not run in it. A live process ends its own claim."""
+        self._release(keys, token)
+        if has_ended:
+            apply.give_back(self._database, token, set(keys))
+
     def after_cut_off(self, cut_off: CutOff) -> bool:
         """Whether the outbox sends the message again. If not, the broker must."""
-        if self.after_death(cut_off.token, cut_off.reason) or cut_off.task_id is None:
+        only = cut_off.key if cut_off.is_member else None
+        if self.after_death(cut_off.token, cut_off.reason, only):
             return True
         key = cut_off.key or self._key_of(cut_off.task_id)
         record = operations.read(self._database, key) if key else None

@@ -1,5 +1,7 @@
 """Applying a decision to an operation, with what follows for its steps and for those that wait."""
 
+from collections.abc import Collection
+
 from ...models import moves, operations, outbox_writes, transitions
 from ...models.flow import held_messages
 from ...models.moves import Move
@@ -55,6 +57,13 @@ def end_attempt(
         seen = seen._replace(in_doubt=True)
     to = endings.after_attempt(seen, stored_policy(seen.policy), failure)
     return move(executor, seen, to, in_hand=in_hand, if_silent=if_silent)
+
+
+def give_back(executor: Executor, token: str, unbegun: Collection[str]) -> None:
+    """Ends the claims that a token has on members of its pack whose bodies never began."""
+    while records := [it for it in operations.claimed_with(executor, token) if it.key in unbegun]:
+        for record in records:
+            end_attempt(executor, record, Failure(Ending.SUSPENDED, ""))
 
 
 def wake_waiters(executor: Executor, record: Record) -> None:

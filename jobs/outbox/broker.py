@@ -1,6 +1,6 @@
 """What the relay needs of a message broker."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple, Protocol
 
@@ -12,11 +12,22 @@ class Destination(NamedTuple):
     line: str  # messages of one line leave the broker in the order in which they entered it
 
 
+class Packing(NamedTuple):
+    """Leave for a row to share a message with others of its task."""
+
+    most: int
+    concurrency_key: str | None = None  # which those must have too
+
+
 class Broker(Protocol):
     """Each method raises `Unavailable` if the broker as a whole cannot serve it."""
 
+    def may_pack(self, row: Outgoing) -> bool:
+        """Whether a pack can honour all of its options."""
+        ...
+
     def publish(
-        self, batch: Sequence[Outgoing], taken_at: datetime
+        self, batch: Sequence[Outgoing], taken_at: datetime, packing: Mapping[int, Packing]
     ) -> dict[int, Destination | Exception]:
         """For each id, where it went, or why it alone was refused."""
         ...
@@ -27,10 +38,6 @@ class Broker(Protocol):
 
     def depth(self, queue: str) -> int:
         """How many messages wait in a queue."""
-        ...
-
-    def largest_pack(self) -> int:
-        """How many rows one message may stand for."""
         ...
 
     def close(self) -> None: ...

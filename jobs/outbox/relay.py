@@ -18,8 +18,10 @@ from ..errors import Unavailable
 from ..flow import pacing
 from ..flow.releases import Releases
 from ..flow.sorting import hold_at_gates
-from .broker import Broker, Destination
+from .broker import Broker, Destination, Packing
 from .losses import Losses, report_period
+from .paces import PackSizes
+from .packs import plan_packs
 from .windows import Windows
 
 logger = logging.getLogger("onceproof")
@@ -39,6 +41,8 @@ class Relay:
         definition_of: Callable[[str], Definition | None],
         receipts: Receipts,
         lead: float = pacing.LEAD,
+        *,
+        packs: bool = False,
     ) -> None:
         self.releases = Releases(database, lead)
         self._receipts = receipts
@@ -49,7 +53,9 @@ class Relay:
         self._ttl = ttl
         self._worker = worker
         self._definition_of = definition_of
-        self._windows = Windows(database, self._depth, broker.largest_pack)
+        self._packs = packs
+        self._sizes = PackSizes(database, ttl, definition_of)
+        self._windows = Windows(database, self._depth, lambda: self._sizes.largest)
         self._losses = Losses(database, broker, ttl, self._depth)
         self._epoch: str | None = None
         self._has_seen_broker = False
@@ -72,8 +78,13 @@ class Relay:
         self.has_more = taken.left_some or len(taken.messages) == _MOST_AT_ONCE
         batch = self._without_those_at_gates(self._without_those_that_must_wait(taken), was_holding)
         if batch.messages:
+            packing: dict[int, Packing] = {}
+            if self._packs:
+                batch, packing = plan_packs(
+                    self._database, self._broker, self._sizes, self._definition_of, batch
+                )
             try:
-                fates = self._broker.publish(batch.messages, batch.at)
+                fates = self._broker.publish(batch.messages, batch.at, packing)
             except Unavailable:
                 self._has_seen_broker = False
                 outbox_writes.put_back(self._database, batch)

@@ -1,20 +1,27 @@
-"""A pack: one Celery message that carries several operations of one task."""
+"""A pack: one Celery message that carries several operations of one task.
+
+Its arguments are the task's name and a list of members. Each of those is a list: the key, the task
+id, the envelope, the body's type and the body.
+"""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..names import PACK_TASK
+from ...models.outbox import Message
+from ...models.payload import Payload
+from ..names import PACK_TASKS
 
-
-class Member(NamedTuple):
-    """It travels as a list, in this order."""
-
-    key: str
-    task_id: str
-    envelope: str
-    body_type: str
-    body: str
+QUEUE_HEADER = "onceproof_queue"
 
 
 def is_pack(headers: Mapping[str, Any]) -> bool:
-    return bool(headers.get("task") == PACK_TASK)
+    return headers.get("task") in PACK_TASKS
+
+
+def members_of(payload: Any) -> tuple[str, dict[str, Message]]:
+    """The task, and each member by its key."""
+    (task, members), *_ = payload
+    return task, {
+        str(key): Message(task, str(task_id), None, envelope, Payload(body_type, body))
+        for key, task_id, envelope, body_type, body in members
+    }

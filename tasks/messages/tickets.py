@@ -13,8 +13,9 @@ def written(ticket: Ticket) -> str:
     return f"{ticket.taken_at.isoformat()} {ticket.first_id} {ticket.line}"
 
 
-def ticket_of(headers: Mapping[str, Any]) -> Ticket | None:
-    return read(headers.get(TICKET_HEADER))
+def taken_at(headers: Mapping[str, Any]) -> datetime | None:
+    ticket = read(headers.get(TICKET_HEADER))
+    return ticket.taken_at if ticket else None
 
 
 def read(text: object) -> Ticket | None:

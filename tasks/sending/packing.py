@@ -1,6 +1,5 @@
 """Turns outbox rows into Celery messages. No I/O happens here."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -10,19 +9,19 @@ from celery import uuid
 from celery.utils.nodenames import anon_nodename
 from kombu.common import Broadcast
 
-from ...jobs.base.masking import masked_repr
-from ...jobs.outbox.broker import Destination
+from ...jobs.outbox.broker import Destination, Packing
 from ...models.outbox import Message, Outgoing
-from ..messages import envelope, routes, secret_parameters
+from ..messages import envelope, routes
+from ..messages.headers import headers_of, usual_headers
 from ..messages.options import for_kombu
-from ..messages.packs import Member
+from ..messages.packs import QUEUE_HEADER
 from ..messages.serialisation import NO_FOLLOWERS, KombuCodec, dump
 from ..names import MARKER_TASK, PACK_TASK
 from ..patches.tasks import default_options
-from ..task import definition_named
 
 _LARGEST_PACK = 2**20
-_TRAVEL_ALONE = frozenset({"expires", "stamps", envelope.SLOT_HEADER})
+# Celery looks at these just before a message goes to the pool, which is too soon for a member.
+_TRAVEL_ALONE = frozenset({"expires", "stamps"})
 
 
 class Publication(NamedTuple):
@@ -52,34 +51,33 @@ class Packer:
             "compression": app.conf.task_compression,
         }
 
-    def packs(self, batch: Sequence[Outgoing]) -> list[list[Outgoing]]:
+    def may_pack(self, row: Outgoing) -> bool:
+        is_routed = row.message.queue is not None or routes.are_static(self._app)
+        return is_routed and _what_a_pack_shares(row.message.envelope) is not None
+
+    def packs(
+        self, batch: Sequence[Outgoing], packing: Mapping[int, Packing]
+    ) -> list[list[Outgoing]]:
         """The rows in their order, with those that may share a message put together."""
         packs: list[list[Outgoing]] = []
         filling: dict[object, list[Outgoing]] = {}
-        packed_keys = set()
+        sizes: dict[object, int] = {}
+        keys = set()
         for row in batch:
+            leave, message = packing.get(row.id), row.message
             # Two messages for one key never share one: each needs an answer of its own.
-            most, kind = (1, None) if row.key in packed_keys else self._packing(row)
-            if kind not in filling or len(filling[kind]) >= most:
-                filling[kind] = []
+            if leave is None or row.key in keys or not self.may_pack(row):
+                packs.append([row])
+                continue
+            kind = message.task, message.queue, leave, _what_a_pack_shares(message.envelope)
+            size = len(message.body.text) + len(message.envelope)
+            if len(filling.get(kind, ())) in (0, leave.most) or sizes[kind] + size > _LARGEST_PACK:
+                filling[kind], sizes[kind] = [], 0
                 packs.append(filling[kind])
             filling[kind].append(row)
-            packed_keys.add(row.key)
+            sizes[kind] += size
+            keys.add(row.key)
         return packs
-
-    def _packing(self, row: Outgoing) -> tuple[int, object]:
-        """How many may share this row's message, and what they must have in common."""
-        definition = definition_named(self._app, row.message.task)
-        # One that is sent again goes alone, in case it was what killed its pack.
-        if definition is None or definition.batch == 1 or row.key is None or not row.first_time:
-            return 1, None
-        if not (row.message.queue or routes.are_static(self._app)):
-            return 1, None
-        shared = _what_a_pack_shares(row.message.envelope)
-        if shared is None:
-            return 1, None
-        most = min(definition.batch, _LARGEST_PACK // (len(row.message.body.text) + 1))
-        return most, (row.message.task, row.message.queue, shared)
 
     def publication(self, rows: list[Outgoing]) -> Publication:
         return self._single(rows[0]) if len(rows) == 1 else self._packed(rows)
@@ -87,56 +85,30 @@ class Packer:
     def marker(self, behind: Outgoing) -> Publication:
         stored = envelope.opened(behind.message.envelope)
         body = dump(([], {}, NO_FOLLOWERS), self._app.conf.task_serializer)
-        headers = {**self._headers(MARKER_TASK, uuid()), "ignore_result": True}
+        headers = {**usual_headers(MARKER_TASK, uuid(), self._origin), "ignore_result": True}
         return self._publication([behind], body.unpack(), headers, stored)
 
     def _single(self, row: Outgoing) -> Publication:
         message = row.message
+        headers = headers_of(self._app, row.key, message, self._origin)
         stored = envelope.opened(message.envelope)
-        headers = {**self._headers(message.task, message.task_id), **stored.get("headers", {})}
-        if "argsrepr" not in headers or "kwargsrepr" not in headers:
-            headers = {**self._shown(message), **headers}
-        if row.key is not None:
-            headers[envelope.KEY_HEADER] = row.key
-            headers[envelope.RECORDED_HEADER] = message.task_id
         return self._publication([row], message.body.unpack(), headers, stored)
 
     def _packed(self, rows: list[Outgoing]) -> Publication:
         task = rows[0].message.task
-        stored = envelope.opened(rows[0].message.envelope)
-        members = [list(_member_of(row)) for row in rows]
-        limits = stored.get("headers", {}).get("timelimit") or [None, None]
+        members = [
+            (row.key, row.message.task_id, row.message.envelope, *row.message.body) for row in rows
+        ]
         headers = {
-            **self._headers(PACK_TASK, uuid()),
+            **usual_headers(PACK_TASK, uuid(), self._origin),
             "argsrepr": f"({task!r}, {len(rows)} operations)",
-            "kwargsrepr": repr({"keys": [row.key for row in rows]}),
-            "ignore_result": True,
-            "timelimit": [limit and limit * len(rows) for limit in limits],
+            "kwargsrepr": "{}",
         }
         body = dump(([task, members], {}, NO_FOLLOWERS), self._app.conf.task_serializer)
-        return self._publication(rows, body.unpack(), headers, stored)
-
-    def _headers(self, task: str, task_id: str) -> dict[str, Any]:
-        return {
-            **envelope.DEFAULT_HEADERS,
-            "task": task,
-            "id": task_id,
-            "root_id": task_id,
-            "origin": self._origin,
-        }
-
-    def _shown(self, message: Message) -> dict[str, str]:
-        """What logs and Flower show of the arguments."""
-        if message.body.content_type != "application/json":
-            return {"argsrepr": "(...)", "kwargsrepr": "{...}"}
-        args, kwargs, _ = json.loads(message.body.text)
-        amqp = self._app.amqp
-        # Without the task's code none is known, and the worker masks them.
-        positions = secret_parameters.positions(self._app.tasks.get(message.task))
-        return {
-            "argsrepr": masked_repr(_cut(repr(tuple(args)), amqp.argsrepr_maxsize), positions),
-            "kwargsrepr": masked_repr(_cut(repr(kwargs), amqp.kwargsrepr_maxsize)),
-        }
+        stored = envelope.opened(rows[0].message.envelope)
+        publication = self._publication(rows, body.unpack(), headers, stored)
+        headers[QUEUE_HEADER] = publication.queue
+        return publication
 
     def _publication(
         self,
@@ -192,17 +164,9 @@ def _what_a_pack_shares(sealed: str) -> str | None:
     try:
         stored = envelope.opened(sealed)
         headers = stored.get("headers", {})
-        if stored.get("followed") or not _TRAVEL_ALONE.isdisjoint(headers):
+        if not _TRAVEL_ALONE.isdisjoint(headers):
             return None
-        return repr((stored.get("route"), stored.get("properties"), headers.get("timelimit")))
+        properties = {**stored.get("properties", {}), "reply_to": None}  # each keeps its own
+        return repr((stored.get("route"), properties, headers.get("timelimit")))
     except Exception:  # publishing it says what is wrong
         return None
-
-
-def _member_of(row: Outgoing) -> Member:
-    assert row.key is not None
-    return Member(row.key, row.message.task_id, row.message.envelope, *row.message.body)
-
-
-def _cut(text: str, longest: int) -> str:
-    return text if len(text) <= longest else f"{text[:longest]}..."

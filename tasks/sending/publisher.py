@@ -1,7 +1,7 @@
 """The relay's own connection to Celery's broker."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import Any
@@ -13,14 +13,13 @@ from kombu.exceptions import ChannelError, OperationalError
 
 from ...jobs.base.text import describe
 from ...jobs.errors import Unavailable
-from ...jobs.outbox.broker import Destination
+from ...jobs.outbox.broker import Destination, Packing
 from ...models.outbox import Message, Outgoing, Ticket
 from ..messages import envelope, failover, tickets
 from ..messages.redis_client import with_timeouts
 from ..messages.serialisation import KombuCodec
 from ..patches.channel import forget_declarations
 from ..patches.result_backend import without_subscribing
-from ..task import OnceTask, definition_of
 from .packing import Packer, Publication
 
 logger = logging.getLogger("onceproof")
@@ -46,12 +45,15 @@ class KombuBroker:
         self._producer: Any = None
         self._foreign_queues: set[str | None] = set()
 
+    def may_pack(self, row: Outgoing) -> bool:
+        return self._packer.may_pack(row)
+
     def publish(
-        self, batch: Sequence[Outgoing], taken_at: datetime
+        self, batch: Sequence[Outgoing], taken_at: datetime, packing: Mapping[int, Packing]
     ) -> dict[int, Destination | Exception]:
         fates: dict[int, Destination | Exception] = {}
         publications: list[Publication] = []
-        for rows in self._packer.packs(batch):
+        for rows in self._packer.packs(batch, packing):
             try:
                 if envelope.opened(rows[0].message.envelope).get("canvas"):
                     self._apply(rows[0].message)
@@ -90,10 +92,6 @@ class KombuBroker:
                 if channel is not producer.channel:
                     with suppress(ChannelError):
                         channel.close()
-
-    def largest_pack(self) -> int:
-        tasks = list(self._app.tasks.values())
-        return max((definition_of(t).batch for t in tasks if isinstance(t, OnceTask)), default=1)
 
     def epoch(self) -> str | None:
         with self._connected() as producer:

@@ -44,7 +44,7 @@ def kwargs_with_key(request: Any) -> str:
     try:
         if not is_from_outbox(headers):
             key = definition_of(request.task).key_of(request.args, request.kwargs, key, request.id)
-    except Exception:  # a pack, which lists its own keys; or a call that the guard will refuse
+    except Exception:  # a call that the guard will refuse
         return shown
     if shown == "{}":
         return f"{KEY_PREFIX}{key!r}}}"

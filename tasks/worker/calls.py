@@ -25,6 +25,7 @@ from ...jobs.execution.context import current_slot
 from ...jobs.execution.delivery import Answer, Delivery, Mode, Verb
 from ...jobs.execution.guard import Guard
 from ...jobs.execution.inline import run_inline
+from ...jobs.execution.pack import Pack
 from ...models import operations, outbox
 from ...models.states import State
 from .. import hooks
@@ -59,6 +60,7 @@ class _Answered(NamedTuple):
 
 
 _answered: ContextVar[_Answered | None] = ContextVar("onceproof_answered", default=None)
+current_pack: ContextVar[Pack | None] = ContextVar("onceproof_pack", default=None)
 
 
 class Calls:
@@ -70,7 +72,7 @@ class Calls:
         self._canvases = canvases
         self._chord_endings = chord_endings
 
-    def new(self, task: OnceTask, request: Any) -> Call:
+    def _new(self, task: OnceTask, request: Any) -> Call:
         return Call(task, request, self._composer, self._recorded_arguments)
 
     def handle(self, task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -81,7 +83,7 @@ class Calls:
         reset = secrets_of_call.set(partial(secrets_of, task, (request,)))
         try:
             if is_direct:
-                return self._inline(self.new(task, request), Mode.DIRECT)
+                return self._inline(self._new(task, request), Mode.DIRECT)
             if request.is_eager:
                 return self._inline(self._from_celery(task, request), Mode.EAGER)
             return self._in_worker(self._from_celery(task, request))
@@ -90,7 +92,7 @@ class Calls:
 
     def _from_celery(self, task: OnceTask, request: Any) -> Call:
         try:
-            return self.new(task, request)
+            return self._new(task, request)
         except Exception as error:  # such as a key function's
             refusal = redacted_error(error)
         raise refusal  # out here, or the original would be its context
@@ -101,14 +103,14 @@ class Calls:
         secrets_of_request.set(partial(secrets_of, task, (request,)))
         reset = current_slot.set(call.slot)
         try:
-            answer = self.guard.run(delivery)
+            answer = self.guard.run(delivery, current_pack.get())
         except Exception as error:
-            raise redelivery(error) from None
+            raise _redelivery(error) from None
         finally:
             current_slot.reset(reset)
         if not answer.is_plain_success:
             answer = self._as_told(call, delivery, answer)
-        error_for_celery = None if answer.verb is Verb.RETURN else as_celery_error(answer)
+        error_for_celery = None if answer.verb is Verb.RETURN else _as_celery_error(answer)
         answered = answer if error_for_celery is None else answer._replace(error=error_for_celery)
         backend, followers = task.backend, None
         if delivery.is_followed and answer.verb not in (Verb.PARK, Verb.RETRY):
@@ -132,7 +134,7 @@ class Calls:
         raise error_for_celery
 
     def _as_told(self, call: Call, delivery: Delivery, answer: Answer) -> Answer:
-        answer = fit_to_write(copies.unless_answered(self.guard, call, delivery, answer))
+        answer = _fit_to_write(copies.unless_answered(self.guard, call, delivery, answer))
         is_recorded_error = answer.verb is Verb.RAISE and answer.record is not None
         if is_recorded_error and (first := id_in_canvas(delivery, answer)) != call.request.id:
             with suppress(Exception):  # one id has one error, if the backend can still tell it
@@ -155,7 +157,7 @@ class Calls:
         if answer.verb is Verb.RETURN:
             return answer.value
         # Nothing is written of an error that goes straight to its caller.
-        raise as_celery_error(answer if mode is Mode.DIRECT else fit_to_write(answer))
+        raise _as_celery_error(answer if mode is Mode.DIRECT else _fit_to_write(answer))
 
     def _recorded_arguments(self, key: str) -> Arguments | None:
         attempts = self.guard.attempts
@@ -258,7 +260,7 @@ def _is_users_fault(task: Any, error: BaseException | None) -> bool:
     return any(frame.f_code in code for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def redelivery(error: Exception) -> Reject:
+def _redelivery(error: Exception) -> Reject:
     known = isinstance(error, OnceproofError)
     logger.error(
         "A message will be delivered again: %s", describe(error), exc_info=None if known else error
@@ -267,12 +269,12 @@ def redelivery(error: Exception) -> Reject:
     return Reject(describe(error), requeue=True)
 
 
-def fit_to_write(answer: Answer) -> Answer:
+def _fit_to_write(answer: Answer) -> Answer:
     """Celery logs and stores the error that it gets, and hands it to hooks and errbacks."""
     return answer if answer.error is None else answer._replace(error=redacted_error(answer.error))
 
 
-def as_celery_error(answer: Answer) -> Any:
+def _as_celery_error(answer: Answer) -> Any:
     record = answer.record
     if answer.verb is Verb.RETRY and record and record.due_at:
         delay = max(0.0, (record.due_at - record.now).total_seconds())

@@ -104,12 +104,18 @@ def _turn_away(consumer: Any, message: Any, obstacle: Obstacle, cause: str) -> N
 def _receive(request: Any, **_: Any) -> None:
     if (pool_watch := PoolWatch.of(request.app)) is None:
         return
-    channel.adapt(request.message.channel, _is_in_outbox)
+    adapt_channel(request.message)
+    if not is_from_outbox(request.request_dict):
+        return
     if is_guarded := isinstance(request, GuardedRequest):
         pool_watch.holdings.take(request)
-    would_miss_the_guard = not (is_guarded and isinstance(request.kwargs, (dict, Mapping)))
-    if would_miss_the_guard and is_from_outbox(request.request_dict):
+        pool_watch.holdings.note_arrival(request.request_dict)
+    if not (is_guarded and isinstance(request.kwargs, (dict, Mapping))):  # it would miss the guard
         _stop(request, pool_watch)
+
+
+def adapt_channel(message: Any) -> None:
+    channel.adapt(message.channel, _is_in_outbox)
 
 
 def _is_in_outbox(headers: Mapping[str, Any]) -> bool:
@@ -151,6 +157,7 @@ def _revoke_in_postgres_too(
     if pool_watch is None:
         return revoke(panel, task_id=task_id, **options)
     task_ids = [str(one) for one in maybe_list(task_id) or ()]
+    pool_watch.before_revoke(task_ids)
     # Celery stores REVOKED for any id that is not running right here, applied or not.
     spared = pool_watch.revoke(task_ids) - {request.id for request in active_requests()}
     state.revoked.update(spared)

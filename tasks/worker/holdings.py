@@ -3,7 +3,6 @@
 import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from celery.worker import state
@@ -13,8 +12,7 @@ from ...jobs.outbox.holder import Holder
 from ...models.outbox import Held
 from ...models.postgres.database import Database
 from ..messages import tickets
-from ..messages.envelope import KEY_HEADER, TICKET_HEADER, is_from_outbox
-from ..messages.packs import is_pack
+from ..messages.envelope import TICKET_HEADER
 from ..patches.channel import acknowledge_now
 
 logger = logging.getLogger("onceproof")
@@ -44,10 +42,8 @@ class Holdings:
         return self.holder.run_once()
 
     def take(self, request: Any) -> None:
-        headers = request.request_dict
-        if is_from_outbox(headers) or is_pack(headers):
-            self._requests[request] = self.consumer.connection
-            self.note_arrival(headers)
+        """A request or a pack, whose `held()` names its messages."""
+        self._requests[request] = self.consumer.connection
 
     def drop(self, request: Any) -> None:
         self._requests.pop(request, None)
@@ -55,7 +51,7 @@ class Holdings:
     def hand_back_unbegun(self) -> None:
         """Once the consumer has stopped. Celery would keep them until the last job had ended."""
         waiting = [each for each in self._requests.copy() if each not in state.active_requests]
-        ours = [message for each in waiting if acknowledge_now(each) for message in held_in(each)]
+        ours = [message for each in waiting if acknowledge_now(each) for message in each.held()]
         try:
             self.holder.hand_back(ours)
             self.holder.leave()
@@ -68,18 +64,6 @@ class Holdings:
         current = self.consumer.connection
         for request, connection in self._requests.copy().items():
             if connection is current or request in state.active_requests:
-                yield from held_in(request)
+                yield from request.held()
             elif current is not None:  # else it is stopping, or has yet to connect again
                 self.drop(request)
-
-
-def held_in(request: Any) -> list[Held]:
-    """Empty for a message that the outbox does not have."""
-    headers = request.request_dict
-    taken_at = ticket.taken_at if (ticket := tickets.ticket_of(headers)) else None
-    if is_from_outbox(headers):
-        return [Held(str(headers[KEY_HEADER]), request.id, taken_at)]
-    if is_pack(headers):
-        with suppress(LookupError, TypeError, ValueError):  # its own process says what is wrong
-            return [Held(str(key), str(id_), taken_at) for key, id_, *_ in request.args[1]]
-    return []

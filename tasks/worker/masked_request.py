@@ -9,7 +9,6 @@ from ...jobs.base.masking import masked, masked_args, masked_repr, masked_result
 from ...jobs.base.redaction import redact
 from ...jobs.base.secret_shapes import may_hold_secret
 from ..messages import secret_parameters
-from ..messages.packs import is_pack
 from ..patches.request import HookedRequest
 
 
@@ -18,7 +17,7 @@ class MaskedRequest(HookedRequest):
         super().__init__(*args, **kwargs)
         headers, positions = self.request_dict, secret_parameters.positions(self.task)
         shown = headers.get("argsrepr"), headers.get("kwargsrepr")
-        if is_pack(headers) or (not positions and _are_harmless(*shown)):
+        if not positions and _are_harmless(*shown):
             return
         self.show_args_as(self._masked("argsrepr", self.args, positions))
         self.show_kwargs_as(self._masked("kwargsrepr", self.kwargs, ()))
@@ -31,7 +30,7 @@ class MaskedRequest(HookedRequest):
 
     def info(self, safe: bool = False) -> dict[str, Any]:
         """Flower shows this on a worker's page."""
-        told: dict[str, Any] = super().info(safe or is_pack(self.request_dict))
+        told: dict[str, Any] = super().info(safe)
         if isinstance(told["args"], list | tuple):
             told["args"] = masked_args(told["args"], secret_parameters.positions(self.task))
             told["kwargs"] = masked(told["kwargs"])

@@ -17,6 +17,7 @@ from ...jobs.base.loops import Loop
 from ...jobs.errors import SetupError, Unavailable
 from ...jobs.liveness.leases import Lease, Leases, request_token
 from ...jobs.liveness.recovery import CutOff, Recovery
+from ...jobs.outbox.paces import Paces
 from ...models import outbox_writes
 from ...models.liveness import heartbeats as beats
 from ...models.outbox import Held
@@ -63,6 +64,8 @@ class PoolWatch:
         self._stop_vouching: Callable[[], None] = lambda: None
         retry_after = min(self._period, 1.0)
         self._errand_loop = Loop("errands", self._run_errands, retry_after)
+        self.paces = Paces(database, lambda: self._add(self.paces.report))
+        self.before_revoke: Callable[[list[str]], None] = lambda _: None
         self.loops = [self._errand_loop]
         if pool_has_processes:
             self.loops.append(Loop("pool heartbeats", self._vouch_for_children, retry_after))
@@ -85,7 +88,6 @@ class PoolWatch:
     ) -> None:
         """`settle` is told whether the outbox sends the message again."""
         deadline = time.monotonic() + _WAIT_FOR_EXIT
-        pid = pid if self.pool_has_processes else None  # a greenlet has unwound by now
         self._add(partial(self._end_once_dead, cut_off, pid, deadline, settle))
 
     def report_revoked(self, task_ids: list[str]) -> Future[set[str]]:
@@ -126,6 +128,24 @@ class PoolWatch:
         def give_back() -> None:
             self.holdings.holder.hand_back(messages)
             settle(bool(messages))
+
+        self._add(give_back)
+
+    def report_unbegun(
+        self, messages: list[Held], token: str, dying: int | None, then: Callable[[], None]
+    ) -> None:
+        """Members of a pack go back. If its process is `dying`, one of them may have its claim."""
+        deadline = time.monotonic() + _WAIT_FOR_EXIT
+
+        def give_back() -> bool:
+            has_ended = dying is not None and self._has_ended(dying)
+            if dying is not None and not has_ended and time.monotonic() < deadline:
+                return False
+            keys = [message.key for message in messages]
+            self._recovery.release_unbegun(token, keys, has_ended=has_ended)
+            self.holdings.holder.hand_back(messages)
+            then()
+            return True
 
         self._add(give_back)
 
@@ -170,7 +190,7 @@ class PoolWatch:
         self, cut_off: CutOff, pid: int | None, deadline: float, settle: Callable[[bool], None]
     ) -> bool:
         is_left_to_outbox = False
-        if pid is None or _process_state(pid) in _DEAD:
+        if pid is None or self._has_ended(pid):
             try:
                 is_left_to_outbox = self._recovery.after_cut_off(cut_off)
             except Unavailable:
@@ -181,6 +201,10 @@ class PoolWatch:
             return False
         settle(is_left_to_outbox)
         return True
+
+    def _has_ended(self, pid: int) -> bool:
+        """A greenlet has unwound by the time that it is reported."""
+        return not self.pool_has_processes or _process_state(pid) in _DEAD
 
     def _long_requests(self) -> list[Any]:
         started_before = time.time() - self._period

@@ -7,6 +7,7 @@ passed on to the guard instead.
 
 import logging
 import threading
+import time
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
@@ -25,14 +26,14 @@ from celery.worker import state
 from ...jobs.base.text import describe
 from ...jobs.liveness.leases import new_token
 from ...jobs.liveness.recovery import CutOff
+from ...models.outbox import Held
 from ...models.states import State
+from ..messages import tickets
 from ..messages.envelope import KEY_HEADER, is_from_outbox
 from ..messages.notes import PROPERTY, Notes
-from ..messages.packs import is_pack
 from ..patches.consumer import refund_rate_token
 from ..patches.request import context_of
 from . import announcements
-from .holdings import held_in
 from .masked_request import MaskedRequest
 from .pool_watch import PoolWatch
 
@@ -43,7 +44,10 @@ class GuardedRequest(MaskedRequest):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Made here, so that this process can speak for the attempt if its own cannot.
-        self.token = new_token()
+        self._pack_token: str | None = getattr(self.message, "pack_token", None)
+        self.token = self._pack_token or new_token()
+        self.has_left_broker = self._pack_token is not None
+        self._tells_pace = self._pack_token is None  # a pack times its own members
         self._accepted_on: int | None = None
         self._told_to_end: str | None = None
         self._is_handed_back = False
@@ -56,6 +60,13 @@ class GuardedRequest(MaskedRequest):
             self.show_kwargs_as(announcements.kwargs_with_key(self))
         headers = self.request_dict
         headers["properties"] = {**headers["properties"], PROPERTY: self._notes}
+
+    def held(self) -> list[Held]:
+        """Empty for a message that the outbox does not have."""
+        headers = self.request_dict
+        if not is_from_outbox(headers):
+            return []
+        return [Held(str(headers[KEY_HEADER]), self.id, tickets.taken_at(headers))]
 
     def revoked(self) -> bool:
         if "withdrawn" not in self._notes:
@@ -109,8 +120,13 @@ class GuardedRequest(MaskedRequest):
     def acknowledge(self) -> None:
         if self._told_to_end and self._runs_in_this_process:
             self._hand_back(self._told_to_end)  # Celery takes a killed greenlet for a success
-        else:
-            self._acknowledge_now()
+            return
+        if self._tells_pace and self.time_start and (pool_watch := self._pool_watch):
+            pool_watch.paces.note(self.type, time.time() - self.time_start)
+        self._acknowledge_now()
+
+    def cut_off(self, reason: str) -> None:
+        self._hand_back(self._told_to_end or reason)
 
     def reject(self, requeue: bool = False) -> None:
         self._let_go()
@@ -130,9 +146,10 @@ class GuardedRequest(MaskedRequest):
         pool_watch = self._pool_watch
         if pool_watch and isinstance(error, Ignore):
             refund_rate_token(pool_watch.holdings.consumer, self.task.name)
+            self._tells_pace = False
         if pool_watch and isinstance(error, Reject) and error.requeue:
             state.task_ready(self)
-            pool_watch.report_rejected(held_in(self), self._settle)
+            pool_watch.report_rejected(self.held(), self._settle)
         elif return_ok or isinstance(error, Reject | MemoryError):
             super().on_failure(exc_info, send_failed_event, return_ok)
         elif isinstance(error, TimeLimitExceeded):
@@ -162,9 +179,10 @@ class GuardedRequest(MaskedRequest):
         cut_off = CutOff(
             self.token,
             reason,
-            task_id=None if is_pack(headers) else self.id,
+            task_id=self.id,
             key=headers.get(KEY_HEADER) if is_from_outbox(headers) else None,
             is_redelivered=bool(self.delivery_info.get("redelivered")),
+            is_member=self._pack_token is not None,
         )
         if pool_watch := self._pool_watch:
             pool_watch.report_cut_off(
@@ -186,6 +204,6 @@ class GuardedRequest(MaskedRequest):
         if is_left_to_outbox:
             self._acknowledge_now()
         elif self.has_left_broker and (pool_watch := self._pool_watch):
-            pool_watch.report_rejected(held_in(self), self._settle)
+            pool_watch.report_rejected(self.held(), self._settle)
         else:
             self.reject(requeue=True)

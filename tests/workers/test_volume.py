@@ -83,7 +83,8 @@ def test_a_pack_that_redis_kept_no_copy_of_outlives_its_worker(sandbox):
         shop.once.enqueue(shop.charge.s(0))
         gate.wait_for_arrival()
         made = shop.once.enqueue_many([shop.bulk.s(order) for order in range(3)])
-        worker.wait_for_log("onceproof.batch[")
+        waiting = "SELECT count(*) FROM {schema}.outbox WHERE holder IS NOT NULL AND task = %s"
+        eventually(lambda: sandbox.sql(waiting, [shop.bulk.name]) == [(3,)], "the pack to be held")
         assert sandbox.redis.hlen("unacked") == 0
         worker.kill()
     sandbox.worker("apps.shop")

@@ -1,3 +1,3 @@
 """The revisions. Their ids count up, so they compare as text."""
 
-HEAD = "0017"
+HEAD = "0018"

@@ -7,7 +7,6 @@ from celery import signals
 from celery.backends.redis import RedisBackend
 
 from onceproof.tasks.messages.notes import notes_of
-from onceproof.tasks.names import PACK_TASK
 
 
 def watch(app, diary):
@@ -57,8 +56,6 @@ def watch(app, diary):
 
 
 def _keys(task, args):
-    if task == PACK_TASK:
-        return [member[0] for member in args[1]]
     if task.startswith("onceproof.") and len(args) == 4:
         return ["run:{}:{}:{}".format(*args[1:])]
     return [key for key in args[:1] if isinstance(key, str)]

@@ -40,10 +40,13 @@ class Queue:
         self._packer, self._on_publish = packer, on_publish
         self._losses = 0
 
-    def publish(self, batch, taken_at):
+    def may_pack(self, row):
+        return self._packer.may_pack(row)
+
+    def publish(self, batch, taken_at, packing):
         fates = {}
         with self._exchange():
-            for rows in self._packer.packs(batch):
+            for rows in self._packer.packs(batch, packing):
                 publication = self._packer.publication(rows)
                 calls = [Call(row.key, row.message, is_recorded=True) for row in rows]
                 self._send(calls, publication, taken_at)
@@ -53,9 +56,6 @@ class Queue:
     def publish_marker(self, behind, taken_at):
         with self._exchange():
             self._send([], self._packer.marker(behind), taken_at)
-
-    def largest_pack(self):
-        return 1  # packs are larger, but the truth would open the windows wider than any history
 
     def depth(self, _queue):
         with self._exchange():

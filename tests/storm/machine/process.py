@@ -15,6 +15,7 @@ class Process(greenlet):
         self.name, self.started_at = name, started_at
         self.at = "start"
         self.letter = []  # the calls that it was delivered
+        self.begun = 0  # of them, if they are a pack
         self.token = name  # of its request
         self.in_body_of = None
         self.sleeps_until = 0.0

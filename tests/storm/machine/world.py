@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from unittest import mock
 
@@ -20,8 +20,9 @@ from onceproof.jobs.flow import releases as gate_releases
 from onceproof.jobs.liveness import heartbeats
 from onceproof.jobs.liveness.recovery import CutOff, Recovery
 from onceproof.jobs.operations.endings import RetryRequested
-from onceproof.jobs.outbox import relay, windows
+from onceproof.jobs.outbox import paces, relay, windows
 from onceproof.jobs.outbox.relay import Relay
+from onceproof.models import outbox_writes
 from onceproof.tasks.sending.packing import Packer
 from storm import deploy
 from storm.machine import wires
@@ -88,6 +89,10 @@ class World:
         self._patches = ExitStack()
         for real in (claim, pack, steps, heartbeats, persistence, relay, windows, gate_releases):
             self._patches.enter_context(mock.patch.object(real, "time", self.clock))
+        self._patches.enter_context(mock.patch.object(paces, "time", self.clock))
+        # Room for four packs would open the windows wider than any history.
+        unwidened = mock.patch.object(windows.Windows, "_with_room_for_packs", lambda _, size: size)
+        self._patches.enter_context(unwidened)
         self._patches.enter_context(mock.patch.object(pacing, "time", self.starts.time))
         self._patches.enter_context(mock.patch.object(heartbeats, "Loop", _HeldLoop))
         sizes = dict.fromkeys(("FIRST_SIZE", "_SMALLEST", "_LARGEST"), WINDOW)
@@ -176,15 +181,21 @@ class World:
         self.report_death(process)
 
     def report_death(self, process):
-        if letter := process.letter:
-            [call, *others] = letter
-            task_id = None if others else call.message.task_id
-            key = call.key if call.is_recorded and not others else None
-            cut_off = CutOff(process.token, "it died", task_id, key, is_redelivered=False)
-            if not Recovery(self.database, self.leases).after_cut_off(cut_off):
-                self.queue.put(letter)
+        if not (letter := process.letter):
+            return
+        recovery, is_pack = Recovery(self.database, self.leases), len(letter) > 1
+        if is_pack:
+            unbegun = Letter(letter[process.begun :], letter.ticket)
+            keys = [call.key for call in unbegun]
+            recovery.release_unbegun(process.token, keys, has_ended=True)
+            outbox_writes.hand_back(self.database, unbegun.held)
+        for call in letter[: process.begun][-1:] if is_pack else letter:
+            key, task_id = call.key if call.is_recorded else None, call.message.task_id
+            cut_off = CutOff(process.token, "it died", task_id, key, False, is_member=is_pack)
+            if recovery.after_cut_off(cut_off):
+                self.acknowledged.add((call.key, task_id))
             else:
-                self.acknowledged |= {(call.key, call.message.task_id) for call in letter}
+                self.queue.put(Letter([call], letter.ticket, letter.priority))
 
     # Each of these returns a process that has not moved yet.
 
@@ -267,6 +278,7 @@ class World:
             "relay",
             self.runtime.definition_of,
             self.runtime.receipts,
+            packs=True,
         )
 
     def _pass_of(self, role, new, make_pass):
@@ -305,21 +317,34 @@ class World:
         try:
             if len(deliveries) == 1:
                 deliveries[0].is_followed = True
-                answers = [(deliveries[0], own_guard.run(deliveries[0]))]
+                self._deliver(own_guard, deliveries[0])
             else:
-                answers = list(pack.run_pack(own_guard, deliveries))
+                with closing(self._pack_of(own_guard, deliveries)) as together:
+                    for delivery in deliveries:
+                        current().begun += 1
+                        self._deliver(own_guard, delivery, together)
         except Unavailable:
             node.rejected.append(letter)
             return
-        for delivery, answer in answers:
-            reach("answered")
-            if answer.verb in (Verb.RETURN, Verb.RAISE, Verb.REVOKE):
-                self.answers[delivery.key, delivery.task_id].append(answer)
-            own_guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
-            self.acknowledged.add((delivery.key, delivery.task_id))
         own_guard.heartbeats.get().flush()
         with suppress(Unavailable):  # a real process would remember its claim for its next job
             own_guard.claims.witnesses.get().share()
+
+    def _pack_of(self, own_guard, deliveries):
+        members = [
+            pack.Member(it.key, it.task_id, it.args, it.kwargs, bool(it.withdrawn))
+            for it in deliveries
+        ]
+        shared = own_guard.attempts, own_guard.claims, own_guard.heartbeats.get()
+        return pack.Pack(*shared, deliveries[0].definition, members, current().token, lambda: True)
+
+    def _deliver(self, own_guard, delivery, together=None):
+        answer = own_guard.run(delivery, together)
+        reach("answered")
+        if answer.verb in (Verb.RETURN, Verb.RAISE, Verb.REVOKE):
+            self.answers[delivery.key, delivery.task_id].append(answer)
+        own_guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
+        self.acknowledged.add((delivery.key, delivery.task_id))
 
     def _delivery(self, call, withdrawn, release):
         message = call.message

@@ -1,0 +1,43 @@
+"""Which of the rows that a relay has taken may share a message."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from ...models import outbox_writes
+from ...models.outbox import Outgoing
+from ...models.outbox_writes import Taken
+from ...models.postgres.database import Database
+from ..definitions.task import Definition
+from .broker import Broker, Packing
+from .paces import PackSizes
+
+_MOST_BYTES_ALONG = 8 * 2**20
+
+
+def plan_packs(
+    database: Database,
+    broker: Broker,
+    sizes: PackSizes,
+    definition_of: Callable[[str], Definition | None],
+    batch: Taken,
+) -> tuple[Taken, dict[int, Packing]]:
+    """The first in a concurrency key's line takes along those that are parked behind it."""
+    by_task: dict[str, list[Outgoing]] = defaultdict(list)
+    for row in batch.messages:
+        # One that is sent again goes alone, in case it was what stopped its pack.
+        if row.key is not None and row.first_time:
+            by_task[row.message.task].append(row)
+    packing: dict[int, Packing] = {}
+    for task, rows in by_task.items():
+        definition = definition_of(task)
+        in_a_row = definition is not None and definition.runs_in_a_row
+        most = sizes.of(task, None if in_a_row else len(rows))
+        if most == 1:
+            continue
+        fit = [row for row in rows if broker.may_pack(row)]
+        if not in_a_row:
+            packing.update(dict.fromkeys((row.id for row in fit), Packing(most)))
+        elif fit:
+            batch, keys = outbox_writes.take_along(database, batch, fit, most, _MOST_BYTES_ALONG)
+            packing.update({id_: Packing(most, key) for id_, key in keys.items()})
+    return batch, packing

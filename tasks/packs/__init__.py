@@ -1,0 +1,1 @@
+"""A worker opens a pack, and runs its members as if each had come alone."""

@@ -1,0 +1,96 @@
+"""In the pool: runs a pack's members one after another, each through Celery's own tracer."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any, NamedTuple, Protocol
+
+from celery import current_app
+from celery.app import trace
+from celery.exceptions import Reject
+
+from ...jobs.execution.pack import Member, Pack
+from .. import hooks
+from ..messages.envelope import KEY_HEADER
+from ..messages.notes import PROPERTY
+from ..services import services_of
+from ..task import definition_of
+from ..worker.calls import current_pack
+from .journal import Outcome, error_in
+
+_HOOKS_AFTER_A_RECEIPT = ("on_success", "after_return")
+
+
+class Call(NamedTuple):
+    """What Celery gives its tracer."""
+
+    task: str
+    task_id: str
+    request: dict[str, Any]
+    body: Any
+    content_type: str
+    content_encoding: str
+
+
+class Budget(NamedTuple):
+    seconds: float  # within which a member must begin
+    overruns: int  # that are forgiven
+    is_strict: bool  # the pool's time limits count from the pack's start, so an overrun ends it
+
+
+class Ending(NamedTuple):
+    begun: int
+    unreported: Outcome | None  # of the last that began
+    overruns: int  # that are left
+
+
+class Report(Protocol):
+    @property
+    def is_closed(self) -> bool: ...
+
+    def begin(self, place: int) -> bool: ...
+
+    def end(self, outcome: Outcome) -> bool: ...
+
+
+def run_members(calls: Sequence[Call], token: str, budget: Budget, report: Report) -> Ending:
+    app = current_app._get_current_object()  # noqa: SLF001
+    task, guard = app.tasks[calls[0].task], services_of(app).runtime.guard
+    tracer = trace.fast_trace_task if app.use_fast_trace_task else trace.trace_task_ret
+    deadline, overruns = time.monotonic() + budget.seconds, budget.overruns
+    # A hook may take long, or kill its process. The next member must not be claimed before it.
+    has_hooks = any(hooks.has_own(task, hook) for hook in _HOOKS_AFTER_A_RECEIPT)
+    pack = Pack(
+        guard.attempts,
+        guard.claims,
+        guard.heartbeats.get(),
+        definition_of(task),
+        [_member(call) for call in calls],
+        token,
+        lambda: not (has_hooks or report.is_closed or time.monotonic() > deadline),
+    )
+    reset = current_pack.set(pack)
+    try:
+        with closing(pack):
+            for place, call in enumerate(calls):
+                if place and time.monotonic() > deadline:
+                    deadline, overruns = time.monotonic() + budget.seconds, overruns - 1
+                    if budget.is_strict or overruns < 0:
+                        return Ending(place, None, overruns)
+                if not report.begin(place):
+                    return Ending(place, None, -1)
+                outcome = tracer(*call)
+                is_rejected = isinstance(error_in(outcome), Reject)  # as the rest would be
+                if is_rejected or not report.end(outcome):
+                    return Ending(place + 1, outcome, -1 if is_rejected else overruns)
+        return Ending(len(calls), None, overruns)
+    finally:
+        current_pack.reset(reset)
+
+
+def _member(call: Call) -> Member:
+    request = call.request
+    is_withdrawn = "withdrawn" in request["properties"][PROPERTY]
+    return Member(
+        request[KEY_HEADER], call.task_id, request["args"], request["kwargs"], is_withdrawn
+    )

@@ -17,11 +17,6 @@ def store(number, blob, when=None): ...
 def ordered(number, tenant="one", blob=""): ...
 
 
-@once.task(key="render:{number}", effect="idempotent", batch=500)
-def render(number, size):
-    return "." * size
-
-
 @once.task(key="book:{number}", effect="steps")
 def book(number, pages, size):
     for page in range(pages):

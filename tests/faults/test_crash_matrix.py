@@ -56,16 +56,16 @@ SINGLES = [
     Cell("steps", "applied", UNKNOWN, [1], "at_most_once"),
     Cell("steps", "recorded", DONE, [1], "at_most_once"),
 ]
-# The second of three members is at the point. The members of an idempotent batch share a receipt.
+# The second of three members is at the point. An idempotent one's receipt claims the third.
 BATCHES = {
-    ("idempotent_batch", "claimed"): ([1, 2], [2], [2]),
-    ("idempotent_batch", "applied"): ([1, 2], [1, 2], [2]),
-    ("idempotent_batch", "recorded"): ([1], [1], [1]),
-    ("idempotent_batch", "stored"): ([1], [1], [1]),
-    ("transactional_batch", "claimed"): ([1], [2], [2]),
-    ("transactional_batch", "uncommitted"): ([1], [2], [2]),
-    ("transactional_batch", "recorded"): ([1], [1], [2]),
-    ("transactional_batch", "stored"): ([1], [1], [2]),
+    ("idempotent_batch", "claimed"): ([1], [2], [1]),
+    ("idempotent_batch", "applied"): ([1], [1, 2], [1]),
+    ("idempotent_batch", "recorded"): ([1], [1], [2]),
+    ("idempotent_batch", "stored"): ([1], [1], [2]),
+    ("transactional_batch", "claimed"): ([1], [2], [1]),
+    ("transactional_batch", "uncommitted"): ([1], [2], [1]),
+    ("transactional_batch", "recorded"): ([1], [1], [1]),
+    ("transactional_batch", "stored"): ([1], [1], [1]),
 }
 
 # For each workflow, the effects of a run without a crash, in order.

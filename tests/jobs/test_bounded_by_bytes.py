@@ -17,7 +17,6 @@ from onceproof.models import slices
 from onceproof.models.postgres import pool
 from onceproof.models.postgres.statement import Statement
 from onceproof.tasks.cli.entry import main
-from onceproof.tasks.names import PACK_TASK
 from support.commands import Commands
 
 COUNT, SIZE = 100, 100_000
@@ -182,19 +181,6 @@ def test_a_list_of_todos_holds_few_requests_at_a_time(bulky):
     assert len(found) == COUNT
     assert peak < ALL * 2 / 3
     assert [todo.body for todo in bulky.once.todos.list()] == [BLOB] * COUNT
-
-
-def test_a_pack_holds_few_large_results_at_a_time(bulky, module_sandbox):
-    bulky.render(-1, 1)  # imports are not what is measured
-    bulky.once.enqueue_many([bulky.render.s(n, SIZE) for n in range(COUNT)])
-    members = module_sandbox.sql(
-        "SELECT key, task_id, envelope, body_type, body FROM {schema}.outbox WHERE state = 'due'"
-    )
-    carrier = bulky.app.tasks[PACK_TASK]
-    counts, peak, _ = measured(lambda: carrier.apply([bulky.render.name, members]).get())
-    assert sum(counts.values()) == COUNT
-    assert peak < ALL / 3
-    assert [it.result for it in bulky.once.operations.list(limit=COUNT)] == [BLOB] * COUNT
 
 
 def test_a_statement_that_is_too_large_is_not_taken_for_an_outage(bulky, monkeypatch):

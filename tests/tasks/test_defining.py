@@ -27,7 +27,6 @@ def once():
         ({"effect": "exactly_once"}, "one of 'at_most_once'"),
         ({"efect": "idempotent"}, "Did you mean 'effect'"),
         ({"autoretry_for": (TimeoutError,)}, "not_applied_on.*idempotent.*reconcile"),
-        ({"batch": 10}, "not for at_most_once"),
         ({"effect": "idempotent", "batch": 0}, "batch must be a whole number"),
         ({"effect": "idempotent", "batch": 5, "rate_limit": "1/s"}, "rate_limit"),
         ({"not_applied_on": ["TimeoutError"]}, "exception types"),

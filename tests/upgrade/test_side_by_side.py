@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from onceproof import KeyConflict
+from onceproof.jobs.outbox.paces import PackSizes
 from support.waiting import PATIENCE, eventually
 from upgrade.calls import SPELLINGS, call, enqueue_by_sql, receipt, respelled, spelled
 from upgrade.fleet import OTHER, SIDES, Fleet
@@ -46,6 +47,14 @@ def test_release_that_migrates_at_its_start_leaves_the_new_tables_alone(site, fl
     fleet.senders["release"].once.migrate()
     for side in SIDES:
         succeeded(fleet, fleet.once.enqueue(call("mail", f"late-{side}").set(queue=side)).key)
+
+
+def test_nothing_is_packed_while_a_worker_of_the_release_lives(site, fleet):
+    runtime = fleet.once._runtime
+    sizes = PackSizes(runtime.database, 30, runtime.definition_of)
+    name = call("index", "unpacked").task
+    assert runtime.definition_of(name).batch == 10
+    eventually(lambda: sizes.of(name, 10) == 1, "the release's worker to be noticed")
 
 
 def test_duplicates_from_both_releases_on_one_queue_apply_each_effect_once(site, fleet):

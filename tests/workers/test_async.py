@@ -97,7 +97,6 @@ def test_jobs_share_the_loop_and_nothing_else(site):
 def test_each_member_of_a_pack_sees_its_own_request(site):
     made = site.once.enqueue_many([site.packed.s(n).set(queue="solo") for n in range(3)])
     assert [ended(site, operation.key).result for operation in made] == [[0], [1], [2]]
-    site.workers["solo"].wait_for_log("Task onceproof.batch")
 
 
 @on_each_pool

@@ -13,7 +13,7 @@ def most_at_once(shop, name):
     return max(itertools.accumulate(change for _, change in sorted(moments)))
 
 
-def test_a_pack_shares_one_claim_and_each_member_keeps_its_own_outcome(shop, module_sandbox):
+def test_each_member_of_a_pack_keeps_its_own_outcome(shop):
     scripts = [["ok"]] * 7 + [["refused"], ["bug"], ["not_applied", "ok"]]
     made = shop.once.enqueue_many([shop.bulk.s(n, script) for n, script in enumerate(scripts)])
     outcomes = [shop.app.AsyncResult(one.task_id).get(PATIENCE, propagate=False) for one in made]
@@ -23,13 +23,6 @@ def test_a_pack_shares_one_claim_and_each_member_keeps_its_own_outcome(shop, mod
         OutcomeUnknown,
         {"attempt": 2},
     ]
-    statements = module_sandbox.sql(
-        "SELECT type, count(DISTINCT at) FROM {schema}.events WHERE key LIKE %s"
-        " AND type IN ('operation.running', 'operation.succeeded') AND data ->> 'attempt' = '1'"
-        " GROUP BY type ORDER BY type",
-        ["bulk:_"],
-    )
-    assert statements == [("operation.running", 1), ("operation.succeeded", 1)]
     assert shop.ledger.counts("bulk:") == {f"bulk:{n}": 1 for n in range(10) if n != 7}
 
 
@@ -43,7 +36,7 @@ def test_a_duplicate_of_one_member_waits_for_it_and_touches_no_other(shop, parke
     assert [shop.once.operations.wait(one.key, PATIENCE).attempt for one in made] == [1, 1, 1]
 
 
-def test_a_member_with_a_link_travels_alone_and_keeps_it(shop):
+def test_a_member_with_a_link_keeps_it(shop):
     shop.once.enqueue_many(
         [shop.bulk.s(f"l{n}").set(link=shop.follow.s(f"l{n}")) for n in range(2)]
     )

@@ -47,7 +47,7 @@ shop.once._runtime.new_relay("doomed")[1].run_once()
 def test_a_backlog_of_packs_that_is_merely_slow_is_not_sent_again(sandbox):
     shop = sandbox.load("apps.shop")
     shop.once.enqueue_many([shop.bulk.s(order) for order in range(100)])
-    broker, relay = shop.once._runtime.new_relay("test")
+    broker, relay = shop.once._runtime.new_relay("test", packs=True)
     relay.run_once()
     relay.search()
     broker.close()

@@ -72,8 +72,10 @@ class Reviews:
         )
         return [_snapshot(review) for review in found]
 
-    def approve(self, key: str, version: int, by: str, *, session: object = None) -> Review:
-        return self._decide(key, version, "approved", by, None, session)
+    def approve(
+        self, key: str, version: int, by: str, reason: str = "", *, session: object = None
+    ) -> Review:
+        return self._decide(key, version, "approved", by, _text(reason, "reason") or None, session)
 
     def deny(
         self, key: str, version: int, by: str, reason: str = "", *, session: object = None

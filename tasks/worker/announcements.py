@@ -26,6 +26,13 @@ class Shown(StrEnum):
     AWAITING_REVIEW = "awaiting_review"
     OUTCOME_UNKNOWN = "outcome_unknown"
     ABORTED = "aborted"
+    CANCELLED = "cancelled"
+    DENIED = "denied"
+    EXPIRED = "expired"
+
+
+# Celery is told that these failed, which is less than is known.
+NO_FAILURES = (Shown.OUTCOME_UNKNOWN, Shown.ABORTED, Shown.CANCELLED, Shown.DENIED, Shown.EXPIRED)
 
 
 def sends_events(request: Any) -> bool:
@@ -73,10 +80,8 @@ def _shown(answer: Answer, task_id: str) -> Shown | None:
         return None
     if answer.verb is Verb.PARK and not is_first_caller:
         return Shown.PARKED
-    if record.state is State.OUTCOME_UNKNOWN:
-        return Shown.OUTCOME_UNKNOWN
-    if record.state is State.ABORTED:
-        return Shown.ABORTED
+    if record.state in NO_FAILURES:
+        return Shown(record.state)
     if answer.verb is Verb.RETURN and not is_first_caller:
         return Shown.REPLAYED
     # A copy of a message that is running shares its row, and must leave that alone.

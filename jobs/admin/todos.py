@@ -3,21 +3,26 @@
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from ...models.admin import todo_glimpses
 from ...models.pipelines import evidence, run_output, runs, todos
 from ...models.pipelines.run_output import Piece
 from ...models.pipelines.runs import Stage
 from ...models.postgres.database import Database
-from ...models.states import LIVE_STATES, State
+from ...models.states import LIVE_STATES
 from ..pipelines.evidence import Recorded, Role
 from ..pipelines.flow.unserved import Holdup, holdup_of
 from ..pipelines.storage import each_todo, evidence_of, whole_todos
 from ..pipelines.todos import existing, find
 from ..pipelines.values import Todo
+from .step_states import standing
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepView:
-    """`state` is waiting, running, passed, failed, unknown or skipped."""
+    """`state` is waiting, running, passed, failed, unknown, stopped or skipped.
+
+    A verifier that reported failures is `checks_failed`, or `finished` if they do not count.
+    """
 
     name: str
     round: int
@@ -72,27 +77,34 @@ class Inspection:
         """What the todo's steps have printed after a cursor, redacted, over all its runs."""
         return run_output.after(self._database, existing(self._database, key).id, after, limit)
 
+    def last_output(self, run_id: str, step: str, longest: int = 20_000) -> str:
+        """The end of what a step has printed so far."""
+        return todo_glimpses.last_output(self._database, run_id, step, longest)
+
+    def titles(self, keys: list[str]) -> dict[str, str]:
+        return todo_glimpses.titles(self._database, keys)
+
     def steps(self, run_id: str) -> list[StepView]:
         """The steps that have begun, in order, and then those that the run is known to owe."""
         found = evidence.whole_run(self._database, run_id)
         if found is None:
             return []
         run, todo, operations, rows = found
-        recorded = {(row.round, row.step, row.attempt): row for row in rows}
         [verdict] = (each.verdict for each in self.summary(todo.key).runs if each.id == run_id)
 
         views = []
         for operation in operations:
-            row = recorded.get((operation.round, operation.step, operation.attempt))
-            own = evidence_of(todo, row) if row else None
+            its = (row for row in rows if (row.round, row.step) == operation[1:3])
+            recorded = [evidence_of(todo, row) for row in its]
+            state, problem, own = standing(
+                operation, recorded, verdict, has_run_ended=run.ended_at is not None
+            )
             if operation.step == Role.VALIDATOR and verdict and operation.round == run.round:
                 state, problem = (
                     ("passed", None) if verdict.passed else ("failed", verdict.reasons[0])
                 )
-            elif operation.state == State.CANCELLED and not operation.attempt:
-                state, problem = "skipped", None
-            else:
-                state, problem = _standing(operation.state, operation.error, own)
+            began = operation.updated_at if state == "running" else operation.created_at
+            ended = None if operation.state in LIVE_STATES else operation.updated_at
             views.append(
                 StepView(
                     name=operation.step,
@@ -100,8 +112,8 @@ class Inspection:
                     state=state,
                     key=operation.key,
                     attempt=operation.attempt,
-                    started_at=operation.created_at if operation.attempt else None,
-                    ended_at=None if operation.state in LIVE_STATES else operation.updated_at,
+                    started_at=own.started_at if own else began if operation.attempt else None,
+                    ended_at=own.ended_at if own else ended,
                     problem=problem,
                     evidence=own,
                 )
@@ -114,16 +126,3 @@ class Inspection:
                 state = "skipped" if run.ended_at else "waiting"
                 views.append(StepView(name=name, round=run.round, state=state, key=key))
         return views
-
-
-def _standing(state: str, error: str | None, own: Recorded | None) -> tuple[str, str | None]:
-    if state in LIVE_STATES:
-        return "running" if state == State.RUNNING else "waiting", error
-    problem = (own and own.problem) or error
-    if state != State.SUCCEEDED:
-        return "unknown" if state == State.OUTCOME_UNKNOWN else "failed", problem
-    if own is None:
-        return "skipped", None
-    if own.succeeded and Role.of(own.step) is Role.WORKER and not own.delivered:
-        return "failed", "delivered nothing, or only a placeholder"
-    return ("passed", None) if own.succeeded else ("failed", problem)

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from .values import Check, Origin
 
+# The problem of an attempt whose todo was cancelled, or that another took over.
+WAS_STOPPED = "was stopped"
+
 
 class Role(StrEnum):
     """The kinds of step, in the order in which they run."""

@@ -14,7 +14,7 @@ from ....models.pipelines.todos import TodoRecord
 from ....models.postgres.database import Database
 from ...base.persistence import persistently
 from ...errors import NotApplied, Unavailable
-from ..evidence import Findings, Role
+from ..evidence import WAS_STOPPED, Findings, Role
 from ..judge.judge import objections
 from ..pipeline import Pipeline
 from ..python_runner import raised
@@ -60,7 +60,7 @@ class StepAttempt:
             is_untouched = self._attempt == 1 or self._role is Role.PREPARE
             findings = Findings(problem=f"could not start: {error}", never_began=is_untouched)
         except Stopped:
-            self._record(todo, Findings(problem="was stopped"))
+            self._record(todo, Findings(problem=WAS_STOPPED))
             # A return could be taken for a late success, and settle a step that is being run again.
             raise NotApplied("it was cancelled or taken over", countdown=0) from None
         except Exception as error:

@@ -1,0 +1,52 @@
+"""How a step of a todo's run stands. That its operation has succeeded says little of that."""
+
+from collections.abc import Sequence
+
+from ...models.pipelines.evidence import StepOperation
+from ...models.states import LIVE_STATES, State
+from ..base.phrases import span
+from ..pipelines.evidence import FAILURES, WAS_STOPPED, Recorded, Role, Tree
+from ..pipelines.verdict import Verdict
+
+
+def standing(
+    step: StepOperation, found: Sequence[Recorded], verdict: Verdict | None, *, has_run_ended: bool
+) -> tuple[str, str | None, Recorded | None]:
+    """Its state, its problem, and the evidence for them among that of its attempts."""
+    last = found[-1] if found else None
+    # The attempt after one that was stopped only finds that the run is over.
+    if has_run_ended and last and last.problem == WAS_STOPPED:
+        seconds = (last.ended_at - last.started_at).total_seconds()
+        return "stopped", f"stopped after {span(seconds)}", last
+    own = last if last and last.attempt == step.attempt else None
+    if step.state == State.CANCELLED and not step.attempt:
+        return "skipped", None, None
+    if step.state in LIVE_STATES:
+        return "running" if step.state == State.RUNNING else "waiting", step.error, own
+    problem = (own and own.problem) or step.error
+    if step.state != State.SUCCEEDED:
+        return "unknown" if step.state == State.OUTCOME_UNKNOWN else "failed", problem, own
+    if own is None:
+        return "skipped", None, None
+    if not own.succeeded:
+        return "failed", problem, own
+    if Role.of(own.step) is Role.WORKER and not own.delivered:
+        return "failed", "delivered nothing, or only a placeholder", own
+    return *_of_trials(own, verdict), own
+
+
+def _of_trials(own: Recorded, verdict: Verdict | None) -> tuple[str, str | None]:
+    """Failing checks are no fault on the base, nor if the verdict allows for them."""
+    if problem := next((trial.problem for trial in own.trials if trial.problem), None):
+        return "failed", problem
+    trials = [trial for trial in own.trials if trial.tree in (Tree.HEAD, Tree.BASELINE)]
+    failing = {it.id for trial in trials for it in trial.results if it.outcome in FAILURES}
+    status = next((trial.exit_status for trial in trials if trial.exit_status), 0)
+    if not (failing or status):
+        return "passed", None
+    if Role.of(own.step) is Role.BASELINE or (verdict and verdict.passed):
+        return "finished", None
+    if not failing:
+        return "failed", f"exited {status}"
+    is_as_before = verdict and failing <= set(verdict.already_failing)
+    return "finished" if is_as_before else "checks_failed", None

@@ -7,6 +7,13 @@ import shlex
 _DISTURBING = "\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
 _IN_A_LINE = re.compile(f"[\t\n{_DISTURBING}]")
 _IN_PARAGRAPHS = re.compile(f"[{_DISTURBING}]")
+# JUnit reports spell the escape character out, as #x1B.
+_STYLE = re.compile(r"(?:\x1b|#x1B)\[[0-9;?]*[A-Za-z]")
+
+
+def as_printed(text: str) -> str:
+    """A program's output without its colours, and with each redrawn line on one of its own."""
+    return _STYLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def line(text: str) -> str:

@@ -80,7 +80,7 @@ def _shown(answer: Answer, task_id: str) -> Shown | None:
         return None
     if answer.verb is Verb.PARK and not is_first_caller:
         return Shown.PARKED
-    if record.state in NO_FAILURES:
+    if record.state.value in NO_FAILURES:
         return Shown(record.state)
     if answer.verb is Verb.RETURN and not is_first_caller:
         return Shown.REPLAYED

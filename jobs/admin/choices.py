@@ -53,6 +53,13 @@ class Case:
         return list(filter(needs_a_person, self.steps))
 
     @property
+    def run_id(self) -> str | None:
+        """If it is a step of a todo's run."""
+        kind, _, rest = self.whole.key.partition(":")
+        is_ours = kind == "run" and self.whole.task.startswith("onceproof.")
+        return rest.partition(":")[0] if is_ours else None
+
+    @property
     def has_step_to_undo(self) -> bool:
         return any(s.role == Role.UNDOABLE and s.state is State.SUCCEEDED for s in self.steps)
 
@@ -66,7 +73,7 @@ class Case:
         can_ask = can_settle and is_unknown and is_kept and record.undoing is None
         has_failed_undo = is_unknown and {s.state for s in self.unsettled} == {State.FAILED}
         goes_on = not is_step and record.undoing is None
-        can_stop = state in LIVE_STATES and not record.cancel_requested
+        can_stop = state in LIVE_STATES and not record.cancel_requested and not self.run_id
         may_be_workflow = record.policy is None or has_steps(record)
         allowed = {
             "applied": (can_settle or self.may_be_forgotten) and why_not_applied(record) is None,
@@ -91,6 +98,8 @@ class Case:
             return why_not_applied(record)
         if action in ("run_again", "retry") and record.parent:
             return why_not_again(record, self.whole)
+        if action == "cancel" and self.run_id:
+            return f"{record.key!r} is a step of a todo, which would go on. Cancel the todo."
         if action == "cancel" and record.parent:
             return f"{record.key!r} is a step. Cancel its parent, {record.parent!r}."
         return None

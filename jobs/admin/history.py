@@ -7,8 +7,10 @@ from typing import Any
 from ...models import operations, outlines, reviews, waits
 from ...models.admin import search
 from ...models.admin.search import Waiting
+from ...models.pipelines import runs
 from ...models.postgres.statement import Executor
 from ...models.reviews import ReviewRecord
+from ...models.states import State
 from ...models.waits import Kind, Wait
 from ..base.codec import Receipts
 from ..definitions.keys import stored_key
@@ -31,6 +33,7 @@ class History:
     operation: Operation
     policy: Policy | None  # None until a worker has claimed it
     parent: str | None
+    todo: str | None  # the key of the todo whose step it is
     steps: list[Operation]  # without large results
     events: list[Event]  # the latest, oldest first; a very new one has no real cursor yet
     earlier_events: int
@@ -48,6 +51,12 @@ class History:
     def distinct_actions(self) -> list[str]:
         """For a failed undo, `retry` is another word for `run_again`."""
         return [it for it in self.actions if it != "retry" or "run_again" not in self.actions]
+
+    @property
+    def error_label(self) -> str:
+        """What a person decided, or the clock, is no error."""
+        was_withdrawn = self.operation.state in (State.DENIED, State.CANCELLED, State.EXPIRED)
+        return "Reason" if was_withdrawn else "Error"
 
     @property
     def meaning(self) -> str | None:
@@ -78,10 +87,12 @@ def tell(
     signals = {it.name: signal_data(receipts, it) for it in its_waits if it.kind == Kind.SIGNAL}
     data = dict(zip(signals, secrets.hide_in(list(signals.values()), itself), strict=True))
     is_workflow = has_steps(record) or bool(its_waits or steps)
+    run = runs.read(executor, case.run_id) if case.run_id else None
     return History(
         operation=operation,
         policy=stored_policy(record.policy) if record.policy else None,
         parent=record.parent,
+        todo=run[1].key if run else None,
         steps=its_steps,
         events=[event_of(row) for row in events],
         earlier_events=total - len(events),

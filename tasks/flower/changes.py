@@ -1,29 +1,38 @@
-"""The requests that change something. Each names the version that its person was looking at."""
+"""The requests that change one thing. Each names the version that its person was looking at."""
 
 import json
-from collections import Counter
-from typing import TYPE_CHECKING, Any
+import secrets
+from collections.abc import Hashable
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...jobs.admin import holds
+from ...jobs.admin import as_seen, holds
+from ...jobs.admin.as_seen import Seen
 from ...jobs.admin.ask_reconcile import ask_reconcile
-from ...jobs.admin.choices import Case
-from ...jobs.errors import InvalidCall, NotFound, StaleDecision, Unavailable
-from ...jobs.snapshots import Operation
-from . import seen
-from .handler import TabHandler
-from .pages import criteria_of
-from .seen import Seen
-from .wording import ACTIONS, choices
+from ...jobs.base.redaction import redact
+from ...jobs.errors import InvalidCall, OnceproofError, Unavailable
+from . import seen, wording
+from .handler import TabHandler, problem_of
+from .pages import OperationPage, Page, TaskList, TodoPage
+from .wording import ACTIONS
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
 
+IN_DOUBT = "It is not known whether your change was made, or still will be. Look before you retry."
+
+
+class Question(NamedTuple):
+    """Asked before a change that cannot be taken back."""
+
+    title: str
+    facts: list[tuple[str, str]]
+    consequence: str
+    button: str
+
 
 class Form(TabHandler):
-    section = "operations"
-
-    def field(self, name: str) -> str:
-        return str(self.get_body_argument(name, "")).replace("\r\n", "\n")
+    SUPPORTED_METHODS = ("POST",)
 
     def choice(self, *allowed: str) -> str:
         if (action := self.field("action")) not in allowed:
@@ -33,12 +42,18 @@ class Form(TabHandler):
     def seen(self, runtime: "Runtime") -> list[Seen]:
         return seen.load(self.get_body_arguments("seen"), runtime.settings.max_page)
 
+    def identity(self) -> Hashable:
+        """The same only if the very same form is sent again."""
+        form_id = self.field("form") or secrets.token_hex()
+        return form_id, self.person, self.request.uri, sha256(self.request.body).digest()
+
     def settle(self, runtime: "Runtime", one: Seen, action: str, result: object = None) -> None:
-        operation = one.recall(runtime.operations)
+        operation = seen.recall(one, runtime.operations)
         if action == "retry":
             runtime.operations.retry(operation, self.person)
         elif action == "cancel":
-            self._undo(runtime, one, operation)
+            with as_seen.unchanged_operation(runtime.database, one) as session:
+                runtime.operations.cancel(one.key, self.person, session=session)
         elif action == "reconcile":
             definition = getattr(runtime.app.tasks.get(operation.task), "_definition", None)
             has_one = definition is not None and definition.policy.reconciles
@@ -46,78 +61,130 @@ class Form(TabHandler):
         else:
             runtime.operations.resolve(operation, action, self.person, result)
 
-    def _undo(self, runtime: "Runtime", one: Seen, operation: Operation) -> None:
-        """In bulk, cancelling is for failed workflows. One that has been retried must go on."""
-        for case in runtime.overview.cases([operation]):
-            if (case.record.task_id, case.record.revision) != (one.task_id, one.revision):
-                raise StaleDecision(f"{one.key!r} has changed since you looked at it.")
-            if "cancel" not in case.actions:
-                raise InvalidCall(f"{one.key!r} is no failed workflow with steps to undo.")
-        runtime.operations.cancel(one.key, self.person)
+
+class FormOnPage(Form, Page):
+    async def refuse(self, error: OnceproofError) -> None:
+        """Shows the form's own page as it is now, with the reason and with what was typed."""
+        status, title = problem_of(error)
+        message = redact(str(error))
+        try:
+            values = None if isinstance(error, Unavailable) else await self.fetch(self.read)
+        except OnceproofError:
+            values = None
+        if values is None:
+            self.show_problem(status, title, message)
+        else:
+            self.set_status(status)
+            self.show_page(values, refusal=message)
 
 
-class Change(Form):
+class Change(FormOnPage):
     """Changes one thing, and then shows it."""
 
-    page = "/operation"
-
     async def post(self) -> None:
-        await self.off_the_loop(self.apply)
-        self.redirect(self.way_back(), status=303)
+        form = self.identity()
+        job = self.desk.once(form, lambda: self.desk.start(self.apply))
+        try:
+            question = await self.desk.result(job, longest=30)
+        except OnceproofError as error:
+            self.desk.forget(form)
+            if isinstance(error, Unavailable):
+                outcome = "Nothing was changed." if job.cancelled() else IN_DOUBT
+                error = Unavailable(f"{error}\n{outcome}")
+            await self.refuse(error)
+            return
+        if question:
+            self.desk.forget(form)
+            self.show("question", question=question, back=self.way_back(), fields=self._fields())
+        else:
+            self.redirect(self.way_back(), status=303)
 
-    def apply(self, runtime: "Runtime") -> None:
+    def apply(self, runtime: "Runtime") -> Question | None:
+        """Changes nothing if it returns a question."""
         raise NotImplementedError
 
-    def way_back(self) -> str:
-        return self.link(self.page, key=self.query("key"))
+    @property
+    def is_confirmed(self) -> bool:
+        return bool(self.field("confirmed"))
+
+    def _fields(self) -> dict[str, str]:
+        return {name: self.field(name) for name in ("action", "seen", "version")}
 
 
-class OperationChange(Change):
-    def apply(self, runtime: "Runtime") -> None:
-        action = self.choice(*ACTIONS)
+class OperationChange(Change, OperationPage):
+    def apply(self, runtime: "Runtime") -> Question | None:
+        action, one = self.choice(*ACTIONS), self.seen(runtime)[0]
         if action == "cancel":
-            runtime.operations.cancel(self.query("key"), self.person)
-        else:
-            self.settle(runtime, self.seen(runtime)[0], action, self._result())
+            operation = seen.recall(one, runtime.operations)
+            [case] = runtime.overview.cases([operation])
+            if "cancel" not in case.actions:
+                usual = f"{one.key!r} is {operation.state}, and there is nothing to cancel."
+                raise InvalidCall(case.objection("cancel") or usual)
+            if not self.is_confirmed:
+                facts = [("Task", operation.task), ("State", wording.label(operation.state))]
+                label, consequence = wording.cancelling(case)
+                return Question(f"Cancel {one.key}?", facts, consequence, label)
+        self.settle(runtime, one, action, self._result())
+        return None
 
-    def _result(self) -> object:
+    def _result(self) -> Any:
         try:
-            return json.loads(self.field("result") or "null")
+            return json.loads(self.field("result") or "null", parse_constant=int)
         except (ValueError, RecursionError):
             raise InvalidCall('The result must be JSON, such as {"id": 7} or "text".') from None
 
 
 class ReviewChange(Change):
-    def apply(self, runtime: "Runtime") -> None:
+    def apply(self, runtime: "Runtime") -> Question | None:
         action, version = self.choice("approve", "deny", "revise"), self.field("version")
         if not (version.isascii() and version.isdigit() and len(version) < 10):
             raise InvalidCall("The form names no version. Load the page again.")
-        decision = self.query("key"), int(version), self.person
-        if action == "approve":
-            runtime.reviews.approve(*decision)
-        elif action == "deny":
-            runtime.reviews.deny(*decision, self.field("reason"))
-        else:
-            runtime.reviews.revise(*decision, self.field("reason"))
+        key, reason = self.query("key"), self.field("reason")
+        if action == "revise" and not reason.strip():
+            raise InvalidCall("Say in the note what the next version should change.")
+        review = as_seen.open_review(runtime.database, key, int(version))
+        if action == "deny" and not self.is_confirmed:
+            return Question(
+                f"Deny version {version} of {key}?",
+                [("To approve", wording.gist(review, 500))],
+                "It ends denied, for good, and its key stays used.",
+                f"Deny version {version}",
+            )
+        reviews = runtime.reviews
+        decide = {"approve": reviews.approve, "deny": reviews.deny, "revise": reviews.revise}
+        decide[action](key, int(version), self.person, reason)
+        return None
 
 
-class PlanChange(ReviewChange):
-    page, section = "/todo", "todos"
+class CallReview(ReviewChange, OperationPage):
+    pass
 
 
-class TodoChange(Change):
-    page, section = "/todo", "todos"
-
-    def apply(self, runtime: "Runtime") -> None:
-        if self.choice("start", "cancel") == "start":
-            runtime.pipelines.todos.start(self.query("key"))
-        else:
-            runtime.pipelines.todos.cancel(self.query("key"), self.person)
+class PlanReview(ReviewChange, TodoPage):
+    pass
 
 
-class TaskChange(Change):
-    section = "tasks"
+class TodoChange(Change, TodoPage):
+    def apply(self, runtime: "Runtime") -> Question | None:
+        action, key = self.choice("start", "cancel"), self.query("key")
+        todo = runtime.pipelines.inspection.summary(key)
+        with as_seen.unchanged_todo(runtime.database, key, self.field("version")) as session:
+            if action == "start":
+                runtime.pipelines.todos.start(key, session=session)
+            elif self.is_confirmed:
+                runtime.pipelines.todos.cancel(key, self.person, session=session)
+            else:
+                return Question(
+                    f"Cancel the todo {key}?",
+                    [("Title", wording.excerpt(todo.title)), ("State", wording.label(todo.state))],
+                    "It ends cancelled, for good, and its commands are stopped. "
+                    "What they have done is not undone.",
+                    "Cancel todo",
+                )
+        return None
 
+
+class TaskChange(Change, TaskList):
     def apply(self, runtime: "Runtime") -> None:
         action = self.choice("pause", "resume")
         task = holds.guarded_name(runtime.database, self.query("name"), runtime.task_names())
@@ -130,80 +197,11 @@ class TaskChange(Change):
             raise InvalidCall(f"{holds.RESTORE_WARNING} Then tick the box.")
         runtime.operations.resume(task, self.person)
 
-    def way_back(self) -> str:
-        return self.link("/tasks")
-
-
-class BulkQuestion(Form):
-    """Shows what a change in bulk would touch, and fixes that set. It changes nothing."""
-
-    async def post(self) -> None:
-        self.show("bulk_question", **await self.off_the_loop(self._gather))
-
-    def _gather(self, runtime: "Runtime") -> dict[str, Any]:
-        criteria, most = criteria_of(self), runtime.settings.max_page
-        usual = [name for name, it in ACTIONS.items() if it.state and it.state == criteria.state]
-        if not usual:
-            raise InvalidCall("Only unknown and failed operations can be changed in bulk.")
-        if self.field("scope") == "all":
-            operations = runtime.overview.find(criteria, most)
-        else:
-            operations = [one.recall(runtime.operations) for one in self.seen(runtime)]
-        if not operations:
-            raise StaleDecision("No operation matches any more.")
-        cases = list(runtime.overview.cases(operations))
-        return {
-            "operations": operations,
-            "seen": seen.dump(operations),
-            "tasks": Counter(operation.task for operation in operations).most_common(),
-            "actions": _offered(usual, cases),
-            "choices": choices(cases),
-            "may_be_more": len(operations) == most,
-        }
-
-
-def _offered(usual: list[str], cases: list[Case]) -> list[str]:
-    """Workflows and their undos allow more than their state usually does, or less."""
-    allowed = {action for case in cases for action in case.actions}
-    is_special = all(case.choices or case.unsettled for case in cases)
-    offered = allowed if is_special else {*usual, *allowed}
-    if not (actions := [name for name in ACTIONS if name in offered]):
-        objections = (case.objection("run_again") for case in cases)
-        raise InvalidCall(next(filter(None, objections), "None of these can be changed."))
-    return [name for name in actions if name in usual or name != "run_again"]
-
-
-class BulkChange(Form):
-    async def post(self) -> None:
-        self.show("bulk_report", **await self.off_the_loop(self._apply))
-
-    def _apply(self, runtime: "Runtime") -> dict[str, Any]:
-        action, chosen = self.choice(*ACTIONS), self.seen(runtime)
-        changed, refused, outage = 0, [], None
-        for one in chosen:
-            try:
-                self.settle(runtime, one, action)
-                changed += 1
-            except (InvalidCall, NotFound, StaleDecision) as error:
-                refused.append((one.key, str(error)))
-            except Unavailable as error:
-                outage = f"It stopped at {one.key!r}. {error}"
-                break
-        return {
-            "action": ACTIONS[action],
-            "chosen": len(chosen),
-            "changed": changed,
-            "refused": refused,
-            "outage": outage,
-        }
-
 
 ROUTES = {
     "/operation/change": OperationChange,
-    "/operation/review": ReviewChange,
-    "/operations/ask": BulkQuestion,
-    "/operations/change": BulkChange,
+    "/operation/review": CallReview,
     "/task/change": TaskChange,
     "/todo/change": TodoChange,
-    "/todo/review": PlanChange,
+    "/todo/review": PlanReview,
 }

@@ -1,9 +1,8 @@
 """What every request to the tab goes through: who asks, whether they may, and off the loop."""
 
-import asyncio
+import secrets
 from base64 import b64decode
 from collections.abc import Callable
-from concurrent.futures import Executor
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlencode
@@ -13,7 +12,8 @@ from tornado import web
 
 from ...jobs.base.redaction import redact
 from ...jobs.errors import NotFound, OnceproofError, SetupError, StaleDecision, Unavailable
-from . import wording
+from . import seen, wording
+from .desk import Desk
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_LONGEST_READ = 30.0
+# The fields into which a person writes.
+_WRITTEN = ("reason", "result", "keys", "name", "data")
 _PROBLEMS = {
     NotFound: (404, "Not found"),
     StaleDecision: (409, "That has changed"),
@@ -37,9 +40,10 @@ def problem_of(error: OnceproofError) -> tuple[int, str]:
 
 class TabHandler(BaseHandler):
     section = ""
+    subject = "this page"  # what is not known while Postgres is away
 
-    def initialize(self, services: "Services", root: str, threads: Executor) -> None:
-        self.services, self._root, self._threads = services, root, threads
+    def initialize(self, services: "Services", root: str, desk: Desk) -> None:
+        self.services, self._root, self.desk = services, root, desk
 
     def set_default_headers(self) -> None:
         super().set_default_headers()
@@ -87,6 +91,10 @@ class TabHandler(BaseHandler):
         """As it was sent: Flower's `get_argument` would escape it."""
         return str(self.get_query_argument(name, "", strip=False))
 
+    def field(self, name: str) -> str:
+        """Of the form that was sent, if any."""
+        return str(self.get_body_argument(name, "")).replace("\r\n", "\n")
+
     def link(self, path: str = "", **query: object) -> str:
         given = urlencode({name: value for name, value in query.items() if value})
         return f"{self._root}{path}{'?' * bool(given)}{given}"
@@ -94,12 +102,19 @@ class TabHandler(BaseHandler):
     async def off_the_loop(self, work: Callable[["Runtime"], T]) -> T:
         """Ends the request with a page that says why, if Onceproof refuses."""
         try:
-            return await asyncio.wrap_future(
-                self._threads.submit(lambda: work(self.services.runtime))
-            )
+            return await self.fetch(work)
         except OnceproofError as error:
-            self.show_problem(*problem_of(error), redact(str(error)))
+            message = redact(str(error))
+            if isinstance(error, Unavailable):
+                message += (
+                    f"\nSo nothing is known of {self.subject}: neither that all is well, nor that "
+                    "work is lost. Flower's own pages do not need Postgres."
+                )
+            self.show_problem(*problem_of(error), message)
             raise web.Finish from None
+
+    async def fetch(self, work: Callable[["Runtime"], T]) -> T:
+        return await self.desk.result(self.desk.start(work), _LONGEST_READ)
 
     def show(self, template: str, **values: Any) -> None:
         self.render(f"onceproof/{template}.html", **values)
@@ -111,13 +126,21 @@ class TabHandler(BaseHandler):
     def way_back(self) -> str:
         return self.link()
 
+    def written(self) -> list[str]:
+        return [text for name in _WRITTEN if (text := self.field(name))]
+
     def get_template_namespace(self) -> dict[str, Any]:
         return {
             **super().get_template_namespace(),
             "say": wording,
             "link": self.link,
             "query": self.query,
+            "typed": self.field,
             "clock": self.clock,
+            "dump_seen": seen.dump,
+            "new_form_id": secrets.token_hex,
+            "refusal": None,
+            "live": None,
             "changes_are_off": self.why_changes_are_off(),
         }
 

@@ -5,6 +5,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from ...jobs.admin import holds
+from ...jobs.admin.as_seen import version_of
+from ...jobs.admin.diffs import by_file
 from ...jobs.admin.overview import Criteria
 from ...jobs.admin.todos import StepView
 from ...jobs.definitions.policy import Effect
@@ -12,8 +14,8 @@ from ...jobs.errors import NotFound
 from ...jobs.pipelines.evidence import Role
 from ...jobs.pipelines.values import TodoState
 from ...jobs.snapshots import Group
+from ...models.reviews import ReviewRecord
 from ...models.states import State
-from . import seen
 from .handler import TabHandler
 
 if TYPE_CHECKING:
@@ -21,9 +23,10 @@ if TYPE_CHECKING:
 
 _PAGE = 50
 _GLIMPSE = 8
-_RELOAD_AFTER = 5
+_CAUSES = 30
 _MOVING = (State.PENDING, State.RUNNING)
 FILTERS = ("prefix", "state", "task", "error", "group")
+_PARAMETERS = (*FILTERS, "key", "q", "run", "after", "unfinished", "period")
 
 
 def criteria_of(handler: TabHandler) -> Criteria:
@@ -32,13 +35,21 @@ def criteria_of(handler: TabHandler) -> Criteria:
 
 
 class Page(TabHandler):
+    """While what it has read `is_moving`, the browser keeps it up to date."""
+
     template: str
 
     async def get(self) -> None:
-        values = await self.off_the_loop(self.read)
-        if values.get("is_moving"):
-            self.set_header("Refresh", str(_RELOAD_AFTER))
-        self.show(self.template, **{"dump_seen": seen.dump, **values})
+        self.show_page(await self.off_the_loop(self.read))
+
+    def show_page(self, values: dict[str, Any], refusal: str | None = None) -> None:
+        live = self.way_back() if values.get("is_moving") else None
+        self.show(self.template, live=live, refusal=refusal, **values)
+
+    def way_back(self) -> str:
+        path = next(path for path, page in ROUTES.items() if isinstance(self, page))
+        asked = (name for name in _PARAMETERS if name in self.request.query_arguments)
+        return self.link(path, **{name: self.query(name) for name in asked})
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         raise NotImplementedError
@@ -49,24 +60,29 @@ class Page(TabHandler):
 
 class Attention(Page):
     template = section = "attention"
+    subject = "what needs a person"
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
-        overview, todos, few = runtime.overview, runtime.pipelines.inspection, self.most(_GLIMPSE)
+        overview, todos = runtime.overview, runtime.pipelines.inspection
+        few = self.most(_GLIMPSE + 1)  # the last one only says that there are more
+        reviews = overview.reviews(limit=few)
         # A failed todo needs a person until its follow-up is started or cancelled.
         follow_ups = todos.summaries(TodoState.OPEN, limit=few)
         return {
             "status": overview.status(),
-            "causes": overview.causes(State.OUTCOME_UNKNOWN, few),
-            "reviews": overview.reviews(limit=few),
+            "causes": overview.causes(State.OUTCOME_UNKNOWN, _CAUSES + 1),
+            "most_causes": _CAUSES,
+            "reviews": reviews,
+            "titles": _titles(runtime, reviews),
             "todos": [todos.summary(todo.follows or todo.key) for todo in follow_ups],
             "groups": overview.groups(few, unfinished=True),
-            "glimpse": few,
+            "glimpse": max(few - 1, 1),
             "open_todos": _todo_counts(runtime)[TodoState.OPEN],
         }
 
 
 class Search(Page):
-    template = "search"
+    template, subject = "search", "what matches"
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         text, few = self.query("q").strip(), self.most(20)
@@ -81,6 +97,7 @@ class Search(Page):
 
 class OperationList(Page):
     template = section = "operations"
+    subject = "which operations match"
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         size, after = self.most(_PAGE), self.query("after") or None
@@ -95,6 +112,7 @@ class OperationList(Page):
 
 class OperationPage(Page):
     template, section = "operation", "operations"
+    subject = "this operation's state"
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         history = runtime.overview.history(self.query("key"))
@@ -151,7 +169,8 @@ class ReviewList(Page):
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         size, after = self.most(_PAGE), self.query("after") or None
-        return {"reviews": runtime.overview.reviews(limit=size, after=after), "page_size": size}
+        reviews = runtime.overview.reviews(limit=size, after=after)
+        return {"reviews": reviews, "titles": _titles(runtime, reviews), "page_size": size}
 
 
 class TodoList(Page):
@@ -171,6 +190,7 @@ class TodoList(Page):
 
 class TodoPage(Page):
     template, section = "todo", "todos"
+    subject = "this todo's state"
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         inspection = runtime.pipelines.inspection
@@ -179,11 +199,21 @@ class TodoPage(Page):
         if number and not runs:
             raise NotFound(f"The todo {todo.key!r} has no run {number!r}.")
         steps = inspection.steps(runs[-1].id) if runs else []
+        work = [step.evidence for step in steps if step.evidence and step.evidence.changes]
+        running = [step for step in steps if step.state == "running"]
         reviews = runtime.overview.review_history(todo.key)
         return {
             "todo": todo,
             "holdup": inspection.holdup(todo.key),
-            "is_moving": todo.state is TodoState.RUNNING and not number,
+            "follow_up": todo.follow_up and inspection.summary(todo.follow_up),
+            "version_of": version_of,
+            "files": by_file(work[-1]) if work else [],
+            "is_moving": todo.state is TodoState.RUNNING or bool(running),
+            "outputs": {
+                step.key: inspection.last_output(runs[-1].id, step.name)
+                for step in steps
+                if step.state in ("running", "stopped")
+            },
             "run": runs[-1] if runs else None,
             "steps": steps,
             "stages": _stages(steps),
@@ -194,6 +224,10 @@ class TodoPage(Page):
 def _is_moving(group: Group) -> bool:
     is_about_to_fire = group.closed and group.ended == group.total and not group.then_key
     return is_about_to_fire or any(group.counts[state] for state in _MOVING)
+
+
+def _titles(runtime: "Runtime", reviews: list[ReviewRecord]) -> dict[str, str]:
+    return runtime.pipelines.inspection.titles([it.key for it in reviews if it.kind == "todo"])
 
 
 def _todo_counts(runtime: "Runtime") -> Counter[str]:

@@ -4,7 +4,6 @@ Each part imports what it needs by itself, so that one which no longer fits take
 """
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +11,6 @@ from .misfits import warn_of_misfit
 
 if TYPE_CHECKING:
     from ..services import Services
-
-_THREADS = 4
 
 
 def install(flower: Any, services: "Services") -> None:
@@ -35,21 +32,18 @@ def _show_states(flower: Any, _: "Services") -> None:
 def _add_tab(flower: Any, services: "Services") -> None:
     from tornado.web import StaticFileHandler
 
-    from . import changes, pages, signal_form
+    from . import bulk, changes, pages, signal_form
+    from .desk import Desk
     from .layout import Templates
 
     root = f"{_prefix(flower)}/onceproof"
     templates = Templates(flower.settings["template_path"], root)
     templates.check()
-    # Threads of its own, so that a stalled Postgres cannot starve Flower's.
-    shared = {
-        "services": services,
-        "root": root,
-        "threads": ThreadPoolExecutor(_THREADS, "onceproof"),
-    }
+    shared = {"services": services, "root": root, "desk": Desk(services)}
     routes = [
         (f"{re.escape(root)}{path}/?", handler, shared)
-        for path, handler in {**pages.ROUTES, **changes.ROUTES, **signal_form.ROUTES}.items()
+        for module in (pages, changes, bulk, signal_form)
+        for path, handler in module.ROUTES.items()
     ]
     static = {"path": str(Path(__file__).with_name("static"))}
     flower.add_handlers(

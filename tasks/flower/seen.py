@@ -3,26 +3,21 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
+from ...jobs.admin.as_seen import Seen, changed
 from ...jobs.admin.operations import Operations
 from ...jobs.errors import InvalidCall, NotFound
 from ...jobs.snapshots import Operation
 
 
-class Seen(NamedTuple):
-    key: str
-    task_id: str
-    revision: int
-
-    def recall(self, operations: Operations) -> Operation:
-        """A snapshot that `resolve` and `retry` refuse if the operation has changed since."""
-        current = operations.get(self.key)
-        if current is None:
-            raise NotFound(f"No operation has the key {self.key!r}.")
-        return replace(
-            current, task_id=self.task_id, revision=self.revision, args=[], kwargs={}, result=None
-        )
+def recall(seen: Seen, operations: Operations) -> Operation:
+    """A snapshot that `resolve` and `retry` refuse if the operation changes from now on."""
+    current = operations.get(seen.key)
+    if current is None:
+        raise NotFound(f"No operation has the key {seen.key!r}.")
+    if (current.task_id, current.revision) != (seen.task_id, seen.revision):
+        raise changed(seen.key, current.state)
+    return replace(current, args=[], kwargs={}, result=None)
 
 
 def dump(operations: Iterable[Operation | Seen]) -> str:
@@ -36,6 +31,6 @@ def load(fields: Iterable[str], most: int) -> list[Seen]:
         found = None
     if found is None or any(list(map(type, seen)) != [str, str, int] for seen in found):
         raise InvalidCall("The form is damaged. Load the page again.")
-    if not 0 < len(found) <= most:
+    if not 0 < len(found := list(dict.fromkeys(found))) <= most:
         raise InvalidCall(f"Tick from 1 to {most:,} operations.")
     return found

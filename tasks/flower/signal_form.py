@@ -1,13 +1,13 @@
-"""The form that sends a signal. It has a page of its own, since a live workflow's page reloads."""
+"""The form that sends a signal. It has a page of its own."""
 
 import json
 from typing import TYPE_CHECKING, Any
 
-from ...jobs.admin.signalling import send_signal
+from ...jobs.admin.signalling import Sent, send_signal
 from ...jobs.base.redaction import redact
-from ...jobs.errors import InvalidCall, OnceproofError, StaleDecision
-from .changes import Form
-from .handler import problem_of
+from ...jobs.errors import InvalidCall, OnceproofError, StaleDecision, Unavailable
+from .changes import IN_DOUBT
+from .handler import TabHandler, problem_of
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
@@ -15,14 +15,21 @@ if TYPE_CHECKING:
 _ANSWERS = {"delivered": (200, "success"), "repeated": (200, "info"), "late": (409, "danger")}
 
 
-class SignalForm(Form):
+class SignalForm(TabHandler):
+    section, subject = "operations", "this workflow"
+
     async def get(self) -> None:
         awaited = await self.off_the_loop(self._awaited)
         name = self.query("name") or next(iter(awaited), "")
         self.show("signal", message=None, has_fields=True, awaited=awaited, name=name, data="")
 
     async def post(self) -> None:
-        status, level, message = await self.off_the_loop(self._send)
+        try:
+            sent = await self.fetch(self._send)
+            (status, level), message = _ANSWERS[sent.outcome], sent.message
+        except OnceproofError as error:
+            status, level, message = problem_of(error)[0], "danger", redact(str(error))
+            message += f" {IN_DOUBT}" * isinstance(error, Unavailable)
         self.set_status(status)
         typed = {"name": self.field("name"), "data": self.field("data")}
         is_refused = status != 200
@@ -42,15 +49,9 @@ class SignalForm(Form):
             )
         return history.workflow.awaited_signals if history.workflow else []
 
-    def _send(self, runtime: "Runtime") -> tuple[int, str, str]:
-        try:
-            signal = self.query("key"), self.field("name"), self._data()
-            sent = send_signal(
-                runtime.database, runtime.operations, *signal, self.person, self.clock
-            )
-        except OnceproofError as error:
-            return problem_of(error)[0], "danger", redact(str(error))
-        return *_ANSWERS[sent.outcome], sent.message
+    def _send(self, runtime: "Runtime") -> Sent:
+        signal = self.query("key"), self.field("name"), self._data()
+        return send_signal(runtime.database, runtime.operations, *signal, self.person, self.clock)
 
     def _data(self) -> Any:
         try:

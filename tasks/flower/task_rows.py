@@ -12,16 +12,12 @@ from typing import Any
 from celery import states
 
 from ..messages.envelope import KEY_HEADER
-from ..worker.announcements import KEY_PREFIX, Shown
+from ..worker.announcements import KEY_PREFIX, NO_FAILURES, Shown
 
 _KEY = re.compile(re.escape(KEY_PREFIX) + r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _SUBJECTS = frozenset(Shown)
 _ENDINGS = states.READY_STATES | {states.RETRY}
-_EXPLAINS = {
-    Shown.REPLAYED: states.SUCCESS,
-    Shown.OUTCOME_UNKNOWN: states.FAILURE,
-    Shown.ABORTED: states.FAILURE,
-}
+_EXPLAINS = {Shown.REPLAYED: states.SUCCESS, **dict.fromkeys(NO_FAILURES, states.FAILURE)}
 
 
 @dataclass

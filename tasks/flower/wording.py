@@ -3,21 +3,23 @@
 import heapq
 import pprint
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from ...jobs.admin import workflows
 from ...jobs.admin.choices import Case, Choice
+from ...jobs.admin.diffs import FileDiff
 from ...jobs.admin.history import History
 from ...jobs.admin.holds import RESTORE_WARNING, Hold, Reason
 from ...jobs.admin.overview import NEED_A_PERSON, Count
 from ...jobs.admin.todos import StepView
+from ...jobs.base import phrases
+from ...jobs.base.escaping import as_printed
 from ...jobs.base.masking import masked
 from ...jobs.base.redaction import redact_prose
 from ...jobs.base.text import shortened
-from ...jobs.pipelines.evidence import FAILURES, SEVERITY, Outcome, Result, Role, Tree, Trial
-from ...jobs.pipelines.verdict import Verdict
+from ...jobs.pipelines.evidence import SEVERITY, Outcome, Result, Trial
 from ...jobs.reviews import subject_of
 from ...jobs.snapshots import Event, Group
 from ...models import operations
@@ -25,15 +27,18 @@ from ...models.reviews import ReviewRecord
 from ...models.states import ENDED_STATES, State
 
 _LONGEST_TEXT = 50_000
-_MOST_DIFF_LINES = 3_000
+_MOST_DIFF_LINES = 5_000
+_MOST_LINES_OF_A_FILE = 1_000
+MOST_FILES = 500
 _MOST_CHECKS = 25
 _TONES = {
-    "good": ("succeeded", "done", "passed", "finished", "approved", "received", "slept"),
+    "good": ("succeeded", "done", "passed", "approved", "received", "slept"),
     "bad": ("failed", "checks_failed", "conflict", "error", "undo_failed", "restore", "breaker"),
     "doubt": ("outcome_unknown", "unknown", "late_result", "late_signal", "undo_unknown", "stands"),
     "ask": ("awaiting_review", "open", "paused", "throttled"),
     "busy": ("running", "waiting", "sleeping", "retrying", "undoing"),
     "undone": ("aborted", "undone"),
+    "plain": ("finished", "stopped"),
 }
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 _EVENTS = {
@@ -87,6 +92,13 @@ def choices(cases: Sequence[Case]) -> dict[str, Choice]:
             meant[0] if len(meant) == 1 else Choice(usual.label, " ".join(each) or usual.meaning)
         )
     return words
+
+
+def cancelling(case: Case) -> Choice:
+    is_running = case.record.state is State.RUNNING
+    meaning = "It is asked to stop, but may finish" if is_running else "It will not be run"
+    usual = Choice("Cancel operation", f"{meaning}. That is for good, and its key stays used.")
+    return case.choices.get("cancel", usual)
 
 
 def question(history: History) -> str:
@@ -153,15 +165,19 @@ def span(length: timedelta | float) -> str:
     return f"{seconds:.1f} s"
 
 
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
 def ago(moment: datetime) -> str:
-    age = datetime.now(UTC) - moment
+    age = now() - moment
     if abs(age) < timedelta(seconds=2):
         return "now"
     return f"{span(age)} ago" if age > timedelta(0) else f"in {span(age)}"
 
 
 def brief(text: str | None, longest: int = 140) -> str:
-    return _one_line(shortened(text or "", 4 * longest), longest)
+    return _one_line(shortened(as_printed(text or ""), 4 * longest), longest)
 
 
 def subject(review: ReviewRecord) -> str:
@@ -181,6 +197,10 @@ def _one_line(text: str, longest: int) -> str:
 def excerpt(text: str) -> str:
     """The start and the end of a long text, without secrets."""
     return _ends(redact_prose(text))
+
+
+def printed(text: str) -> str:
+    return excerpt(as_printed(text))
 
 
 def _ends(text: str) -> str:
@@ -214,31 +234,29 @@ def particulars(event: Event) -> list[tuple[str, str]]:
     ]
 
 
-def diff_lines(diff: str) -> list[tuple[str, str]]:
-    """Each line with its kind: file, hunk, added, removed or same."""
-    lines, marked, in_hunk = diff.removesuffix("\n").split("\n"), [], False
-    for line in lines[:_MOST_DIFF_LINES]:
-        in_hunk = line.startswith("@@") or (in_hunk and not line.startswith("diff "))
-        kind = {"@": "hunk", "+": "added", "-": "removed"}.get(line[:1], "same")
-        marked.append((kind if in_hunk else "file", line))
-    if (rest := len(lines) - _MOST_DIFF_LINES) > 0:
-        marked.append(("hunk", f"[{plural(rest, 'more line')}: see the branch]"))
-    return marked
+def shortest_first(files: list[FileDiff]) -> Iterator[tuple[int, FileDiff, list[tuple[str, str]]]]:
+    """Each with its place in the list, and as many of its lines as the page has room for."""
+    room = _MOST_DIFF_LINES
+    for place, file in sorted(enumerate(files[:MOST_FILES]), key=lambda it: len(it[1].lines)):
+        lines = file.lines[: min(room, _MOST_LINES_OF_A_FILE)]
+        room -= len(lines)
+        yield place, file, lines
 
 
-def standing(step: StepView, verdict: Verdict | None) -> str:
-    """Only the validator passes anything. A verifier that merely ran must not look as if it had."""
-    if step.state != "passed" or step.name == Role.VALIDATOR:
-        return step.state
-    trials = step.evidence.trials if step.evidence and verdict and not verdict.passed else ()
-    results = (result for trial in trials if trial.tree is Tree.HEAD for result in trial.results)
-    return "checks_failed" if any(each.outcome in FAILURES for each in results) else "finished"
+def progress(step: StepView) -> str:
+    if step.state == "stopped" and step.problem:
+        return step.problem
+    if step.state == "running" and step.started_at:
+        return f"running for {phrases.span((now() - step.started_at).total_seconds())}"
+    took = step.evidence and step.evidence.ended_at - step.evidence.started_at
+    return label(step.state) + (f" · {span(took)}" if took else "")
 
 
 def outcomes(trial: Trial) -> str:
     counts = Counter(result.outcome for result in trial.results)
     told = ", ".join(f"{counts[each]:,} {each}" for each in Outcome if counts[each]) or "none"
-    return f"{told}; the worst {_MOST_CHECKS}:" if len(trial.results) > _MOST_CHECKS else told
+    status = f"Exit status {trial.exit_status}. " * (trial.commit is not None)
+    return status + told + f"; the worst {_MOST_CHECKS}:" * (len(trial.results) > _MOST_CHECKS)
 
 
 def worst_first(trial: Trial) -> list[Result]:

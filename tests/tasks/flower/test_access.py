@@ -7,10 +7,11 @@ import pytest
 from tornado.web import create_signed_value
 
 from onceproof import OutcomeUnknown
-from onceproof.tasks.flower import changes, pages, seen
+from onceproof.tasks.flower import bulk, changes, pages, seen
 from support.flower import PASSWORD, Flower, words
 from support.waiting import eventually
 
+FORMS = [*changes.ROUTES, *bulk.ROUTES]
 ANYONE = {"ONCEPROOF_FLOWER_UNAUTHENTICATED_CHANGES": "true"}
 OPEN_API = {"FLOWER_UNAUTHENTICATED_API": "true"}
 OAUTH = ("--auth=.*@example.test", "--cookie-secret=signed")
@@ -66,7 +67,7 @@ def test_every_page_and_change_needs_flowers_login(flowers):
     flower, stranger = flowers["login"], {"Authorization": ""}
     for path in pages.ROUTES:
         assert flower.client.get(f"/onceproof{path}", headers=stranger).status_code == 401
-    for path in changes.ROUTES:
+    for path in FORMS:
         assert flower.post(path, {}, stranger).status_code == 401
 
 
@@ -80,7 +81,7 @@ def test_changes_are_off_and_the_page_says_why(flowers, shop, unknown, name, rea
     assert '<button class="btn' not in page.text
     assert "access-control-allow-origin" not in page.headers
     assert reason in words(settle(flower, unknown))
-    assert {flower.post(path, {}).status_code for path in changes.ROUTES} == {403}
+    assert {flower.post(path, {}).status_code for path in FORMS} == {403}
     assert is_untouched(shop, unknown)
 
 
@@ -105,7 +106,7 @@ def test_change_needs_a_post_from_flowers_own_form(flowers, shop, unknown, name)
     assert settle(flower, unknown, _xsrf="").status_code == 403
     assert settle(flower, unknown, _xsrf="0" * 32).status_code == 403
     assert settle(flower, unknown, {"Sec-Fetch-Site": "same-site"}).status_code == 403
-    assert {flower.get(path, action="applied").status_code for path in changes.ROUTES} == {405}
+    assert {flower.get(path, action="applied").status_code for path in FORMS} == {405}
     assert is_untouched(shop, unknown)
 
 

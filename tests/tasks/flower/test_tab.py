@@ -213,9 +213,15 @@ def test_call_is_approved_or_denied(shop, browser, action, state):
     shop.refund.delay(action)
     reaches(shop, f"refund:{action}", "awaiting_review")
     browser.open("/onceproof/operation", key=f"refund:{action}")
+    browser.all("textarea")[0].send_keys("Asked the customer.")
     browser.follow(f"button[value={action}]")
+    if action == "deny":
+        assert shop.once.reviews.get("refund:deny").state == "open"
+        browser.follow("#question button")
     reaches(shop, f"refund:{action}", state)
-    assert shop.once.reviews.get(f"refund:{action}").decided_by == USER
+    review = shop.once.reviews.get(f"refund:{action}")
+    assert (review.decided_by, review.reason) == (USER, "Asked the customer.")
+    assert "Error" not in browser.text("#call")
 
 
 @in_browser
@@ -236,7 +242,6 @@ def test_plan_is_sent_back_and_only_the_version_on_screen_is_approved(shop, brow
     assert "Version 2 of 'export:2026-12' is superseded" in browser.text()
     assert once.reviews.get(key).state == "open"
 
-    browser.follow("main .btn")
     browser.follow("button[value=approve]")
     assert once.todos.wait(key, PATIENCE).state == "done"
 
@@ -276,6 +281,7 @@ def test_failed_todo_needs_a_person_until_its_follow_up_is_dealt_with(shop, brow
     assert "1204 of 9" in browser.text("details[open]")
     browser.follow("a[href$=follow-up]")
     browser.follow("button[value=cancel]")
+    browser.follow("#question button")
     assert shop.once.todos.get(todo.follow_up).state == "cancelled"
     browser.open("/onceproof")
     assert "export:short" not in browser.text()

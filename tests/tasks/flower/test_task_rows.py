@@ -29,6 +29,9 @@ def row_after(events):
         ("received started parked", "PARKED"),
         ("received started awaiting_review", "AWAITING_REVIEW"),
         ("received started outcome_unknown failed", "OUTCOME_UNKNOWN"),
+        ("received started cancelled failed", "CANCELLED"),
+        ("received started denied failed", "DENIED"),
+        ("received started expired failed", "EXPIRED"),
     ],
 )
 def test_one_delivery_shows_the_same_in_any_order(subjects, state):

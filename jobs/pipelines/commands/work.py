@@ -64,10 +64,12 @@ class Work:
         launcher = Launcher(self._spec, self._workspace, order)
         with closing(launcher.output), self._worktree(order) as (worktree, lock):
             if problem := launcher.set_up(worktree.folder, [lock]):
-                return Findings(problem=problem, output=launcher.output.text())
+                return _unbegun(order, launcher, problem)
             before = worktree.snapshot()
             ending = launcher.run(Role.WORKER, self._spec.worker, worktree.folder, holding=[lock])
             problem = ending.complaint and launcher.with_last_words(ending.complaint)
+            if problem and ending.never_began:
+                return _unbegun(order, launcher, problem)
             found = self._deliver(order, worktree, before, launcher.redactor.for_prose())
         return replace(
             found,
@@ -121,3 +123,8 @@ class Work:
             except (GitError, OSError) as error:
                 raise CannotStart(f"its worktree cannot be made ready: {error}") from None
             yield worktree, lock
+
+
+def _unbegun(order: Order, launcher: Launcher, problem: str) -> Findings:
+    """The agent has not run, so nothing is pushed, and an approval has not been used."""
+    return Findings(problem=problem, never_began=not order.is_retry, output=launcher.output.text())

@@ -28,6 +28,10 @@ class Exit:
     problem: str | None = None
 
     @property
+    def never_began(self) -> bool:
+        return (self.problem or "").startswith("could not start")
+
+    @property
     def complaint(self) -> str | None:
         return self.problem or (f"exited {self.status}" if self.status else None)
 

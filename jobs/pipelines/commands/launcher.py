@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
+from ...base.escaping import as_printed
 from ...base.redaction import Redactor
 from ..checkouts.workspace import Workspace
 from ..evidence import Role
-from ..judge.wording import last_words
+from ..judge.wording import last_lines, last_words
 from ..processes.output import Output
 from ..processes.process import Exit, run_command
 from ..runner import Order
@@ -80,7 +81,7 @@ class Launcher:
             return self._run(words, folder, env, holding, stdout)
 
     def with_last_words(self, complaint: str) -> str:
-        words = last_words(self.output.ending())
+        words = last_lines(self.redactor(as_printed(self.output.ending())))
         return f"{complaint}. Its output ends: {words}" if words else complaint
 
     def _run(

@@ -24,7 +24,15 @@ def sentence(text: str) -> str:
     return text if text.endswith((".", "!", "?")) else f"{text}."
 
 
+def last_lines(output: str, limit: int = 400) -> str:
+    """The end of a command's output, which is where it says why it gave up."""
+    ending = "\n".join(line.rstrip() for line in output.split("\n") if line.strip()).strip()
+    ending = ending if len(ending) <= limit else f"…{ending[-limit:]}"
+    # Indented, so that no line of it passes for an item of the verdict that quotes it.
+    return f"\n{ending}".replace("\n", "\n    ") if "\n" in ending else ending
+
+
 def last_words(output: str, limit: int = 400) -> str:
-    """The end of a command's output on one line, which is where it says why it gave up."""
+    """The end of a text, on one line."""
     ending = " ".join(output[-4 * limit :].split())
     return ending if len(ending) <= limit else f"…{ending[-limit:]}"

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...base.escaping import as_printed
 from ..evidence import FAILURES, Outcome, Result
 
 LONGEST_ID = 1000
@@ -103,7 +104,7 @@ def bounded_id(text: str) -> str:
 
 
 def bounded_detail(text: str) -> str:
-    text = text.strip()
+    text = as_printed(text).strip()
     return text if len(text) <= LONGEST_DETAIL else f"{_whole_words(text, LONGEST_DETAIL)}…"
 
 

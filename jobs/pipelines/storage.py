@@ -18,7 +18,7 @@ from ...models.pipelines.todos import TodoRecord, with_requests
 from ...models.postgres.statement import Executor
 from ..base.redaction import Redactor
 from ..base.text import storable
-from .evidence import Edit, Findings, Recorded, Result, Trial, merge
+from .evidence import Edit, Findings, Recorded, Result, Tree, Trial, merge
 from .values import ChangedFile, Comment, Evidence, Run, Todo, TodoState
 from .verdict import Verdict
 
@@ -76,6 +76,8 @@ def evidence_of(todo: TodoRecord, record: EvidenceRecord) -> Recorded:
 def run_of(
     todo: TodoRecord, run: RunRecord, found: Iterable[Recorded] = (), verdict: Verdict | None = None
 ) -> Run:
+    # A live run's branch is where its work will be.
+    has_branch = run.ended_at is None or run.head_commit or run.start_commit
     return Run(
         id=run.id,
         number=run.number,
@@ -85,7 +87,7 @@ def run_of(
         evidence=list(map(_for_users, found)),
         verdict=verdict,
         plan=run.plan,
-        branch=run.branch,
+        branch=run.branch if has_branch else None,
         base_commit=run.base_commit,
         commit=run.head_commit,
     )
@@ -135,6 +137,14 @@ def _for_users(recorded: Recorded) -> Evidence:
     """Leaves out the validator's working data, whose shape must stay free to change."""
     shown = {field.name: getattr(recorded, field.name) for field in fields(Evidence)}
     shown["changes"] = [ChangedFile(change.path, change.status) for change in recorded.changes]
+    if own := [trial for trial in recorded.trials if trial.tree in (Tree.HEAD, Tree.BASELINE)]:
+        # A step that runs the verifier ends as the verifier has, on the tree that it is about.
+        problem = recorded.problem or next(
+            filter(None, (it.problem for it in recorded.trials)), None
+        )
+        statuses = [trial.exit_status for trial in own]
+        status = next(filter(None, statuses), statuses[-1])
+        shown |= {"exit_status": status, "problem": problem, "succeeded": problem is None}
     return Evidence(**shown)
 
 

@@ -27,7 +27,7 @@ from .flow.dispatch import Dispatch, new_id
 from .flow.unserved import holdup_of
 from .pipeline import Registry
 from .requests import dump_request, valid_title
-from .storage import each_todo, run_of, todo_of, whole_todos
+from .storage import each_todo, evidence_of, run_of, todo_of, whole_todos
 from .values import Todo, TodoState
 
 logger = logging.getLogger("onceproof")
@@ -199,7 +199,9 @@ def _whole(executor: Executor, key: str) -> Todo:
 
 def _stop(executor: Executor, todo: TodoRecord, run: RunRecord, by: str | None) -> str:
     """Ends a live run, and says what the comment must add. Commands notice by themselves."""
-    runs.end(executor, run)
+    work = (row for row in evidence.of_runs(executor, [run.id]) if row.step == Role.WORKER)
+    pushed = [commit for row in work if (commit := evidence_of(todo, row).commit)]
+    runs.end(executor, run, pushed[-1] if pushed else None)
     steps = evidence.operations_of(executor, run.id)
     for step in steps:
         if step.state == State.PENDING and not step.attempt:

@@ -36,7 +36,7 @@ class Conclusion:
                 "run": run.id,
                 "repo": pipeline.repo,
                 "base": pipeline.base,
-                "branch": run.branch,
+                "branch": run.branch if run.head_commit or run.start_commit else None,
                 "commit": run.head_commit,
             }
             if verdict.passed:

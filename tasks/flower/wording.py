@@ -19,7 +19,7 @@ from ...jobs.base.escaping import as_printed
 from ...jobs.base.masking import masked
 from ...jobs.base.redaction import redact_prose
 from ...jobs.base.text import shortened
-from ...jobs.pipelines.evidence import SEVERITY, Outcome, Result, Trial
+from ...jobs.pipelines.evidence import SEVERITY, Outcome, Result, Role, Trial
 from ...jobs.reviews import subject_of
 from ...jobs.snapshots import Event, Group
 from ...models import operations
@@ -243,13 +243,19 @@ def shortest_first(files: list[FileDiff]) -> Iterator[tuple[int, FileDiff, list[
         yield place, file, lines
 
 
+def standing(step: StepView) -> str:
+    """Only checks pass. A worker that merely ran must not look as if it had been checked."""
+    is_check = step.name == Role.VALIDATOR or (step.evidence and step.evidence.trials)
+    return "finished" if step.state == "passed" and not is_check else step.state
+
+
 def progress(step: StepView) -> str:
     if step.state == "stopped" and step.problem:
         return step.problem
     if step.state == "running" and step.started_at:
         return f"running for {phrases.span((now() - step.started_at).total_seconds())}"
     took = step.evidence and step.evidence.ended_at - step.evidence.started_at
-    return label(step.state) + (f" · {span(took)}" if took else "")
+    return label(standing(step)) + (f" · {span(took)}" if took else "")
 
 
 def outcomes(trial: Trial) -> str:

@@ -1,6 +1,7 @@
 """Chromium, logged in to a Flower. With SCREENSHOTS=<folder>, tests leave pictures there."""
 
 import os
+import re
 from contextlib import contextmanager
 from urllib.parse import urlencode
 
@@ -17,6 +18,33 @@ element.scrollIntoView({block: "center", behavior: "instant"});
 const [box] = element.getClientRects();
 return !!box && element.contains(
     document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+"""
+# Notes the next click that reaches the element, also if the page is left by it.
+_WATCH = """
+window.watched = true;
+arguments[0].addEventListener("click", () => window.watched = false, {once: true});
+"""
+# Each control that is cut off at the side, or whose words are too faint to read (WCAG AA).
+_OUT_OF_SIGHT = """
+const canvas = document.createElement("canvas").getContext("2d", {willReadFrequently: true});
+function brightness(...colours) {
+  for (const colour of colours) { canvas.fillStyle = colour; canvas.fillRect(0, 0, 1, 1); }
+  const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map(each => each / 255)
+    .map(each => each <= 0.04045 ? each / 12.92 : ((each + 0.055) / 1.055) ** 2.4);
+  return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+}
+const controls = [...document.querySelectorAll("main .btn, main .op-badge")];
+return controls.filter(each => each.checkVisibility()).flatMap(each => {
+  const behind = [];
+  for (let at = each; at; at = at.parentElement) {
+    behind.unshift(getComputedStyle(at).backgroundColor);
+  }
+  const pair = [brightness("#fff", ...behind), brightness(getComputedStyle(each).color)];
+  const contrast = Math.max(...pair) / Math.min(...pair);
+  const {left, right} = each.getBoundingClientRect();
+  if (left < 0 || right > document.documentElement.clientWidth) return [`cut: ${each.innerText}`];
+  return contrast < 4.5 ? [`faint (${contrast.toFixed(1)}): ${each.innerText}`] : [];
+});
 """
 
 
@@ -35,14 +63,49 @@ class Browser:
         return "\n".join(self.driver.execute_script(read, selector))
 
     def click(self, selector):
-        """By script: on a busy machine, Chromium drops some clicks of its simulated mouse."""
+        """With the mouse. On a busy machine Chromium drops some clicks, and those are repeated."""
         element = self.all(selector)[0]
-        eventually(lambda: self.driver.execute_script(_IS_WITHIN_REACH, element), selector)
-        self.driver.execute_script("arguments[0].click()", element)
+        self.driver.execute_script(_WATCH, element)
 
-    def follow(self, selector):
+        def has_landed():
+            if self.driver.execute_script(_IS_WITHIN_REACH, element):
+                element.click()
+            return not self.driver.execute_script("return window.watched")
+
+        eventually(has_landed, f"a click on {selector}")
+
+    def type(self, selector, text):
+        self.all(selector)[0].send_keys(text)
+
+    def value(self, selector):
+        return self.all(selector)[0].get_property("value")
+
+    def shows(self, pattern, selector="main"):
+        """Waits for it, without loading the page again."""
+        return eventually(lambda: re.search(pattern, self.text(selector)), f"{pattern} on the page")
+
+    def out_of_sight(self):
+        return self.driver.execute_script(_OUT_OF_SIGHT)
+
+    @contextmanager
+    def as_a_phone_at_night(self):
+        send = self.driver.execute_cdp_cmd
+        size = {"width": 375, "height": 1400, "deviceScaleFactor": 1, "mobile": False}
+        send("Emulation.setDeviceMetricsOverride", size)
+        dark = [{"name": "prefers-color-scheme", "value": "dark"}]
+        send("Emulation.setEmulatedMedia", {"features": dark})
+        try:
+            yield
+        finally:
+            send("Emulation.clearDeviceMetricsOverride", {})
+            send("Emulation.setEmulatedMedia", {"features": []})
+
+    def follow(self, selector, keys=None):
         self.driver.execute_script("window.left = true")
-        self.click(selector)
+        if keys:
+            self.type(selector, keys)
+        else:
+            self.click(selector)
         arrived = "return !window.left && document.readyState == 'complete'"
         eventually(lambda: self.driver.execute_script(arrived), "the next page")
 

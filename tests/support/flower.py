@@ -7,7 +7,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from onceproof.config.local.ports import free_port
-from support.waiting import PATIENCE
+from support.waiting import PATIENCE, eventually
 
 USER, PASSWORD = "on-call", "s3same-0pen"
 AUTHORIZATION = "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
@@ -61,6 +61,14 @@ class Flower:
             for family in text_string_to_metric_families(self.client.get("/metrics").text)
             for sample in family.samples
         }
+
+
+def reaches(shop, key, state):
+    def has_state():
+        operation = shop.once.operations.get(key)
+        return operation and operation.state == state and operation
+
+    return eventually(has_state, f"{key} to be {state}")
 
 
 def words(response):

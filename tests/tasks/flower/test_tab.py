@@ -8,8 +8,7 @@ import pytest
 
 from onceproof.models.flow import gates, restores
 from onceproof.tasks.flower import seen
-from support.browser import open_browser
-from support.flower import USER, Flower, words
+from support.flower import USER, Flower, reaches, words
 from support.programs import needs
 from support.repositories import ADD_TEST, FIX, PYTEST, make_repository, obeying, script
 from support.todos import await_review, finish
@@ -42,20 +41,6 @@ def flower(module_sandbox, shop):
 
     eventually(is_listening, "Flower to receive events")
     return flower
-
-
-@pytest.fixture(scope="module")
-def browser(flower):
-    with open_browser(flower) as browser:
-        yield browser
-
-
-def reaches(shop, key, state):
-    def has_state():
-        operation = shop.once.operations.get(key)
-        return operation and operation.state == state and operation
-
-    return eventually(has_state, f"{key} to be {state}")
 
 
 def shows(flower, result, state):

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 import pytest
 
 from onceproof.tasks.flower import seen
-from support.browser import open_browser
 from support.flower import USER, Flower, words
 from support.programs import needs
 from support.trips import Trips
@@ -26,12 +25,6 @@ def flower(module_sandbox, trips):
     flower = Flower(module_sandbox, app="apps.trips")
     module_sandbox.worker("apps.trips", pool="threads", concurrency=2, args=["-E"])
     return flower.wait_ready()
-
-
-@pytest.fixture(scope="module")
-def browser(flower):
-    with open_browser(flower) as browser:
-        yield browser
 
 
 def offered(page):

@@ -18,7 +18,7 @@ from ...models.pipelines.todos import TodoRecord, with_requests
 from ...models.postgres.statement import Executor
 from ..base.redaction import Redactor
 from ..base.text import storable
-from .evidence import Edit, Findings, Recorded, Result, Tree, Trial, merge
+from .evidence import Edit, Findings, Recorded, Result, Role, Tree, Trial, merge
 from .values import ChangedFile, Comment, Evidence, Run, Todo, TodoState
 from .verdict import Verdict
 
@@ -76,15 +76,17 @@ def evidence_of(todo: TodoRecord, record: EvidenceRecord) -> Recorded:
 def run_of(
     todo: TodoRecord, run: RunRecord, found: Iterable[Recorded] = (), verdict: Verdict | None = None
 ) -> Run:
+    shown = list(map(_for_users, found))
+    was_pushed = any(each.commit for each in shown if each.step == Role.WORKER)
     # A live run's branch is where its work will be.
-    has_branch = run.ended_at is None or run.head_commit or run.start_commit
+    has_branch = run.ended_at is None or run.head_commit or run.start_commit or was_pushed
     return Run(
         id=run.id,
         number=run.number,
         pipeline=todo.pipeline,
         started_at=run.started_at,
         ended_at=run.ended_at,
-        evidence=list(map(_for_users, found)),
+        evidence=shown,
         verdict=verdict,
         plan=run.plan,
         branch=run.branch if has_branch else None,
@@ -139,9 +141,7 @@ def _for_users(recorded: Recorded) -> Evidence:
     shown["changes"] = [ChangedFile(change.path, change.status) for change in recorded.changes]
     if own := [trial for trial in recorded.trials if trial.tree in (Tree.HEAD, Tree.BASELINE)]:
         # A step that runs the verifier ends as the verifier has, on the tree that it is about.
-        problem = recorded.problem or next(
-            filter(None, (it.problem for it in recorded.trials)), None
-        )
+        problem = next(filter(None, [recorded.problem, *(it.problem for it in own)]), None)
         statuses = [trial.exit_status for trial in own]
         status = next(filter(None, statuses), statuses[-1])
         shown |= {"exit_status": status, "problem": problem, "succeeded": problem is None}

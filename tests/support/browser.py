@@ -101,7 +101,7 @@ class Browser:
             send("Emulation.setEmulatedMedia", {"features": []})
 
     def follow(self, selector, keys=None):
-        self.driver.execute_script("window.left = true")
+        self.driver.execute_script("window.left = true; onpageshow = () => window.left = false")
         if keys:
             self.type(selector, keys)
         else:
@@ -126,6 +126,6 @@ def open_browser(flower):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as driver:
         driver.execute_cdp_cmd("Network.enable", {})
-        headers = {"Authorization": AUTHORIZATION}
+        headers = {"Authorization": AUTHORIZATION} if "Authorization" in flower.client.headers else {}
         driver.execute_cdp_cmd("Network.setExtraHTTPHeaders", {"headers": headers})
         yield Browser(driver, flower)

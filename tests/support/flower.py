@@ -46,7 +46,8 @@ class Flower:
         return self.client.get(f"/onceproof{path}", params=query)
 
     def post(self, path, query, headers=None, **fields):
-        self.get("/reviews")
+        if "_xsrf" not in self.client.cookies:
+            self.get("/reviews")
         fields = {"_xsrf": self.client.cookies["_xsrf"], **fields}
         return self.client.post(f"/onceproof{path}", params=query, data=fields, headers=headers)
 

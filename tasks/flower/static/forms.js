@@ -16,6 +16,10 @@
     drafts[target.dataset.draft] = target.value;
     sessionStorage.setItem(place, JSON.stringify(drafts));
   });
+  // A form that is sent again after going back is a new decision, and no double click.
+  addEventListener("pageshow", ({ persisted }) => {
+    for (const id of persisted ? document.getElementsByName("form") : []) id.value += "+";
+  });
   // After a refusal the page before is the answer to a form, and the browser would send that again.
   document.querySelector("[data-back]")?.addEventListener("click", (click) => {
     if (document.referrer !== click.currentTarget.href || history.length < 2) return;

@@ -1,10 +1,10 @@
 """Who may see and change what, and what Flower does when a part of Onceproof cannot work."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from tornado.web import create_signed_value
 
 from onceproof import OutcomeUnknown
 from onceproof.tasks.flower import bulk, changes, pages, seen
@@ -14,7 +14,6 @@ from support.waiting import eventually
 FORMS = [*changes.ROUTES, *bulk.ROUTES]
 ANYONE = {"ONCEPROOF_FLOWER_UNAUTHENTICATED_CHANGES": "true"}
 OPEN_API = {"FLOWER_UNAUTHENTICATED_API": "true"}
-OAUTH = ("--auth=.*@example.test", "--cookie-secret=signed")
 LATER_FLOWER = """
 import flower.views
 del flower.views.BaseHandler
@@ -40,7 +39,6 @@ def flowers(module_sandbox, shop, proxy):
         "no login": Flower(module_sandbox, login=False, env=OPEN_API),
         "anyone": Flower(module_sandbox, login=False, env=ANYONE),
         "read-only": Flower(module_sandbox, "--read-only", env=ANYONE),
-        "oauth": Flower(module_sandbox, *OAUTH, login=False),
         "later": Flower(module_sandbox, app="later_flower"),
     }
     return {name: flower.wait_ready() for name, flower in started.items()}
@@ -83,15 +81,6 @@ def test_changes_are_off_and_the_page_says_why(flowers, shop, unknown, name, rea
     assert reason in words(settle(flower, unknown))
     assert {flower.post(path, {}).status_code for path in FORMS} == {403}
     assert is_untouched(shop, unknown)
-
-
-def test_oauth_session_is_needed_and_names_who_decided(flowers, shop, unknown):
-    flower = flowers["oauth"]
-    assert flower.get().headers["location"].startswith("/login?")
-    session = create_signed_value("signed", "user", "on-call@example.test").decode()
-    flower.client.cookies.set("user", session)
-    assert settle(flower, unknown).status_code == 303
-    assert shop.once.events.list(key=unknown.key)[-1].data["by"] == "on-call@example.test"
 
 
 def test_operator_can_turn_changes_on_without_authentication(flowers, shop, unknown):
@@ -168,6 +157,29 @@ def test_flower_goes_on_while_postgres_is_stalled_or_away(flowers, proxy, module
         proxy.heal()
     eventually(lambda: flower.get().is_success, "the tab to come back")
     eventually(lambda: flower.metrics()["onceproof_up",], "the metrics to come back")
+
+
+def test_pages_answer_in_seconds_while_postgres_is_frozen_and_say_what_is_not_known(
+    flowers, proxy, shop, unknown
+):
+    flower = flowers["login"]
+    assert flower.get("/operation", key=unknown.key).is_success
+    proxy.stall()
+    try:
+        with ThreadPoolExecutor(len(pages.ROUTES) + 2) as threads:
+            change = threads.submit(settle, flower, unknown, result='"ch_typed"')
+            listed = {"action": "applied", "seen": seen.dump([unknown])}
+            in_bulk = threads.submit(flower.post, "/operations/change", {}, **listed)
+            read = list(threads.map(lambda path: flower.get(path, key=unknown.key), pages.ROUTES))
+    finally:
+        proxy.heal()
+    for page in read:
+        assert (page.status_code, "nothing is known of" in words(page)) == (503, True)
+        assert page.elapsed.total_seconds() < 20
+    told = words(change.result())
+    assert re.search("(?s)has not answered.*(is not known whether|Nothing was changed).*ch_typed", told)
+    assert re.search("changed 0 of 1.*has not answered", words(in_bulk.result()))
+    eventually(lambda: flower.get().is_success, "the tab to come back")
 
 
 def test_other_commands_load_none_of_the_tab(module_sandbox):

@@ -77,6 +77,18 @@ def listed(outline: "Outline", receipts: Receipts) -> Operation:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    number: int
+    worker: str | None  # host:pid
+    started_at: datetime
+    ended_at: datetime | None = None  # these two are None while it runs
+    ending: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+    is_reconcile: bool = False  # `reconcile` was asked about the attempt with this number
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Group:
     key: str
     counts: dict[str, int]  # has every state

@@ -63,6 +63,7 @@ operations = Table(
     Column("lane_limit", Integer),  # its task's concurrency_limit when it was last parked
     Column("slot", Integer),  # its seat under that key, while it runs
     Column("due_at", _Time),
+    Column("first_due_at", _Time),  # as its first claim found it, for the time that it waited
     Column("alive_until", _Time),  # as of its claim; `heartbeats` may know of a later time
     Column("window_from", _Time),
     Column("unknown_since", _Time),

@@ -1,6 +1,6 @@
 """`once.operations`: looking at operations, and deciding about them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 
@@ -23,7 +23,8 @@ from ..flow import debounce
 from ..operations import apply, signals
 from ..operations.leftovers import needs_a_person, unsettled_steps
 from ..operations.withdrawal import withdraw
-from ..snapshots import Operation, snapshot
+from ..snapshots import Attempt, Operation, snapshot
+from . import attempts
 from .holds import guarded_name
 from .reasons import longest_silence, waits_for
 from .retention import Retention
@@ -80,6 +81,13 @@ class Operations:
         why = waits_for(self._database, [outline.record for outline in found], self._silence)
         records = outlines.filled(self._database, found)
         return [snapshot(record, self._receipts, why.get(record.key)) for record in records]
+
+    def attempts(self, key: str) -> Sequence[Attempt]:
+        """The latest `max_page`, oldest first, each followed by the answers of `reconcile`."""
+        record = operations.find(self._database, stored_key(key), key)
+        return attempts.of(
+            self._database, record or self._existing(self._database, key), self._max_page
+        )
 
     def wait(self, key: str, timeout: float | None = None) -> Operation:
         """Until it has ended or is unknown. A key that no worker has seen yet is waited for too."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from ...models import joins, operations, outbox, reviews
@@ -24,18 +25,21 @@ from ..definitions.keys import stored_key
 from ..errors import InvalidCall, NotFound
 from ..groups import group_key
 from ..reviews import subject_of
-from ..snapshots import LEFT_OUT, Group, Operation, group_of, listed, snapshot
-from . import holds, reasons, workflows
+from ..snapshots import LEFT_OUT, Attempt, Group, Operation, group_of, listed, snapshot
+from . import attempts, holds, reasons, trends, workflows
 from .choices import Case, cases
 from .history import History, tell
 from .holds import Holds
 from .secret_arguments import SecretArguments
+from .trends import Trends
 
 __all__ = ["REVIEW_STATES", "Cause", "Count", "Criteria", "Obstacle", "Overview", "Status", "Stuck"]
 
 REVIEW_STATES = ("open", "approved", "denied", "superseded", "expired")
 NEED_A_PERSON = (State.OUTCOME_UNKNOWN, State.AWAITING_REVIEW, State.FAILED)
 _LARGEST_LISTED = 16 * 2**20
+_MOST_ATTEMPTS_TOLD, _MOST_STEPS_TOLD = 50, 10
+_LONGEST_SEARCH = 1_000  # longer than any key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,12 +148,12 @@ class Overview:
             else:
                 yield each
 
-    def find_all(self, criteria: Criteria) -> Iterator[Operation]:
-        page = self.find(criteria, self._max_page)
+    def find_all(self, criteria: Criteria, at_once: int | None = None) -> Iterator[Operation]:
+        size = min(at_once or self._max_page, self._max_page)
+        page = self.find(criteria, size)
         while page:
             yield from page
-            is_full = len(page) == self._max_page
-            page = self.find(criteria, self._max_page, page[-1].key) if is_full else []
+            page = self.find(criteria, size, page[-1].key) if len(page) == size else []
 
     def group(self, key: str) -> Group:
         if join := joins.read(self._database, joins.id_of_group(group_key(key))):
@@ -179,7 +183,42 @@ class Overview:
         return search.task_names(self._database)
 
     def keys_of_task_id(self, task_id: str) -> list[str]:
-        return search.keys_of_task_id(self._database, storable(task_id))
+        """Of the operations whose first call has this Celery id."""
+        found = self.find_all(Criteria(text=task_id, with_steps=False))
+        return [each.key for each in found if each.task_id == task_id]
+
+    def search(self, text: str, limit: int = 100) -> list[Operation]:
+        """The one with this key; then what `Criteria.text` finds; then keys that begin with it."""
+        if not (text := text.strip()) or len(text) > _LONGEST_SEARCH:
+            return []
+        by_prefix = list(islice(self.find_all(Criteria(prefix=text), limit), limit))
+        exact = [each for each in by_prefix[:1] if each.key == text]
+        found = (*exact, *islice(self.find_all(Criteria(text=text), limit), limit), *by_prefix)
+        return list({each.key: each for each in found}.values())[:limit]
+
+    def attempts(self, key: str, most: int = _MOST_ATTEMPTS_TOLD) -> list[Attempt]:
+        record = next(search.outlines_of(self._database, [stored_key(key)]), None)
+        if record is None:
+            raise NotFound(f"No operation has the key {key!r}.")
+        return attempts.of(self._database, record, most)
+
+    def attempts_with_steps(self, history: History) -> list[tuple[str, Attempt]]:
+        """Its own, and those of its steps that did not simply succeed, by key and by time."""
+        troubled = [
+            step.key
+            for step in history.steps
+            if step.state is not State.SUCCEEDED or step.attempt > 1 or step.maybe_applied
+        ]
+        keys = [history.operation.key, *troubled[-_MOST_STEPS_TOLD:]]
+        found = [
+            (record.key, it)
+            for record in search.outlines_of(self._database, keys)
+            for it in attempts.of(self._database, record, _MOST_ATTEMPTS_TOLD)
+        ]
+        return sorted(found, key=lambda each: each[1].started_at)
+
+    def trends(self, window: str = "hour", task: str | None = None) -> Trends:
+        return trends.read(self._database, window, task and storable(task))
 
     def history(self, key: str) -> History:
         told = tell(self._database, self._receipts, self._secrets, key, self._longest_silence)
@@ -264,6 +303,9 @@ def _checked(criteria: Criteria) -> Criteria:
         task=criteria.task and storable(criteria.task),
         prefix=criteria.prefix and storable(criteria.prefix),
         error=criteria.error and storable(criteria.error),
+        error_type=criteria.error_type and storable(criteria.error_type),
+        text=criteria.text and storable(criteria.text.strip() or criteria.text)[:_LONGEST_SEARCH],
+        without_stand_ins=criteria.state == State.OUTCOME_UNKNOWN and criteria.with_steps,
         since=criteria.since and criteria.since.astimezone(),
         until=criteria.until and criteria.until.astimezone(),
     )

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 
-from ...models.admin import whereabouts
+from ...models.admin import search, whereabouts
 from ...models.admin.whereabouts import Whereabouts
 from ...models.flow import gates
 from ...models.flow.gates import Gate
@@ -31,7 +32,13 @@ def waits_for(executor: Executor, records: Sequence[Record], silence: float) -> 
     places = whereabouts.of(executor, [record.key for record in pending], silence)
     names = {kind + it.task for it in pending for kind in (gates.TASK, gates.RATE, gates.RESTORE)}
     known = gates.read(executor, names | {it.gate for it in places.values() if it.gate})
-    return {it.key: _why(executor, it, places.get(it.key), known) for it in pending}
+    debounced = [
+        it.key
+        for it in pending
+        if not it.attempt and it.key in places and places[it.key].is_debounced
+    ]
+    earlier = debounce.runs_before(debounced, partial(search.outlines_of, executor))
+    return {it.key: _why(it, places.get(it.key), known, earlier.get(it.key)) for it in pending}
 
 
 def awaited(record: Record) -> str | None:
@@ -48,14 +55,14 @@ def due_at(record: Record) -> datetime | None:
 
 
 def _why(
-    executor: Executor, record: Record, place: Whereabouts | None, known: dict[str, Gate]
+    record: Record, place: Whereabouts | None, known: dict[str, Gate], earlier: Record | None
 ) -> str:
     undoing = "" if record.undoing is None else "is being undone, and "
-    return f"It {undoing}waits for {_what(executor, record, place, known)}."
+    return f"It {undoing}waits for {_what(record, place, known, earlier)}."
 
 
 def _what(
-    executor: Executor, record: Record, place: Whereabouts | None, known: dict[str, Gate]
+    record: Record, place: Whereabouts | None, known: dict[str, Gate], earlier: Record | None
 ) -> str:
     if record.due_at and not record.is_due:
         return _later(record, place)
@@ -72,8 +79,7 @@ def _what(
         is_taken = place.seat_holder not in (None, record.key)
         holder = f", which {place.seat_holder!r} holds" if is_taken else ""
         return f"a seat under the concurrency key {record.concurrency_key!r}{holder}"
-    is_first_try = place.is_debounced and not record.attempt
-    if is_first_try and (earlier := debounce.run_before(executor, record)):
+    if earlier:
         return f"the run before it, {earlier.key!r}"
     if not place.queue:
         return "a worker"

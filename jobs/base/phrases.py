@@ -21,6 +21,13 @@ def span(seconds: float) -> str:
     return f"{max(0, int(seconds))} s"
 
 
+def duration(seconds: float) -> str:
+    """Finer than `span`, for how long work took."""
+    if seconds < 1:
+        return f"{max(0.0, seconds) * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 10 else span(seconds)
+
+
 def in_utc(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
 

@@ -16,7 +16,8 @@ from ..errors import Unavailable
 from ..operations import endings
 from ..operations.endings import Ending, Failure
 from .context import CurrentOperation, Flow, current_key, serve
-from .receipt import Claim, Continued, Ended, Recorder, Returned
+from .receipt import Claim, Continued, Ended, Returned
+from .reporting import ReportingRecorder
 from .transaction import BodyTransaction, SessionTransaction
 
 Body = Callable[[CurrentOperation], Any]
@@ -39,7 +40,7 @@ class Attempts:
     ) -> None:
         self.database = database
         self.receipts = receipts
-        self.recorder = Recorder(database)
+        self.recorder = ReportingRecorder(database)
         self._begin = begin or (lambda: SessionTransaction(database))
         # Crash tests set this, to stop the process at a named point.
         self.at_checkpoint: Callable[[str, str], None] | None = None

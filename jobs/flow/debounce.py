@@ -1,5 +1,8 @@
 """Merging the calls for a subject into runs. Each run is an operation, keyed `subject@number`."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
+
 from ...models import callers, operations, outbox_writes, transitions
 from ...models.callers import Caller
 from ...models.flow import debounced
@@ -56,14 +59,25 @@ def take_awaited_call(
 
 def run_before(executor: Executor, run: Record) -> Record | None:
     """An earlier run that may still start an attempt, which would have older arguments."""
-    subject, number = _parts(run.key)
-    while (number := number - 1) > 0:
-        earlier = operations.read(executor, f"{subject}@{number}")
-        if earlier is None or not earlier.is_concluded:
-            return earlier
-        if earlier.attempt:  # so it has waited for those before it
-            break
-    return None
+    return runs_before([run.key], partial(operations.read_many, executor)).get(run.key)
+
+
+def runs_before(
+    keys: list[str], read: Callable[[list[str]], Iterable[Record]]
+) -> dict[str, Record]:
+    """`run_before` for many, with one read for each step back that any of them needs."""
+    found, places = {}, {key: _parts(key) for key in keys}
+    while places := {key: (subject, n - 1) for key, (subject, n) in places.items() if n > 1}:
+        names = {key: f"{subject}@{number}" for key, (subject, number) in places.items()}
+        records = {it.key: it for it in read(list(names.values()))}
+        for key, name in names.items():
+            earlier = records.get(name)
+            if earlier and not earlier.is_concluded:
+                found[key] = earlier
+            # One that was attempted has waited for those before it.
+            if earlier is None or not earlier.is_concluded or earlier.attempt:
+                del places[key]
+    return found
 
 
 def later_run(executor: Executor, record: Record) -> Record | None:

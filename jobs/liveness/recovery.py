@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from ...models import operations, outbox, outbox_writes, transitions
+from ...models import attempts, operations, outbox, outbox_writes, transitions
 from ...models.liveness import heartbeats
 from ...models.operations import Record
 from ...models.postgres.database import Database
@@ -14,7 +14,8 @@ from ...models.states import FINAL_STATES, State
 from ..definitions.policy import stored_policy
 from ..errors import Unavailable
 from ..flow import breaker, debounce
-from ..operations import apply, endings
+from ..operations import apply, attempt_endings, endings
+from ..operations.endings import Failure
 from ..operations.withdrawal import withdraw
 from .leases import Lease, Leases, request_token
 
@@ -75,6 +76,7 @@ class Recovery:
             # First, or the retry could find its lease still taken.
             self._release([record.key for record in records], token)
             for record in records:
+                self._note(record, endings.lost(reason))
                 apply.end_attempt(self._database, record, endings.lost(reason))
             # Once for a whole pack. A silent worker is not counted: that is no task's fault.
             policy = stored_policy(records[0].policy)
@@ -91,12 +93,16 @@ class Recovery:
         if record is None:
             return False  # it died before its claim, and is the only trace of the call
         self._release([record.key], cut_off.token)
+        # Its process saw only a signal, and may have recorded that. The reason is known here.
+        for number in attempts.lost_in(self._database, record.key, cut_off.token):
+            why = attempt_endings.noted(number, endings.lost(cut_off.reason))
+            attempts.note(self._database, record.key, why)
         if record.claim and request_token(record.claim) == cut_off.token:
             if record.is_concluded:  # it died before it could answer
                 outbox_writes.postpone(self._database, record, 0.0)
             return True
         if record.task_id == cut_off.task_id and _is_being_reconciled(record):
-            self._ask_again_later(record)
+            self._ask_again_later(record, cut_off.reason)
             return True
         # One that kills every process that takes it is left to the relay, which backs off.
         return cut_off.is_redelivered
@@ -133,6 +139,9 @@ class Recovery:
         else:
             outbox_writes.clear(self._database, [(key, task_id)])
 
+    def _note(self, record: Record, failure: Failure) -> None:
+        attempts.note(self._database, record.key, attempt_endings.noted(record.attempt, failure))
+
     def _key_of(self, task_id: str) -> str | None:
         return next((key for key, _ in outbox.with_task_ids(self._database, [task_id])), None)
 
@@ -140,8 +149,12 @@ class Recovery:
         with suppress(Unavailable):  # they lapse by themselves
             self._leases.release([(key, token) for key in keys])
 
-    def _ask_again_later(self, record: Record) -> None:
+    def _ask_again_later(self, record: Record, reason: str) -> None:
         """A `reconcile` that is cut off has answered "cannot tell"."""
+        lost = attempt_endings.noted(record.attempt, endings.lost(reason))
+        attempts.note(
+            self._database, record.key, lost._replace(is_reconcile=True, started_at=record.due_at)
+        )
         delay = endings.delay_before_asking_again(record, stored_policy(record.policy))
         if moved := transitions.ask_again(self._database, record, delay):
             apply.wake_waiters(self._database, moved)
@@ -154,6 +167,8 @@ class Recovery:
                 return False
             silence = endings.lost("its worker went silent")
             ended = apply.end_attempt(self._database, record, silence, if_silent=True)
+            if ended:
+                self._note(record, silence)
         except Unavailable:
             raise
         except Exception:

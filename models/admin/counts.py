@@ -162,26 +162,46 @@ _AGES = Statement(f"""
     ), extract(epoch FROM {NOW} - taken_at)::float8, worker
     FROM (SELECT) always LEFT JOIN {{schema}}.turns ON chore = 'relay'
 """)
-_IS_FAILED_UNDO = f"is_undoing AND starts_with(error, '{_FAILED_UNDO} ')"
+ERROR_TYPE = f"""CASE WHEN undoing IS NOT NULL AND starts_with(error, '{_FAILED_UNDO} ')
+    THEN '{_FAILED_UNDO}' ELSE split_part(left(coalesce(error, ''), 80), ':', 1) END"""
+# Such a workflow is unknown too, but it is the step that a person settles.
+_HAS_UNKNOWN_STEP = """EXISTS (
+    SELECT FROM {schema}.operations step
+    WHERE step.parent = o.key AND step.state IS NOT DISTINCT FROM 'outcome_unknown' OFFSET 0
+)"""
 _CAUSES = Statement(f"""
-    SELECT task, CASE WHEN {_IS_FAILED_UNDO}
-        THEN '{_FAILED_UNDO}' ELSE left(split_part(error, ':', 1), 80) END,
-        count(*), min(updated_at),
-        max(updated_at), min(key), substr(min(key || chr(1) || error), length(min(key)) + 2)
+    SELECT task, error_type, count(*), min(updated_at), max(updated_at), min(key),
+        substr(min(key || chr(1) || error), length(min(key)) + 2)
     FROM (
         SELECT key, task, left(coalesce(error, ''), 300) AS error, updated_at,
-            undoing IS NOT NULL AS is_undoing
-        FROM {{schema}}.operations
+            {ERROR_TYPE} AS error_type
+        FROM {{schema}}.operations o
         WHERE state BETWEEN %(state)s::text AND %(state)s::text AND state <> 'succeeded'
+            AND NOT (state = 'outcome_unknown' AND {_HAS_UNKNOWN_STEP})
         ORDER BY state DESC, id DESC LIMIT {_GROUPED_UP_TO}
     ) newest
-    GROUP BY 1, 2 ORDER BY bool_or({_IS_FAILED_UNDO}) DESC, 3 DESC, 1, 2 LIMIT %(limit)s::int
+    GROUP BY 1, 2 ORDER BY error_type = '{_FAILED_UNDO}' DESC, 3 DESC, 1, 2 LIMIT %(limit)s::int
+""")
+_STAND_INS = Statement("""
+    SELECT count(*) FROM (
+        SELECT DISTINCT parent FROM (
+            SELECT parent FROM {schema}.operations WHERE state = 'outcome_unknown'
+            LIMIT %(most)s::int
+        ) unknown WHERE parent IS NOT NULL
+    ) step WHERE (SELECT state FROM {schema}.operations WHERE key = step.parent) = 'outcome_unknown'
 """)
 _OPEN_REVIEWS = Statement("SELECT count(*) FROM {schema}.reviews WHERE state = 'open'")
 
 
 def operations_by_state(executor: Executor, *, exactly: bool = False) -> dict[str, Count]:
-    return _by_state(executor, _OPERATIONS, exactly)
+    """A workflow and its unknown step count as one unknown outcome."""
+    found = _by_state(executor, _OPERATIONS, exactly)
+    number, is_exact = found[State.OUTCOME_UNKNOWN]
+    if number:
+        read = number if is_exact else COUNTED_UP_TO
+        [(stand_ins,)] = executor.run(_STAND_INS, most=read)
+        found[State.OUTCOME_UNKNOWN] = Count(number - stand_ins * number // read, is_exact)
+    return found
 
 
 def messages_by_state(executor: Executor, *, exactly: bool = False) -> dict[str, Count]:

@@ -128,7 +128,8 @@ _DROP = Statement(f"""
     WITH calls AS (
         DELETE FROM {{schema}}.reviews WHERE key = ANY(%(keys)s::text[]) AND kind = 'operation'
     ), unowed AS ({DELETE_KEPT}), repeats AS ({DELETE_DUPLICATES}), waits AS ({DELETE_WAITS}),
-    noted AS ({NOTE_DROP})
+    noted AS ({NOTE_DROP}),
+    endings AS (DELETE FROM {{schema}}.attempt_endings WHERE key = ANY({_FAMILIES}))
     DELETE FROM {{schema}}.operations WHERE key = ANY({_FAMILIES})
 """)
 

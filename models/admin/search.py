@@ -18,6 +18,8 @@ from ..reviews import ReviewRecord, reviews
 from ..slices import SMALL_BYTES, slices
 from ..states import State
 from ..waits import Kind
+from . import key_index
+from .counts import ERROR_TYPE
 
 _LAST_CHARACTER = "\U0010ffff"
 _LAST_ID = 2**63 - 1
@@ -29,17 +31,24 @@ _KEYS_AT_ONCE = 1_000
 
 @dataclass(frozen=True, kw_only=True)
 class Criteria:
-    """`since` and `until` are about creation. `error` is text that the error holds."""
+    """`since` and `until` are about creation. `error` is text that the error holds.
+
+    `error_type` is exactly that of a `Cause`. `text` is a whole part of the key, or several in a
+    row; a provider key; or a caller's Celery id.
+    """
 
     state: State | None = None
     task: str | None = None
     prefix: str | None = None
     error: str | None = None
+    error_type: str | None = None
+    text: str | None = None
     group: str | None = None
     since: datetime | None = None
     until: datetime | None = None
     with_steps: bool = True
     only_workflows: bool = False  # and their steps
+    without_stand_ins: bool = False  # workflows that are unknown only because a step is
 
 
 class Waiting(NamedTuple):
@@ -127,7 +136,14 @@ def matching(
         if after is not None:
             high = min([high, *(last - 1 for (last,) in database.run(_ID, key=after))])
         query = _newest_first(query, criteria)
-    rows = database.query(query.where(column.id.between(low, high)).limit(limit))
+    spans = [(low, high)]
+    if criteria.text and not criteria.prefix:
+        spans = key_index.spans_to_read(database, criteria.text)
+    rows: list[Row] = []
+    for first, last in spans:
+        if first <= high and last >= low and len(rows) < limit:
+            within = column.id.between(max(first, low), min(last, high))
+            rows += database.query(query.where(within).limit(limit - len(rows)))
     return [Outline.of(row) for row in rows]
 
 
@@ -143,6 +159,14 @@ def _conditions(criteria: Criteria) -> list[ColumnElement[bool]]:
         conditions.append(column.parent.is_not(None) | column.policy.contains('"effect":"steps"'))
     if criteria.error:
         conditions.append(column.error.icontains(criteria.error, autoescape=True))
+    if criteria.error_type is not None:
+        conditions.append(literal_column(ERROR_TYPE) == criteria.error_type)
+    if criteria.text:
+        conditions.append(key_index.matches(criteria.text))
+    if criteria.without_stand_ins:
+        step = operations.alias("step").c
+        is_unknown = step.state.is_not_distinct_from(str(State.OUTCOME_UNKNOWN))
+        conditions.append(~exists().where(step.parent == column.key, is_unknown))
     if criteria.group is not None:
         conditions.append(_is_member(criteria.group, criteria.state))
     return conditions
@@ -196,13 +220,6 @@ def signal_data(executor: Executor, key: str, name: str) -> tuple[str | None, st
 
 def task_names(executor: Executor) -> list[str]:
     return [name for (name,) in executor.run(_TASKS)]
-
-
-def keys_of_task_id(database: Database, task_id: str) -> list[str]:
-    """No index helps here, so this reads the whole table."""
-    column = operations.c
-    query = select(column.key).where(column.task_id == task_id, column.parent.is_(None))
-    return [key for (key,) in database.query(query)]
 
 
 def latest_events(executor: Executor, key: str, limit: int) -> tuple[list[Row], int]:

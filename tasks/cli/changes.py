@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 import click
 
 from ...jobs.base.phrases import counted, either
-from ...jobs.base.redaction import redact
 from ...jobs.errors import InvalidCall, NotFound, StaleDecision
 from ...jobs.snapshots import Operation
 from ...models.states import State
 from . import consent
 from .arguments import options
 from .arguments.selection import Selection, in_bulk
-from .output import screen
+from .output import screen, shapes
 from .output.failures import BadUsage
 from .target import Target, current_target
 
@@ -134,7 +133,7 @@ def _preview(
 ) -> None:
     screen.say(change.intent.format(them=counted(len(chosen), "operation")), ":", err=err)
     shown = chosen if is_whole else chosen[:_SHOWN]
-    rows = [(it.key, it.task, screen.state(it.state), redact(it.error or "")) for it in shown]
+    rows = [(it.key, it.task, screen.state(it.state), shapes.why(it)) for it in shown]
     screen.table(rows, indent="  ", err=err)
     if len(shown) < len(chosen):
         screen.say(f"  and {len(chosen) - len(shown):,} more; --dry-run lists all.", err=err)

@@ -13,6 +13,7 @@ from .. import inspect_command  # noqa: F401 - the `celery inspect` command must
 # Each is the attribute of that name in the module of that name.
 _COMMANDS = (
     "status",
+    "trends",
     "ops",
     "pause",
     "resume",

@@ -8,7 +8,7 @@ from typing import Any
 from ....models import operations, transitions
 from ....models.flow import gates
 from ....models.flow.restores import Witness
-from ....models.operations import Record
+from ....models.operations import Record, Role
 from ....models.states import State
 from ....models.transitions import Claimant, NewStep
 from ...base import stored_errors
@@ -176,14 +176,18 @@ class Steps:
         record, failure = outcome.record, outcome.failure
         if record is None:
             self._gate.give_up()
-        if not (outcome.is_ours and failure and failure.error):
+        if failure is None or failure.error is None:
             return record
-        is_retried = record.retries > claimed.retries or endings.is_free(record, failure)
-        if record.state is State.PENDING and is_retried:
-            return record
-        if record.state not in (State.PENDING, State.FAILED) or _was_settled(record):
-            return record
-        raise self._for_the_body(record, failure.error, failure)
+        may_retry = record.retries > claimed.retries or endings.is_free(record, failure)
+        is_retried = outcome.is_ours and record.state is State.PENDING and may_retry
+        is_told = record.state in (State.PENDING, State.FAILED) and not _was_settled(record)
+        is_raised = outcome.is_ours and is_told and not is_retried
+        if not is_raised or record.role == Role.UNDO:  # no body is there to get an undo's
+            who = f"Attempt {claimed.attempt}"
+            self._attempts.recorder.absorb(record, who, failure.error, is_retried=is_retried)
+        if is_raised:
+            raise self._for_the_body(record, failure.error, failure)
+        return record
 
     def _replay(self, record: Record) -> Any:
         if record.state is State.RUNNING:

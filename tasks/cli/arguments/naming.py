@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ....jobs.admin.holds import guarded_name
 from ....jobs.base.phrases import listed
 from ....jobs.errors import NotFound, SetupError
+from ....models.admin.key_index import PROVIDER_KEY
 from ....models.admin.search import Criteria
 from ..output.failures import Refusal
 from ..target import Target
@@ -21,16 +22,25 @@ _CELERY_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def operation_named(target: Target, name: str) -> "Operation":
-    """By its key, or by the Celery id of its first call. Never by a part: 7 is not 70."""
+    """By its key, its provider key, or its first call's Celery id. Never by a part of one."""
     runtime = target.runtime
     found = runtime.operations.get(name)
     if found is None and _CELERY_ID.fullmatch(name):
         keys = runtime.overview.keys_of_task_id(name)
         found = runtime.operations.get(_only(name, keys, "operation")) if keys else None
+    if found is None and (it := with_provider_key(target, name)):
+        found = runtime.operations.get(it.key)
     if found is None:
-        like = runtime.overview.find(Criteria(prefix=name), _page(target, _CANDIDATES))
+        like = runtime.overview.search(name, _page(target, _CANDIDATES))
         raise _missing("operation", name, [each.key for each in like])
     return found
+
+
+def with_provider_key(target: Target, name: str) -> "Operation | None":
+    """Only its present one: what a provider says of an earlier one settles nothing."""
+    found = target.runtime.overview.find_all(Criteria(text=name))
+    is_one = PROVIDER_KEY.fullmatch(name)
+    return next((it for it in found if it.idempotency_key == name), None) if is_one else None
 
 
 def task_named(target: Target, name: str, also: Iterable[str] = ()) -> str:

@@ -7,16 +7,15 @@ from datetime import datetime
 
 import click
 
-from ....jobs.base.phrases import counted, either, listed
+from ....jobs.base.phrases import either, listed
 from ....jobs.errors import InvalidKey, NotFound
 from ....jobs.snapshots import Operation
 from ....models.admin.search import Criteria
 from ....models.states import State
-from ..output import screen
 from ..output.failures import BadUsage
 from ..target import Target
 from . import options
-from .naming import operation_named, task_named
+from .naming import operation_named, task_named, with_provider_key
 
 _PROVIDER_KEY = "op1_"
 
@@ -27,6 +26,7 @@ filters = options.together(
     click.option("--task", metavar="NAME", help="The task's name, or the end of it."),
     click.option("--prefix", metavar="TEXT", help="The key begins with this."),
     click.option("--error", metavar="TEXT", help="The error holds this, in any case."),
+    click.option("--error-type", metavar="NAME", help="The error's type is exactly this."),
     click.option("--group", metavar="KEY", help="A member of this group."),
     options.since,
     click.option("--until", type=options.moment, metavar="WHEN", help="Created before then."),
@@ -48,15 +48,18 @@ class Filters:
     task: str | None
     prefix: str | None
     error: str | None
+    error_type: str | None
     group: str | None
     since: datetime | None
     until: datetime | None
 
     def __post_init__(self) -> None:
         # An unset variable in a script must not widen a change to everything.
-        for name in ("task", "prefix", "error", "group"):
+        for name in ("task", "prefix", "error", "error_type", "group"):
             if getattr(self, name) == "":
-                raise BadUsage(f"--{name} is empty. Give it a value, or leave it out.")
+                raise BadUsage(
+                    f"--{name.replace('_', '-')} is empty. Give it a value, or leave it out."
+                )
 
     @property
     def are_given(self) -> bool:
@@ -68,6 +71,7 @@ class Filters:
             task=self.task and task_named(target, self.task),
             prefix=self.prefix,
             error=self.error,
+            error_type=self.error_type,
             group=self.group,
             since=self.since,
             until=self.until,
@@ -141,16 +145,14 @@ def _listed_in(target: Target, path: str) -> list[Operation]:
                     found[each] = _light(operation)
                     break
     missing = {each.strip().strip('"'): each for each in lines if each not in found}
-    # A provider key is a hash, so the only way back is to try every operation.
-    for state in dict.fromkeys([State.OUTCOME_UNKNOWN, *State]):
-        wanted = sum(name.startswith(_PROVIDER_KEY) for name in missing)
-        if wanted and state is State.SUCCEEDED:
-            screen.hint(f"Looking for {counted(wanted, 'provider key')} among all operations...")
-        for operation in runtime.overview.find_all(Criteria(state=state)) if wanted else ():
-            if operation.idempotency_key in missing:
-                found[missing.pop(operation.idempotency_key)] = _light(operation)
-                if not (wanted := wanted - 1):
-                    break
+    # A provider's export is mostly of unknowns, and one pass over those saves a search for each.
+    if any(name.startswith(_PROVIDER_KEY) for name in missing):
+        for it in runtime.overview.find_all(Criteria(state=State.OUTCOME_UNKNOWN)):
+            if it.idempotency_key in missing:
+                found[missing.pop(it.idempotency_key)] = _light(it)
+    for name in [name for name in missing if name.startswith(_PROVIDER_KEY)]:
+        if operation := with_provider_key(target, name):
+            found[missing.pop(name)] = _light(operation)
     if missing:
         names = listed([repr(name[:100]) for name in missing])
         raise NotFound(f"No operation has the key {names}. Nothing was changed.")

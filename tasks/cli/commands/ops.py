@@ -32,6 +32,7 @@ def ops() -> None:
 
     \b
     onceproof -A shop ops list --state outcome_unknown
+    onceproof -A shop ops search 58213
     onceproof -A shop ops show charge:7
     """
 
@@ -56,6 +57,31 @@ def list_(limit: int, after: str | None, as_json: bool, **given: Any) -> None:
         limit,
         after,
     )
+    _print(target, found, as_json)
+    paging.tell_rest(rest)
+
+
+@ops.command()
+@click.argument("text")
+@options.limit
+@options.json_flag
+def search(text: str, limit: int, as_json: bool) -> None:
+    """Find operations by a part of their key, a provider key or a Celery id.
+
+    \b
+    onceproof -A shop ops search 58213
+    onceproof -A shop ops search ann@example.com --json
+    """
+    if not text.strip():
+        raise BadUsage("Say what to search for, such as an order id.")
+    target = current_target()
+    found = target.runtime.overview.search(text, limit + 1)
+    _print(target, found[:limit], as_json)
+    if len(found) > limit:
+        screen.hint("There are more. Raise --limit, or give more of the key.")
+
+
+def _print(target: Target, found: list[Operation], as_json: bool) -> None:
     if as_json:
         screen.as_json(map(shapes.operation, target.runtime.overview.in_full(found)))
     elif found:
@@ -63,22 +89,21 @@ def list_(limit: int, after: str | None, as_json: bool, **given: Any) -> None:
         screen.table(map(_row, found), header)
     else:
         screen.hint("No operation matches.")
-    paging.tell_rest(rest)
 
 
 def _row(it: Operation) -> tuple[object, ...]:
-    said = " ".join(filter(None, [it.waits_for, it.error]))
-    ending = said or ("" if it.result is None else shapes.spelled(it.result))
+    ending = shapes.why(it) or ("" if it.result is None else shapes.spelled(it.result))
     return it.key, it.task, screen.state(it.state), it.attempt, screen.ago(it.updated_at), ending
 
 
 @ops.command()
 @click.argument("key")
+@click.option("--tracebacks", is_flag=True, help="Print every traceback, not only the latest.")
 @options.json_flag
-def show(key: str, as_json: bool) -> None:
+def show(key: str, tracebacks: bool, as_json: bool) -> None:
     """Tell one operation's history, and what you can do next.
 
-    KEY may also be the id that Flower shows for its first call.
+    KEY may also be its provider key, or the id that Flower shows for its first call.
 
     \b
     onceproof -A shop ops show charge:7
@@ -88,7 +113,7 @@ def show(key: str, as_json: bool) -> None:
     if as_json:
         screen.as_json(operation_report.shape(target, told))
     else:
-        operation_report.tell(target, told)
+        operation_report.tell(target, told, every_traceback=tracebacks)
 
 
 @ops.command()

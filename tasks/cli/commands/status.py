@@ -20,7 +20,7 @@ from ..arguments import options
 from ..output import group_report, paging, screen, shapes
 from ..target import Target, current_target
 
-_GROUPS = 8
+_GROUPS, _MOST_CAUSES = 8, 10
 _CAUSES = {
     False: "Unknown outcomes, which may or may not have been applied",
     True: "Workflows in which an undo has failed, so that its step may still stand",
@@ -48,7 +48,8 @@ def status(exact: bool, as_json: bool) -> None:
     target = current_target()
     runtime = target.runtime
     now = runtime.overview.status(exactly=exact)
-    causes = runtime.overview.causes()
+    causes = runtime.overview.causes(limit=_MOST_CAUSES + 1)
+    causes, has_more_causes = causes[:_MOST_CAUSES], len(causes) > _MOST_CAUSES
     todos: Counter[str] = Counter(dict.fromkeys(map(str, TodoState), 0))
     for (_, state), number in runtime.pipelines.inspection.counts().items():
         todos[state] += number
@@ -57,7 +58,8 @@ def status(exact: bool, as_json: bool) -> None:
     )
     if as_json:
         listed = {"unfinished": list(map(shapes.group, groups)), "more": more_groups is not None}
-        screen.as_json({**_shape(now, causes, todos), "groups": listed})
+        more = {"more_unknown_causes": has_more_causes, "groups": listed}
+        screen.as_json({**_shape(now, causes, todos), **more})
         return
     screen.table(
         [
@@ -87,6 +89,8 @@ def status(exact: bool, as_json: bool) -> None:
         if rows := [_cause_row(it) for it in causes if it.is_failed_undo is is_failed_undo]:
             screen.heading(heading)
             screen.table(rows, ("count", "task", "from", "to", "error"), indent="  ")
+    if has_more_causes:
+        screen.say("  and more")
     screen.commands(_next(target, now, causes, todos) + _next_for_groups(target, groups))
 
 
@@ -160,11 +164,15 @@ def _next(
         choices.append(("Let the held task go on", target.command("resume", hold.name)))
     if causes:
         commonest = f"--state outcome_unknown --task {quoted(causes[0].task)}"
+        if error_type := causes[0].error_type:
+            commonest += f" --error-type={quoted(error_type)}"
         choices += [
             ("See one, and how to settle it", target.command("ops", "show", causes[0].example_key)),
-            ("List those of its task", target.command("ops", "list", options=commonest)),
+            ("List those like it", target.command("ops", "list", options=commonest)),
             ("Settle many at once", target.command("ops", "resolve", options="--help")),
         ]
+    for key in [each.example_key for each in now.stuck if each.example_key][:1]:
+        choices.append(("See one that is stuck", target.command("ops", "show", key)))
     if now.open_reviews:
         waiting = counted(now.open_reviews, "open review")
         choices.append((f"Decide {waiting}", target.command("reviews", "list")))

@@ -53,7 +53,8 @@ def _then(target: Target, group: Group) -> str:
     if group.then_key is None:
         return "runs when all have ended" if group.closed else "none yet, so members may be added"
     operation = target.runtime.operations.get(group.then_key)
-    return f"{group.then_key} ({operation.state if operation else 'dropped'})"
+    said = f"{group.then_key} ({operation.state if operation else 'dropped'})"
+    return f"{said}. {operation.waits_for}" if operation and operation.waits_for else said
 
 
 def _next(target: Target, group: Group) -> list[tuple[str, str]]:

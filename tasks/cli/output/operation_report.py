@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ....jobs.admin import workflows
+from ....jobs.admin import attempts, workflows
 from ....jobs.admin.history import History
 from ....jobs.admin.workflows import Entry, Workflow
 from ....jobs.base.phrases import counted, span
 from ....jobs.definitions.policy import Effect
-from ....jobs.snapshots import Event
+from ....jobs.snapshots import Attempt, Event
 from ....models.events import PROVISIONAL
 from ....models.states import State
 from ..target import Target
@@ -45,7 +45,7 @@ _WORDS = {
 }
 
 
-def tell(target: Target, history: History) -> None:
+def tell(target: Target, history: History, *, every_traceback: bool = False) -> None:
     it = history.operation
     screen.say(screen.styled(it.key, bold=True), " is ", screen.state(it.state))
     screen.say(_meaning(history))
@@ -72,12 +72,37 @@ def tell(target: Target, history: History) -> None:
     if history.workflow and history.workflow.entries:
         screen.heading("Steps")
         screen.table(_step_rows(history, history.workflow), indent="  ", whole=True)
+    _tell_attempts(target, history, every_traceback)
     if history.events:
         screen.heading("History")
         if history.earlier_events:
             screen.say(f"  ({counted(history.earlier_events, 'earlier event')} left out)")
         screen.table(map(_history_row, history.events), indent="  ")
     screen.commands([(purpose, command) for _, purpose, command in _next(target, history)])
+
+
+def _tell_attempts(target: Target, history: History, every_traceback: bool) -> None:
+    def title(key: str, it: Attempt) -> str:
+        step = key.removeprefix(history.operation.key).removeprefix("#")
+        return f"{step}: {attempts.title(it)}" if step else attempts.title(it)
+
+    if not (found := target.runtime.overview.attempts_with_steps(history)):
+        return
+    screen.heading("Attempts")
+    rows = [
+        (screen.moment(it.started_at), title(key, it), it.worker, _ending(it)) for key, it in found
+    ]
+    screen.table(rows, indent="  ")
+    tracebacks = [(title(key, it), it.traceback) for key, it in found if it.traceback]
+    for whose, text in tracebacks if every_traceback else tracebacks[-1:]:
+        screen.heading(f"Traceback of {whose}")
+        screen.block(text)
+    if len(tracebacks) > 1 and not every_traceback:
+        screen.say(f"  (--tracebacks prints {counted(len(tracebacks) - 1, 'earlier one')} too)")
+
+
+def _ending(it: Attempt) -> str:
+    return ": ".join(filter(None, [attempts.outcome(it), shapes.plain(it.error)]))
 
 
 def shape(target: Target, history: History) -> shapes.Shape:
@@ -88,6 +113,10 @@ def shape(target: Target, history: History) -> shapes.Shape:
         "due_at": shapes.time(history.due_at),
         "cancel_requested": history.cancel_requested,
         "erased": history.is_erased,
+        "attempts": [
+            {"key": key, **shapes.attempt(it)}
+            for key, it in target.runtime.overview.attempts_with_steps(history)
+        ],
         "steps": map(shapes.operation, target.runtime.overview.in_full(history.steps)),
         "workflow": history.workflow and _workflow(target, history, history.workflow),
         "reviews": [shapes.review(review) for review in history.reviews],

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ....jobs.admin.holds import Hold
     from ....jobs.admin.workflows import Entry
     from ....jobs.pipelines.values import Evidence, Run, Todo
-    from ....jobs.snapshots import Event, Group, Operation
+    from ....jobs.snapshots import Attempt, Event, Group, Operation
     from ....models.reviews import ReviewRecord
 
 Shape = dict[str, Any]
@@ -55,6 +55,19 @@ def operation(it: "Operation") -> Shape:
         **_pick(it, "args kwargs result error", plain),
         **_pick(it, "created_at updated_at", time),
         "waits_for": it.waits_for,
+    }
+
+
+def why(it: "Operation") -> str:
+    """What it waits for, and its error."""
+    return " ".join(filter(None, [it.waits_for, redact(it.error or "")]))
+
+
+def attempt(it: "Attempt") -> Shape:
+    return {
+        **_pick(it, "number is_reconcile worker ending traceback"),
+        **_pick(it, "error", plain),
+        **_pick(it, "started_at ended_at", time),
     }
 
 

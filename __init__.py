@@ -32,7 +32,7 @@ if typing.TYPE_CHECKING:
         Work,
     )
     from onceproof.jobs.pipelines.verdict import Verdict
-    from onceproof.jobs.snapshots import Event, Group, Operation, Review
+    from onceproof.jobs.snapshots import Attempt, Event, Group, Operation, Review
     from onceproof.models.states import State
     from onceproof.tasks.app import Onceproof
     from onceproof.tasks.task import OnceTask
@@ -40,6 +40,7 @@ if typing.TYPE_CHECKING:
 __all__ = [
     "Applied",
     "Assignment",
+    "Attempt",
     "Check",
     "CurrentOperation",
     "Declined",

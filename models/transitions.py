@@ -65,7 +65,7 @@ _ALIVE_UNTIL = after("%(ttl)s::float8")
 _CLAIM = f"""
     state = 'running', claim = %(token)s::text, policy = %(policy)s::text, attempt = attempt + 1,
     due_at = NULL, alive_until = {_ALIVE_UNTIL}, window_from = coalesce(window_from, {NOW}),
-    revision = revision + 1, updated_at = {NOW}
+    first_due_at = coalesce(first_due_at, due_at), revision = revision + 1, updated_at = {NOW}
 """
 _SUCCEED = f"""
     state = 'succeeded', error = NULL, in_doubt = false, slot = NULL, alive_until = NULL,

@@ -12,6 +12,7 @@ from ..jobs.admin.operations import Operations
 from ..jobs.admin.overview import Overview
 from ..jobs.admin.retention import Retention
 from ..jobs.admin.secret_arguments import SecretArguments
+from ..jobs.admin.summarising import summarise
 from ..jobs.base.codec import Receipts
 from ..jobs.base.sweeper import Chore
 from ..jobs.definitions.keys import first_generation
@@ -56,7 +57,7 @@ from .sending.publisher import KombuBroker
 from .sending.sender import Sender
 from .sending.thens import SignatureThens
 from .task import OnceTask, definition_named, definition_of
-from .worker import coroutines
+from .worker import absorbed, coroutines
 from .worker.calls import Calls
 
 
@@ -90,6 +91,7 @@ class Runtime:
             self.generation,
             self.definition_of,
         )
+        self.guard.attempts.recorder.on_absorbed = partial(absorbed.send_signal, app)
         stored_chords = chords.Chords(app, codec, self.receipts)
         self.canvases = Canvases(app, codec, self.sender, stored_chords, self.by_itself)
         self.chord_endings = ChordEndings(self.canvases, stored_chords, self.replies)
@@ -207,6 +209,7 @@ class Runtime:
                 seldom,
                 partial(reviews.expire_overdue, self.database, self.review_kinds),
             ),
+            Chore("search and charts", 2 * seldom, partial(summarise, self.database)),
             Chore("joins", seldom, self.new_firing().run_once),
             self._secrets.chore(),
             Chore("stranded operations", seldom, Stranded(self.database, worker, seldom).run_once),

@@ -131,6 +131,11 @@ class Overview:
             for (record, *_), each, shown in zip(found, page, self._secrets.hide(page), strict=True)
         ]
 
+    def count(self, criteria: Criteria) -> Count:
+        """Up to as many as one page can hold, and so one change in bulk."""
+        found = len(search.matching(self._database, _checked(criteria), self._max_page + 1, None))
+        return Count(min(found, self._max_page), is_exact=found <= self._max_page)
+
     def _hidden(self, operation: Operation, parent: str | None) -> Operation:
         """A step's result may repeat a secret among its parent's arguments."""
         record = operations.read(self._database, parent) if parent else None

@@ -1,7 +1,9 @@
 """From a list that a person has exported or pasted to the operations that it names."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 from ...models.states import State
 from ..base.phrases import listed
@@ -27,18 +29,23 @@ def named_in(text: str, operations: Operations, overview: Overview) -> list[Oper
                     found[each] = light(operation)
                     break
     missing = {each.strip().strip('"'): each for each in lines if each not in found}
-    # A provider key is a hash, so the only way back is to try every operation.
-    for state in dict.fromkeys([State.OUTCOME_UNKNOWN, *State]):
-        wanted = sum(name.startswith(_PROVIDER_KEY) for name in missing)
-        for operation in overview.find_all(Criteria(state=state)) if wanted else ():
-            if operation.idempotency_key in missing:
-                found[missing.pop(operation.idempotency_key)] = light(operation)
-                if not (wanted := wanted - 1):
-                    break
+    for operation in _with_provider_keys(overview, missing):
+        found[missing.pop(operation.idempotency_key)] = light(operation)
     if missing:
         names = listed([repr(name[:100]) for name in missing])
         raise NotFound(f"No operation has the key {names}. Nothing was changed.")
     return list({found[each].key: found[each] for each in lines if each in found}.values())
+
+
+def _with_provider_keys(overview: Overview, names: Iterable[str]) -> Iterator[Operation]:
+    """Most are among the unknown, and one pass over those is quicker than a search for each."""
+    wanted = {name for name in names if name.startswith(_PROVIDER_KEY)}
+    searches = (Criteria(text=name) for name in sorted(wanted) if name in wanted)
+    for criteria in chain([Criteria(state=State.OUTCOME_UNKNOWN)] if wanted else [], searches):
+        for operation in overview.find_all(criteria):
+            if operation.idempotency_key in wanted:
+                wanted.remove(operation.idempotency_key)
+                yield operation
 
 
 def light(operation: Operation) -> Operation:

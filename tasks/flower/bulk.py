@@ -39,13 +39,15 @@ class BulkQuestion(FormOnPage, OperationList):
             raise InvalidCall("Only unknown and failed operations can be changed in bulk.")
         found, left_out = self._selected(runtime)
         cases = {case.record.key: case for case in runtime.overview.cases(found)}
-        keys = {it.key for it in found}
+        keys = {it.key for it in found if it.state == state}
         operations = []
         for it in found:
             steps = {step.key for step in cases[it.key].unsettled} if it.key in cases else set()
             if it.state != state:
                 left_out[it.key] = f"It is {it.state}, and not {state}."
-            elif not (steps and steps <= keys):  # else it goes on by itself, once they are settled
+            elif steps and steps <= keys:
+                left_out[it.key] = "It goes on by itself, once its steps below are settled."
+            else:
                 operations.append(it)
         if not operations:
             raise StaleDecision(next(iter(left_out.values()), "No operation matches any more."))

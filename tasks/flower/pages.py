@@ -7,15 +7,21 @@ from typing import TYPE_CHECKING, Any
 from ...jobs.admin import holds
 from ...jobs.admin.as_seen import version_of
 from ...jobs.admin.diffs import by_file
+from ...jobs.admin.doctor import explained
 from ...jobs.admin.overview import Criteria
 from ...jobs.admin.todos import StepView
+from ...jobs.admin.trends import WINDOWS
+from ...jobs.base.redaction import redact
 from ...jobs.definitions.policy import Effect
 from ...jobs.errors import NotFound
 from ...jobs.pipelines.evidence import Role
+from ...jobs.pipelines.flow.unserved import explain
 from ...jobs.pipelines.values import TodoState
 from ...jobs.snapshots import Group
+from ...models.pipelines.runs import turned_away
 from ...models.reviews import ReviewRecord
 from ...models.states import State
+from . import charts
 from .handler import TabHandler
 
 if TYPE_CHECKING:
@@ -24,13 +30,17 @@ if TYPE_CHECKING:
 _PAGE = 50
 _GLIMPSE = 8
 _CAUSES = 30
+_FOUND = 20
 _MOVING = (State.PENDING, State.RUNNING)
-FILTERS = ("prefix", "state", "task", "error", "group")
-_PARAMETERS = (*FILTERS, "key", "q", "run", "after", "unfinished", "period")
+FILTERS = ("text", "prefix", "state", "task", "error_type", "error", "group")
+_NO_ERROR = "(none)"  # as a type of error, since an empty filter is no filter
+_PARAMETERS = (*FILTERS, "key", "q", "run", "after", "unfinished", "window")
 
 
 def criteria_of(handler: TabHandler) -> Criteria:
     given: dict[str, Any] = {name: handler.query(name) or None for name in FILTERS}
+    if given["error_type"] == _NO_ERROR:
+        given["error_type"] = ""
     return Criteria(**given)
 
 
@@ -68,8 +78,14 @@ class Attention(Page):
         reviews = overview.reviews(limit=few)
         # A failed todo needs a person until its follow-up is started or cancelled.
         follow_ups = todos.summaries(TodoState.OPEN, limit=few)
+        status = overview.status()
         return {
-            "status": overview.status(),
+            "status": status,
+            "unserved": [
+                *((redact(explained(it)), "/operation", it.example_key) for it in status.stuck),
+                *((str(explain(it)), "/todo", it.todo_key) for it in turned_away(runtime.database)),
+            ],
+            "no_error": _NO_ERROR,
             "causes": overview.causes(State.OUTCOME_UNKNOWN, _CAUSES + 1),
             "most_causes": _CAUSES,
             "reviews": reviews,
@@ -85,13 +101,13 @@ class Search(Page):
     template, subject = "search", "what matches"
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
-        text, few = self.query("q").strip(), self.most(20)
-        operations = runtime.overview.find(Criteria(prefix=text or None), few)
+        text, few = self.query("q").strip(), self.most(_FOUND + 1)
+        inspection = runtime.pipelines.inspection
         return {
             "text": text,
-            "operations": operations,
-            "todos": runtime.pipelines.inspection.summaries(search=text or None, limit=few),
-            "page_size": few,
+            "operations": runtime.overview.search(text, few),
+            "todos": inspection.summaries(search=text, limit=few) if text else [],
+            "shown": max(few - 1, 1),
         }
 
 
@@ -101,8 +117,10 @@ class OperationList(Page):
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         size, after = self.most(_PAGE), self.query("after") or None
-        operations = runtime.overview.find(criteria_of(self), size, after)
+        operations = runtime.overview.find(criteria := criteria_of(self), size, after)
+        is_for_bulk = criteria.state in (State.OUTCOME_UNKNOWN, State.FAILED)
         return {
+            "total": runtime.overview.count(criteria) if is_for_bulk else None,
             "operations": operations,
             "filters": {name: self.query(name) for name in FILTERS},
             "states": list(State),
@@ -124,6 +142,9 @@ class OperationPage(Page):
             "history": history,
             "operation": history.operation,
             "workflow": history.workflow,
+            "is_held": history.operation.state is State.PENDING
+            and bool(holds.of_task(runtime.database, history.operation.task)),
+            "attempts": runtime.overview.attempts_with_steps(history),
             "can_signal": is_workflow and "signal" in history.actions,
             "is_moving": is_moving,
         }
@@ -137,8 +158,19 @@ class TaskList(Page):
         ours = runtime.task_names()
         names = {ours.get(name, name) for name in (*ours, *runtime.overview.task_names())}
         paused = {it.name for it in held.tasks if it.reason is holds.Reason.PAUSED}
-        users_first = sorted(names, key=lambda name: (name.startswith("onceproof."), name))
-        return {"held": held, "names": users_first, "paused": paused}
+        trends = runtime.overview.trends(self.query("window") or "hour")
+        active = {trend.task: trend for trend in trends.tasks}
+        in_order = sorted(
+            names | set(active), key=lambda it: (it.startswith("onceproof."), it not in active, it)
+        )
+        return {
+            "held": held,
+            "paused": paused,
+            "tasks": [(name, active.get(name)) for name in in_order],
+            "trends": trends,
+            "windows": WINDOWS,
+            "charts": charts,
+        }
 
 
 class GroupList(Page):
@@ -206,6 +238,7 @@ class TodoPage(Page):
             "todo": todo,
             "holdup": inspection.holdup(todo.key),
             "follow_up": todo.follow_up and inspection.summary(todo.follow_up),
+            "waits": _waits(runtime, steps),
             "version_of": version_of,
             "files": by_file(work[-1]) if work else [],
             "is_moving": todo.state is TodoState.RUNNING or bool(running),
@@ -224,6 +257,12 @@ class TodoPage(Page):
 def _is_moving(group: Group) -> bool:
     is_about_to_fire = group.closed and group.ended == group.total and not group.then_key
     return is_about_to_fire or any(group.counts[state] for state in _MOVING)
+
+
+def _waits(runtime: "Runtime", steps: list[StepView]) -> dict[str, str]:
+    """Of the steps that have been sent, and have not begun."""
+    sent = {it.name: runtime.operations.get(it.key) for it in steps if it.state == "waiting"}
+    return {name: it.waits_for for name, it in sent.items() if it and it.waits_for}
 
 
 def _titles(runtime: "Runtime", reviews: list[ReviewRecord]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
+from ...jobs.admin import attempts as attempts
 from ...jobs.admin import workflows
 from ...jobs.admin.choices import Case, Choice
 from ...jobs.admin.diffs import FileDiff
@@ -21,7 +22,7 @@ from ...jobs.base.redaction import redact_prose
 from ...jobs.base.text import shortened
 from ...jobs.pipelines.evidence import SEVERITY, Outcome, Result, Role, Trial
 from ...jobs.reviews import subject_of
-from ...jobs.snapshots import Event, Group
+from ...jobs.snapshots import Attempt, Event, Group
 from ...models import operations
 from ...models.reviews import ReviewRecord
 from ...models.states import ENDED_STATES, State
@@ -132,6 +133,12 @@ def tone(state: str) -> str:
     return next((name for name, states in _TONES.items() if state in states), "quiet")
 
 
+def tone_of_attempt(it: Attempt) -> str:
+    if it.ending is None:
+        return "busy"
+    return "bad" if it.error else "good" if it.ending in ("succeeded", "applied") else "quiet"
+
+
 def amount(count: Count) -> str:
     return f"{count.number:,}" if count.is_exact else f"about {int(float(f'{count.number:.2g}')):,}"
 
@@ -167,6 +174,10 @@ def span(length: timedelta | float) -> str:
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+def since(moment: datetime) -> str:
+    return phrases.span((now() - moment).total_seconds())
 
 
 def ago(moment: datetime) -> str:
@@ -253,7 +264,7 @@ def progress(step: StepView) -> str:
     if step.state == "stopped" and step.problem:
         return step.problem
     if step.state == "running" and step.started_at:
-        return f"running for {phrases.span((now() - step.started_at).total_seconds())}"
+        return f"running for {since(step.started_at)}"
     took = step.evidence and step.evidence.ended_at - step.evidence.started_at
     return label(standing(step)) + (f" · {span(took)}" if took else "")
 

@@ -10,12 +10,16 @@ once = Onceproof(app)
 ledger = Ledger()
 
 
+class ReadTimeoutError(Exception):
+    pass
+
+
 def call_provider(error):
     operation = current_operation()
     ledger.record(operation.key)
     ledger.checkpoint(operation.key)
     if error and operation.attempt == 1:
-        raise TimeoutError(error)
+        raise (ReadTimeoutError if error == "no body" else TimeoutError)(error)
     return {"attempt": operation.attempt}
 
 
@@ -26,6 +30,11 @@ def charge(order, error=None):
 
 @once.task(name="shop.send_receipt", key="receipt:{order}")
 def send_receipt(order, error=None):
+    return call_provider(error)
+
+
+@once.task(name="shop.quote", key="quote:{order}")
+def quote(order, error=None):
     return call_provider(error)
 
 

@@ -170,14 +170,16 @@ def test_pages_answer_in_seconds_while_postgres_is_frozen_and_say_what_is_not_kn
             change = threads.submit(settle, flower, unknown, result='"ch_typed"')
             listed = {"action": "applied", "seen": seen.dump([unknown])}
             in_bulk = threads.submit(flower.post, "/operations/change", {}, **listed)
-            read = list(threads.map(lambda path: flower.get(path, key=unknown.key), pages.ROUTES))
+            read = list(threads.map(lambda path: flower.get(path, key="7", q="7"), pages.ROUTES))
     finally:
         proxy.heal()
     for page in read:
         assert (page.status_code, "nothing is known of" in words(page)) == (503, True)
         assert page.elapsed.total_seconds() < 20
     told = words(change.result())
-    assert re.search("(?s)has not answered.*(is not known whether|Nothing was changed).*ch_typed", told)
+    assert re.search(
+        "(?s)has not answered.*(is not known whether|Nothing was changed).*ch_typed", told
+    )
     assert re.search("changed 0 of 1.*has not answered", words(in_bulk.result()))
     eventually(lambda: flower.get().is_success, "the tab to come back")
 

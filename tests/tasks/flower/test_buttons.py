@@ -1,9 +1,11 @@
 """Buttons do what they say: on the version shown, to the selection shown, with a true report."""
 
 import html
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from urllib.parse import parse_qsl
 
 import pytest
 
@@ -31,10 +33,10 @@ def flower(module_sandbox, shop):
     return flower.wait_ready()
 
 
-def unknowns(shop, task, orders):
+def unknowns(shop, task, orders, error="no reply"):
     for order in orders:
         with pytest.raises(OutcomeUnknown):
-            task(order, "no reply")
+            task(order, error)
     stem = "charge" if task is shop.charge else "receipt"
     return [f"{stem}:{order}" for order in orders]
 
@@ -94,7 +96,9 @@ def test_every_decision_about_an_operation_needs_the_version_on_screen(shop, flo
     for action in ACTIONS:
         page = flower.post("/operation/change", {"key": key}, action=action, seen=old, confirmed=1)
         assert (page.status_code, "has changed since" in words(page)) == (409, True), action
-        assert "changed 0 of 1" in words(flower.post("/operations/change", {}, action=action, seen=old))
+        assert "changed 0 of 1" in words(
+            flower.post("/operations/change", {}, action=action, seen=old)
+        )
     assert shop.once.operations.get(key) == now
 
 
@@ -129,6 +133,40 @@ def test_ticks_are_kept_across_pages_and_the_report_leads_back_to_the_same_list(
     assert states(shop, others) == ["outcome_unknown"]
 
 
+def settled_from_front_page(flower, row):
+    """The keys that its button selects."""
+    rows = flower.get().text.partition('id="unknowns"')[2].split("<tr>")
+    [found] = (
+        each for each in rows if re.match(row, " ".join(re.sub("<[^>]*>", " ", each).split()))
+    )
+    query = dict(parse_qsl(html.unescape(re.search(r'/operations\?(.*?)"', found)[1])))
+    form = hidden(flower.post("/operations/ask", query, scope="all"))
+    report = flower.post("/operations/change", query, action="applied", **form)
+    assert "Left alone" not in words(report)
+    return sorted(key for key, *_ in json.loads(form["seen"]))
+
+
+def test_settling_a_group_of_errors_selects_just_what_it_counted(shop, flower):
+    for order, error in enumerate(["no reply"] * 3 + ["no body"] * 5):
+        with pytest.raises(OutcomeUnknown):
+            shop.quote(order, error)
+    assert settled_from_front_page(flower, "3 shop.quote Time") == ["quote:0", "quote:1", "quote:2"]
+    assert re.search("5 shop.quote ReadTimeoutError", words(flower.get()))
+
+
+def test_unknown_steps_are_counted_and_settled_once(shop, flower):
+    def figure():
+        return int(re.search(r"Unknown outcomes (\d+)", words(flower.get()))[1])
+
+    before = figure()
+    shop.once.enqueue_many(shop.ship.s(order) for order in range(6))
+    parents = [reaches(shop, f"ship:{order}", "outcome_unknown").key for order in range(6)]
+    assert figure() == before + 6
+    assert settled_from_front_page(flower, "6 shop.ship") == [f"{key}#label" for key in parents]
+    for key in parents:
+        reaches(shop, key, "succeeded")
+
+
 @in_browser
 def test_pasted_list_selects_just_its_keys_and_is_kept_if_a_line_names_nothing(shop, browser):
     keys = unknowns(shop, shop.charge, [200, 201, 202])
@@ -160,7 +198,9 @@ def test_form_that_is_sent_twice_gets_one_true_answer(shop, flower):
     answers = twice("/operation/change", {"key": single}, {**hidden(page), "action": "applied"})
     assert [each.status_code for each in answers] == [303, 303]
 
-    asked = [flower.post("/operations/ask", {**UNKNOWN, "prefix": "charge:3"}, scope="all") for _ in "ab"]
+    asked = [
+        flower.post("/operations/ask", {**UNKNOWN, "prefix": "charge:3"}, scope="all") for _ in "ab"
+    ]
     first, stale = ({**hidden(page), "action": "applied"} for page in asked)
     for report in twice("/operations/change", {}, first):
         assert "changed 30 of 30" in words(report)
@@ -177,7 +217,10 @@ def test_refused_form_keeps_what_was_typed(shop, browser):
     browser.follow("#decide button")
     browser.photograph("refused")
     assert "must be JSON" in browser.text("#refusal")
-    assert (browser.value(":checked"), browser.value("[name=result]")) == ("applied", '{id: "ch_1"}')
+    assert (browser.value(":checked"), browser.value("[name=result]")) == (
+        "applied",
+        '{id: "ch_1"}',
+    )
 
 
 @in_browser

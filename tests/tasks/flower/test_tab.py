@@ -252,6 +252,7 @@ def test_todo_says_that_no_worker_has_its_pipeline(shop, flower, monkeypatch):
     monkeypatch.setattr(shop.once.todos, "_known", lambda name: name)
     shop.once.todos.add("Export", pipeline="exprot", key="mistyped")
     eventually(lambda: "did you mean" in words(flower.get("/todo", key="mistyped")), "the cause")
+    assert re.search("cannot go on.*did you mean.*as in mistyped", words(flower.get()))
     shop.once.todos.cancel("mistyped")
     assert "did you mean" not in words(flower.get("/todo", key="mistyped"))
 
@@ -318,6 +319,41 @@ def test_flowers_own_list_finds_a_task_by_its_key_and_leads_to_the_tab(shop, flo
     browser.open(f"/task/{first.id}")
     browser.follow("a[href*='onceproof/operation']")
     assert browser.text("h1") == "charge:4242"
+
+
+@in_browser
+def test_every_button_is_in_sight_on_a_phone_in_dark_mode(shop, browser):
+    once, order = shop.once, "a-long-order-id-" * 4
+    once.enqueue_many([shop.charge.s(order, "no reply"), shop.refund.s(order)], group="phone")
+    once.todos.add("Export for the phone", pipeline="planned-export", key="phone:plan")
+    finish(once, "phone:failed", "export", params={"rows": 9})
+    await_review(once, "phone:plan")
+    reaches(shop, f"refund:{order}", "awaiting_review")
+    reaches(shop, f"charge:{order}", "outcome_unknown")
+    once.operations.pause(shop.reserve, by="colleague")
+    with browser.as_a_phone_at_night():
+        for name, path, query in [
+            ("attention", "", {}),
+            ("tasks", "/tasks", {}),
+            ("reviews", "/reviews", {}),
+            ("group", "/group", {"key": "phone"}),
+            ("plan", "/todo", {"key": "phone:plan"}),
+            ("failed", "/todo", {"key": "phone:failed"}),
+            ("review", "/operation", {"key": f"refund:{order}"}),
+            ("operation", "/operation", {"key": f"charge:{order}"}),
+            ("operations", "/operations", {"state": "outcome_unknown", "text": order}),
+        ]:
+            browser.open(f"/onceproof{path}", **query)
+            browser.photograph(f"phone-{name}")
+            assert browser.all("html[data-bs-theme=dark]")
+            assert browser.out_of_sight() == [], name
+        browser.follow("button[value=all]")
+        assert browser.out_of_sight() == []
+        browser.open("/onceproof/todo", key="phone:plan")
+        browser.follow("button[value=cancel]")
+        browser.photograph("phone-question")
+        assert browser.out_of_sight() == []
+    once.operations.resume(shop.reserve, by="colleague")
 
 
 def test_reconcile_can_be_asked_again(shop, flower):

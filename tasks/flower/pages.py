@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from ...jobs.admin import holds
+from ...jobs.admin import attempts, holds
 from ...jobs.admin.as_seen import version_of
 from ...jobs.admin.diffs import by_file
 from ...jobs.admin.doctor import explained
@@ -144,6 +144,8 @@ class OperationPage(Page):
             "workflow": history.workflow,
             "is_held": history.operation.state is State.PENDING
             and bool(holds.of_task(runtime.database, history.operation.task)),
+            "title_of": attempts.title,
+            "outcome_of": attempts.outcome,
             "attempts": runtime.overview.attempts_with_steps(history),
             "can_signal": is_workflow and "signal" in history.actions,
             "is_moving": is_moving,

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from ...jobs.admin import attempts as attempts
 from ...jobs.admin import workflows
 from ...jobs.admin.choices import Case, Choice
 from ...jobs.admin.diffs import FileDiff

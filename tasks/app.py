@@ -1,10 +1,10 @@
 """`Onceproof`: the object that an application holds. It only wires, and stays light until used."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import cache, partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 from celery import Celery
 from celery.local import Proxy
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from ..jobs.pipelines.todos import Todos
     from ..jobs.reviews import Reviews
     from .runtime import Runtime
+    from .typed import BindingDecorator, Decorator, P, R, TypedTask
 
 
 class Onceproof:
@@ -60,8 +61,25 @@ class Onceproof:
         django_project.attach(lambda: services.settings, self.migrate, services.close)
 
     @overload
+    def task(self, function: "Callable[P, Coroutine[Any, Any, R]]", /) -> "TypedTask[P, R]": ...
+
+    @overload
+    def task(self, function: "Callable[P, R]", /) -> "TypedTask[P, R]": ...
+
+    @overload
     def task(self, function: Callable[..., Any], /, **options: Any) -> OnceTask: ...
 
+    @overload
+    def task(
+        self, /, *, bind: Literal[False] = False, pydantic: Literal[False] = False, **options: Any
+    ) -> "Decorator": ...
+
+    @overload
+    def task(
+        self, /, *, bind: Literal[True], pydantic: Literal[False] = False, **options: Any
+    ) -> "BindingDecorator": ...
+
+    # Such as with `pydantic`, where callers may pass and get plain data in place of models.
     @overload
     def task(
         self, function: None = None, /, **options: Any

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from ...models import operations
 from ...models.postgres.database import Database
 from ...models.states import State
+from ..base import tracing
 from ..base.codec import Receipts
 from ..base.persistence import persistently
 from ..base.text import describe
@@ -15,7 +16,9 @@ from ..definitions.policy import Effect
 from ..errors import Unavailable
 from ..operations import endings
 from ..operations.endings import Ending, Failure
+from . import spans
 from .context import CurrentOperation, Flow, current_key, serve
+from .delivery import Delivery
 from .receipt import Claim, Continued, Ended, Returned
 from .reporting import ReportingRecorder
 from .transaction import BodyTransaction, SessionTransaction
@@ -27,6 +30,7 @@ class Work(NamedTuple):
     body: Body
     classify: Callable[[BaseException], Failure]  # what an error of the body's means
     flow: Flow | None = None  # behind `op.step()`
+    delivery: Delivery | None = None  # for its span. A step has none
 
 
 class Attempts:
@@ -83,7 +87,15 @@ class Attempt:
         pass
 
     def run(self) -> Returned | Failure:
-        attempts, claim, (body, classify, flow) = self._attempts, self._claim, self._work
+        if not tracing.is_on():
+            return self._run()
+        with spans.of_attempt(self._claim, self._work.delivery) as span:
+            result = self._run()
+            spans.end_attempt(span, self._claim, result)
+        return result
+
+    def _run(self) -> Returned | Failure:
+        attempts, claim, (body, classify, flow, _) = self._attempts, self._claim, self._work
         attempts.reached("claimed", claim.key)
         try:
             if claim.turn:

@@ -1,11 +1,14 @@
 """Asking the outside system what became of an attempt."""
 
 import logging
+from contextlib import nullcontext
+from typing import NamedTuple
 
 from ...models import moves, transitions
 from ...models.attempts import Noted
 from ...models.moves import Move
 from ...models.operations import Record
+from ..base import tracing
 from ..base.persistence import persistently
 from ..base.text import describe
 from ..definitions.policy import Policy
@@ -13,6 +16,7 @@ from ..errors import NotApplied
 from ..operations import apply, attempt_endings, endings
 from ..operations.attempt_endings import AttemptEnding
 from ..operations.endings import Ending, Failure
+from . import spans
 from .attempt import Attempts, Body
 from .context import Applied, serve
 from .receipt import Claim
@@ -20,12 +24,34 @@ from .receipt import Claim
 logger = logging.getLogger("onceproof")
 
 
-def ask(attempts: Attempts, record: Record, policy: Policy, reconcile: Body) -> None:
+class _Answer(NamedTuple):
+    noted: Noted
+    to: Move | None = None
+    error: Exception | None = None
+
+
+def ask(
+    attempts: Attempts,
+    record: Record,
+    policy: Policy,
+    reconcile: Body,
+    headers: tracing.Headers | None = None,
+) -> None:
     """Asks once, and records the answer unless the operation has changed meanwhile.
 
     Whether "not applied" is believed depends on when `record` was read, before the question.
     """
-    to = _ask(attempts, record, policy, reconcile) if policy.reconciles else None
+    to = None
+    if policy.reconciles:
+        with spans.of_reconcile(record, headers) if tracing.is_on() else nullcontext() as span:
+            noted, to, error = _ask(attempts, record, policy, reconcile)
+            if span and error:
+                spans.end_in_error(span, noted, error)
+            elif span:
+                span.end_as(noted.ending)
+        attempts.recorder.note_answer(record, noted)
+        if error:
+            attempts.recorder.absorb(record, "The reconcile function", error)
 
     def write() -> None:
         database = attempts.database
@@ -39,26 +65,20 @@ def ask(attempts: Attempts, record: Record, policy: Policy, reconcile: Body) -> 
     persistently(write, record.key)
 
 
-def _ask(attempts: Attempts, record: Record, policy: Policy, reconcile: Body) -> Move | None:
-    recorder = attempts.recorder
-
-    def note(ending: AttemptEnding, error: str | None = None) -> None:
-        recorder.note_answer(record, Noted(record.attempt, ending.value, error))
-
+def _ask(attempts: Attempts, record: Record, policy: Policy, reconcile: Body) -> _Answer:
+    number = record.attempt
     try:
         finding = serve(attempts.context(Claim.of(record, policy)), reconcile)
     except NotApplied as not_applied:
-        note(AttemptEnding.NOT_APPLIED, describe(not_applied))
-        return endings.after_not_applied(record, policy, endings.classify(not_applied, ()))
+        to = endings.after_not_applied(record, policy, endings.classify(not_applied, ()))
+        return _Answer(Noted(number, AttemptEnding.NOT_APPLIED.value, describe(not_applied)), to)
     except Exception as error:
         failure = Failure(Ending.ERROR, describe(error), error)
-        recorder.note_answer(record, attempt_endings.noted(record.attempt, failure))
-        recorder.absorb(record, "The reconcile function", error)
-        return None
+        return _Answer(attempt_endings.noted(number, failure), error=error)
     if isinstance(finding, Applied):
-        note(AttemptEnding.APPLIED)
         receipt, _ = attempts.receipts.pack(finding.result)
-        return moves.confirm(receipt).noting(by="reconcile")
+        to = moves.confirm(receipt).noting(by="reconcile")
+        return _Answer(Noted(number, AttemptEnding.APPLIED.value), to)
     mistake = None
     if finding is not None:
         mistake = (
@@ -66,5 +86,4 @@ def _ask(attempts: Attempts, record: Record, policy: Policy, reconcile: Body) ->
             "'cannot tell'. Return Applied(result) or None, or raise NotApplied."
         )
         logger.error("%s", mistake)
-    note(AttemptEnding.CANNOT_TELL, mistake)
-    return None
+    return _Answer(Noted(number, AttemptEnding.CANNOT_TELL.value, mistake))

@@ -49,7 +49,59 @@ def buy_label(step: CurrentOperation) -> str:
 
 @once.task(effect="steps")
 def ship() -> None:
-    current_operation().step("label", buy_label, effect="idempotent")
+    assert_type(current_operation().step("label", buy_label, effect="idempotent"), str)
+    assert_type(current_operation().step("weigh", weigh), float)
+
+
+async def weigh(step: CurrentOperation) -> float:
+    return 1.5
+
+
+@once.task(effect="steps", bind=True)
+async def pack(self: OnceTask, order_id: int, *, gift: bool = False) -> float:
+    assert_type(await current_operation().step_async("label", buy_label), str)
+    return assert_type(await current_operation().step_async("weigh", weigh), float)
+
+
+@once.task
+async def greet(name: str) -> str:
+    return name
+
+
+@once.task
+def alert(request: object, error: Exception, traceback: str, team: str) -> None: ...
+
+
+@once.task(pydantic=True)
+def refund(order: Work) -> None: ...
+
+
+def right_calls() -> OnceTask:
+    assert_type(charge(7, cents=1200), str)
+    assert_type(pack(7, gift=True), float)
+    assert_type(greet("Ann"), str)
+    credit.delay()
+    refund.delay({"summary": "plain data"})
+    charge.apply_async((7, 1200), countdown=3, link_error=alert.s("billing"))
+    (pack.si(7) | charge.s(1200) | charge.s(cents=5) | greet.s() | pack.s(gift=True)).delay()
+    return charge
+
+
+def wrong_calls() -> None:
+    charge("7", 1200)  # type: ignore[arg-type]
+    charge.delay(7)  # type: ignore[call-arg]
+    charge.delay(7, "1200")  # type: ignore[arg-type]
+    charge.delay_on_commit(7, cent=1200)  # type: ignore[call-arg]
+    charge.s("7", 1200)  # type: ignore[call-overload]
+    charge.s("1200")  # type: ignore[call-overload]
+    charge.s(7, 1200, 3)  # type: ignore[call-overload]
+    charge.s(7, cent=1200)  # type: ignore[call-overload]
+    charge.si(1200)  # type: ignore[call-arg]
+    credit.delay(1)  # type: ignore[call-arg]
+    pack.delay(7, True)  # type: ignore[call-arg]
+    pack.s(gift="yes")  # type: ignore[call-overload]
+    greet.delay(7)  # type: ignore[arg-type]
+    greet.s(7)  # type: ignore[call-overload]
 
 
 @once.task

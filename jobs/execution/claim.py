@@ -323,6 +323,7 @@ class Claims:
                 record,
                 definition.policy,
                 lambda _: definition.reconcile(args, kwargs),
+                delivery.headers,
             )
         else:
             apply.move(self._database, record, moves.resume().noting(by="reconcile"))

@@ -1,11 +1,11 @@
 """What a body or a `reconcile` knows about the operation that it serves."""
 
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast, overload
 
 from ..base.finishing import finished
 from ..coroutines.event_loop import running_loop, why_not_here
@@ -17,6 +17,9 @@ from ..errors import InvalidCall, NotFound, SetupError
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
+
+T = TypeVar("T")
+_AsyncStep = Callable[["CurrentOperation"], Awaitable[T]]
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,12 @@ class CurrentOperation:
         """Asks Postgres. To stop without an unknown outcome, raise `NotApplied`."""
         return self._cancel_requested(self.key)
 
+    @overload
+    def step(self, name: str, fn: "_AsyncStep[T]", **options: Any) -> T: ...
+
+    @overload
+    def step(self, name: str, fn: Callable[["CurrentOperation"], T], **options: Any) -> T: ...
+
     def step(self, name: str, fn: Callable[["CurrentOperation"], Any], **options: Any) -> Any:
         """Runs `fn(step)` as an operation of its own, or returns the receipt that it has.
 
@@ -112,6 +121,16 @@ class CurrentOperation:
     def wait_for(self, name: str, timeout: float | timedelta | datetime | None = None) -> Any:
         """The data of that signal, or `TimeoutError`. It holds no worker meanwhile."""
         return self._flow_for("wait_for").wait_for(name, timeout)
+
+    @overload
+    def step_async(
+        self, name: str, fn: "_AsyncStep[T]", **options: Any
+    ) -> Coroutine[Any, Any, T]: ...
+
+    @overload
+    def step_async(
+        self, name: str, fn: Callable[["CurrentOperation"], T], **options: Any
+    ) -> Coroutine[Any, Any, T]: ...
 
     def step_async(
         self, name: str, fn: Callable[["CurrentOperation"], Any], **options: Any

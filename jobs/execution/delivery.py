@@ -43,6 +43,7 @@ class Delivery:
     is_followed: bool = False  # by a link, an errback, a chain or a chord
     # What the result backend has under an id: a plain task's outcome may be only there.
     stored_outcome: Callable[[str], Outcome | None] = lambda _: None
+    headers: Mapping[str, Any] | None = None  # for the sender's trace
 
     @property
     def is_recorded(self) -> bool:

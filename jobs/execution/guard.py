@@ -132,7 +132,9 @@ class Guard:
                 is_eager=delivery.mode is Mode.EAGER,
             )
             work = Work(partial(flow.run, work.body), flow.classify, flow)
-        return work._replace(classify=partial(self._classify, delivery, claim, work))
+        return work._replace(
+            classify=partial(self._classify, delivery, claim, work), delivery=delivery
+        )
 
     def _classify(
         self, delivery: Delivery, claim: Claim, work: Work, error: BaseException

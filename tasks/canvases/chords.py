@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...jobs.base import tracing
 from ...jobs.base.codec import Receipts
 from ...jobs.errors import InvalidCall
 from ...jobs.joins import members
@@ -14,6 +15,7 @@ from ...models.postgres.statement import Executor
 from ..messages import routes
 from ..messages.serialisation import KombuCodec
 from ..patches.tasks import default_options
+from ..sending.headers import traced
 from . import trees
 from .places import Place
 from .plan import NewJoin
@@ -55,8 +57,11 @@ class Chords:
                 part["options"]["chord"] = Place(join_id, number).as_option()
         first = app.tasks[tasks[0]["task"]]
         options = {**default_options(first), **tasks[0]["options"]}
+        kept = trees.copied(body)
+        for task in trees.tasks_in(kept) if tracing.is_on() else ():  # the sweeper sends it
+            task["options"]["headers"] = traced(app, task["options"].get("headers"))
         chord = Chord(
-            trees.copied(body),
+            kept,
             _mapped(ids, numbers.__getitem__),
             self._queue_of(first, tasks[0], options),
             self._origin(body, tasks[0], list(numbers)[-1]),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery import Celery
 
+from ...jobs.base import tracing
 from ...jobs.definitions.parameters import signature_of
 from ..messages.envelope import REPLACES_HEADER
 from ..patches.missing_results import back_up_results
@@ -41,6 +42,8 @@ def take_over_sending(
         if (isinstance(task, OnceTask) and task.durable) or collected_by(app) is not None:
             result = sender().send(name, task, args, kwargs, given)
         if result is None:
+            if isinstance(task, OnceTask) and tracing.is_on():
+                given["headers"] = tracing.with_context(given.get("headers"))
             result = type(app).send_task(app, name, args, kwargs, **given)
         # One that this app lacks may be guarded. A mock has no id.
         if isinstance(task_id := getattr(result, "id", None), str):

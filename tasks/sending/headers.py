@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from celery.app.task import Task
 
+from ...jobs.base import tracing
 from ...jobs.base.text import describe
 from ...jobs.errors import InvalidCall
 from ..messages import envelope, routes
@@ -51,6 +52,8 @@ class Addresser:
             or self._app.current_worker_task is not None
         ):
             return None
+        if tracing.is_on():  # the calls of one batch are in one span
+            return {}
         return self._by_router.setdefault(self._app.amqp.router, {})
 
     def address(
@@ -110,7 +113,7 @@ class Addresser:
         try:
             sealed = envelope.seal(
                 task_id,
-                headers,
+                traced(app, headers),
                 properties,
                 route if is_routed else None,
                 followed=any(followers.values()),
@@ -124,6 +127,14 @@ class Addresser:
         if len(sealed) > LARGEST_HEADERS:
             raise headers_too_large()
         return Address(queue if is_routed else None, sealed, notice)
+
+
+def traced(app: Any, headers: Any) -> Any:
+    """A follower is sent after its task's span has ended, and comes under that task's sender."""
+    if not tracing.is_on():
+        return headers
+    sender = app.current_worker_task
+    return tracing.with_context(headers, sender.request.headers if sender else None)
 
 
 def depends_only_on_name(task: Any, options: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from celery import Signature
 
+from ...jobs.base import tracing
 from ...jobs.definitions import digests
 from ...jobs.definitions.keys import LONGEST_KEY
 from ...jobs.errors import InvalidCall, KeyConflict
@@ -19,6 +20,7 @@ from ..messages.serialisation import KombuCodec, serializer_for
 from ..task import definition_named
 from . import signatures
 from .compose import Composer
+from .headers import traced
 
 
 class SignatureThens:
@@ -65,7 +67,10 @@ class SignatureThens:
             raise InvalidCall("Its key is made from the counts. Make it from another argument.")
         message = new.message
         serializer = serializer_for(message.body.content_type, self._app.conf.task_serializer)
-        body = self._codec.dump_canvas(dict(signature), serializer)
+        stored = dict(signature)
+        if tracing.is_on():  # the sweeper that sends it is in no trace
+            stored["options"] = {**signature["options"], "headers": traced(self._app, headers)}
+        body = self._codec.dump_canvas(stored, serializer)
         identity = message.task, new.plain_key or new.key, new.digests, _hashed(message.body.text)
         payload = json.dumps([new.key, message.queue, *body])
         return Then(new.key, new.plain_key, payload, json.dumps(identity))

@@ -98,6 +98,7 @@ class Call:
             is_followed=mode is Mode.WORKER
             and bool(request.callbacks or request.chain or request.chord or request.errbacks),
             stored_outcome=self._stored_outcome,
+            headers=request.headers,
         )
 
     def _stored_outcome(self, task_id: str) -> Outcome | None:

@@ -2,8 +2,9 @@
 
 It fills a private Postgres that has the default settings, and times the calls behind `status`,
 `ops list`, `ops show` and Flower's tab: first over a long history, then with a backlog on top.
-Times are taken around the calls, so they include the driver and Python. The exit status is 1 if
-any median is over 200 ms.
+Times are taken around the calls, so they include the driver and Python. It also times the sweeper
+as it indexes that history for search, and as it follows the events of new jobs. The exit status is
+1 if any median is over 200 ms, or following a job takes over a twentieth of what the job takes.
 """
 
 import argparse
@@ -20,12 +21,16 @@ from celery import Celery
 from onceproof import Onceproof, State
 from onceproof.config.local.postgres import LocalPostgres
 from onceproof.jobs.admin.overview import Criteria
+from onceproof.jobs.admin.summarising import summarise
 from onceproof.tasks.runtime import Runtime
 
 LIMIT_MS = 200
 REPEATS = 7
 PAGE = 100
 DAYS = 30
+FOLLOWED = 50_000
+# The processor time of one job in a batch, which is the cheapest: see docs/performance.md.
+JOB_MICROSECONDS = 600
 
 # Rare rows sit where a careless plan finds them last: the failures and one task are the oldest.
 HISTORY = """
@@ -51,6 +56,38 @@ SELECT 3 * id + step, 'operation.' || (ARRAY['pending', 'running', state])[step 
     created_at, jsonb_build_object('task', task, 'attempt', 1)
 FROM operations, generate_series(0, 2) step
 """
+# As the migration finds a history: all of it is yet to be indexed.
+UPGRADED = """
+WITH numbered AS (INSERT INTO last_cursor (position) SELECT max(position) FROM events RETURNING *)
+UPDATE summary_cursor SET position = (SELECT position FROM numbered),
+    unindexed_blocks = (SELECT max(id) / 256 + 1 FROM operations)
+"""
+TRACEBACKS = """
+INSERT INTO attempt_endings (key, attempt, is_reconcile, ending, error, traceback)
+SELECT key, 1, false, 'raised', error, repeat(md5(key), 50) FROM operations WHERE error IS NOT NULL
+"""
+PERIODS = """
+INSERT INTO task_periods
+SELECT seconds, to_timestamp((floor(date_part('epoch', now()) / seconds) - back) * seconds),
+    'shop.task' || n, 100, 1, 1, 1, 100, 10, 1, 100, 10, 1
+FROM generate_series(0, 19) n, (VALUES (60, 60), (1800, 48)) lengths(seconds, kept),
+    generate_series(0, kept) back
+"""
+JOBS = f"""
+WITH added AS (
+    INSERT INTO operations
+        (key, task, task_id, state, attempt, revision, first_due_at, window_from, claim, policy)
+    SELECT 'tax:' || %(stored)s + n, 'shop.task' || mod(n, 20), gen_random_uuid(), 'succeeded', 1,
+        3, now(), now(), left(md5(n::text), 24), '{{}}'
+    FROM generate_series(1, {FOLLOWED}) n RETURNING *
+)
+INSERT INTO events (type, key, data)
+SELECT 'operation.' || (ARRAY['pending', 'running', state])[step + 1], key,
+    jsonb_build_object('task', task, 'attempt', least(step, 1))
+FROM added, generate_series(0, 2) step
+-- All are enqueued first, and then drained in batches.
+ORDER BY step > 0, id / 50, step, id
+"""
 TODOS = """
 INSERT INTO todos (id, key, title, pipeline, state, request)
 SELECT n, 'fix:' || n, 'Fix number ' || n, 'fix', 'open', '{}' FROM generate_series(1, 10000) n
@@ -66,6 +103,9 @@ WITH added AS (
     SELECT 'mail:' || n, 'shop.mail', gen_random_uuid(), 'pending', now(), 'application/json',
         '[[' || n || '], {}, {}]'
     FROM generate_series(1, %(stored)s / 4) n RETURNING *
+), logged AS (
+    INSERT INTO events (type, key, data)
+    SELECT 'operation.pending', key, jsonb_build_object('task', task, 'attempt', 0) FROM added
 )
 INSERT INTO outbox (key, task, task_id, state, queue, envelope, body_type, body)
 SELECT key, task, task_id, 'sent', 'celery', '{"v":1}', arguments_type, arguments FROM added
@@ -88,6 +128,15 @@ def questions(runtime: Runtime, stored: int) -> dict[str, Callable[[], object]]:
     def listing(after: str | None = None, **criteria: object) -> Callable[[], object]:
         return lambda: overview.find(Criteria(**criteria), PAGE, after)
 
+    def page(key: str) -> object:
+        return overview.attempts_with_steps(overview.history(key))
+
+    def searching(text: str, matches: int) -> Callable[[], object]:
+        assert len(overview.search(text, PAGE)) >= matches, text
+        return lambda: overview.search(text, PAGE)
+
+    oldest = overview.history("charge:100").operation
+
     def status() -> object:
         return overview.status(), overview.causes(), todos.counts()
 
@@ -107,14 +156,22 @@ def questions(runtime: Runtime, stored: int) -> dict[str, Callable[[], object]]:
         "ops list --prefix": listing(prefix="charge:77"),
         "ops list --prefix --state": listing(prefix="charge:", state=State.OUTCOME_UNKNOWN),
         "ops list --after (half way)": listing(after=middle),
-        "ops show; the tab's timeline": lambda: overview.history(middle),
+        "ops show; an operation's page": lambda: page(f"charge:{stored // 2 + 1}"),
+        "ops search, an order id": searching(str(stored // 17), 1),
+        "ops search, a part of every key": searching("charge", PAGE),
+        "ops search, a whole key": searching(middle, 1),
+        "ops search, a provider key": searching(oldest.idempotency_key, 1),
+        "ops search, a Celery id": searching(oldest.task_id, 1),
+        "ops search, no match": searching("no such order", 0),
+        "trends, 20 tasks, an hour": lambda: overview.trends("hour"),
+        "trends, 20 tasks, a day": lambda: overview.trends("day"),
         "the tab's front page": lambda: (
             status(),
             overview.reviews(limit=8),
             [todos.summary(todo.key) for todo in todos.summaries("open", limit=8)],
         ),
         "the tab's search": lambda: (
-            overview.find(Criteria(prefix="charge:77"), 8),
+            overview.search("charge:77", 8),
             todos.summaries(search="charge:77", limit=8),
         ),
     }
@@ -127,6 +184,14 @@ def median_ms(ask: Callable[[], object]) -> float:
         ask()
         times.append(1000 * (time.perf_counter() - started))
     return statistics.median(times)
+
+
+def seconds_to_summarise(runtime: Runtime) -> float:
+    runtime.events.latest_cursor()
+    started = time.perf_counter()
+    while summarise(runtime.database):
+        pass
+    return time.perf_counter() - started
 
 
 def pruned_per_second(runtime: Runtime) -> float:
@@ -143,11 +208,16 @@ def main() -> int:
         once = Onceproof(Celery("operating"), database_url=postgres.url)
         once.migrate()
         runtime, columns = once._runtime, []
-        for statements in ((HISTORY, EVENTS, TODOS, REVIEWS), (BACKLOG,)):
+        history = HISTORY, EVENTS, UPGRADED, TRACEBACKS, PERIODS, TODOS, REVIEWS
+        summarising = []
+        for statements in (history, (BACKLOG,)):
             print("Filling the database...", file=sys.stderr)
             execute(postgres.url, stored, *statements)
+            summarising.append(seconds_to_summarise(runtime))
             asked = questions(runtime, stored)
             columns.append({name: median_ms(ask) for name, ask in asked.items()})
+        execute(postgres.url, stored, JOBS)
+        per_job = seconds_to_summarise(runtime) / FOLLOWED * 1e6
         estimate = runtime.overview.status().operations[State.SUCCEEDED].number
         exact = runtime.overview.status(exactly=True).operations[State.SUCCEEDED].number
         pruning = pruned_per_second(runtime)
@@ -159,7 +229,11 @@ def main() -> int:
         print(f"| {name} | {columns[0][name]:.0f} | {columns[1][name]:.0f} |")
     print(f"\nstatus estimates {estimate:,} succeeded, of {exact:,}.")
     print(f"prune erases {pruning:,.0f} operations a second.")
-    return int(any(ms > LIMIT_MS for column in columns for ms in column.values()))
+    print(f"After an upgrade, the history is indexed for search in {summarising[0]:.0f} s.")
+    share = per_job / JOB_MICROSECONDS
+    print(f"Search and charts take {per_job:.0f} µs for each job: {share:.1%} of one in a batch.")
+    is_slow = any(ms > LIMIT_MS for column in columns for ms in column.values())
+    return int(is_slow or share > 1 / 20)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ sweeper has yet to reach is read directly, so no result depends on it.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sqlalchemy import (
@@ -32,7 +32,6 @@ from ..postgres.statement import Executor, Statement, opaque
 
 BLOCK = 256
 PROVIDER_KEY = re.compile("op1_([0-9a-f]{40})")
-_LAST_BLOCK = 2**63 // BLOCK - 1
 # Every ASCII character but letters and digits. Python and Postgres read it alike.
 _SEPARATOR = r"[\x01-\x2f\x3a-\x40\x5b-\x60\x7b-\x7f]"
 _LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
@@ -113,7 +112,7 @@ _UNINDEXED = Statement(f"""
     SELECT CASE WHEN count(*) < %(most)s::int AND count(*) FILTER (WHERE position < {PROVISIONAL})
             = coalesce((SELECT position FROM {{schema}}.last_cursor WHERE only_row), 0) - {_CURSOR}
         THEN coalesce((SELECT unindexed_blocks FROM {{schema}}.summary_cursor WHERE only_row), 0)
-        ELSE {_LAST_BLOCK + 1} END,
+        ELSE coalesce((SELECT max(id) / {BLOCK} + 1 FROM {{schema}}.operations), 0) END,
         CASE WHEN count(*) < %(most)s::int THEN ARRAY(
             SELECT DISTINCT (SELECT id / {BLOCK} FROM {{schema}}.operations WHERE key = its.key)
             FROM (SELECT DISTINCT key FROM unread) its
@@ -132,7 +131,7 @@ def refresh(executor: Executor, blocks: Iterable[int]) -> None:
     executor.run(_REFRESH, blocks=sorted(blocks))
 
 
-def spans_to_read(executor: Executor, text: str) -> list[tuple[int, int]]:
+def spans_to_read(executor: Executor, text: str) -> Iterator[tuple[int, int]]:
     """Of ids, the highest first. No operation outside them matches."""
     # First, since the sweeper may index them in the meantime.
     [(unindexed, recent)] = executor.run(_UNINDEXED, most=_MOST_UNREAD)
@@ -148,7 +147,14 @@ def spans_to_read(executor: Executor, text: str) -> list[tuple[int, int]]:
             runs[-1][1] = max(block, runs[-1][1])
         else:
             runs.append([block, block])
-    return [(first * BLOCK, last * BLOCK + BLOCK - 1) for first, last in reversed(runs)]
+    # The planner may read a span whole, so a common word must fill its page from a short one.
+    most = 4
+    for first, last in reversed(runs):
+        end = last + 1
+        while end > first:
+            start = max(first, end - most)
+            yield start * BLOCK, end * BLOCK - 1
+            end, most = start, most * 2 if start > first else most
 
 
 def matches(text: str) -> ColumnElement[bool]:

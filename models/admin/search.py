@@ -1,6 +1,6 @@
 """Finding operations, reviews and what belongs to one key, without reading the whole history."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -136,12 +136,14 @@ def matching(
         if after is not None:
             high = min([high, *(last - 1 for (last,) in database.run(_ID, key=after))])
         query = _newest_first(query, criteria)
-    spans = [(low, high)]
+    spans: Iterable[tuple[int, int]] = [(low, high)]
     if criteria.text and not criteria.prefix:
         spans = key_index.spans_to_read(database, criteria.text)
     rows: list[Row] = []
     for first, last in spans:
-        if first <= high and last >= low and len(rows) < limit:
+        if len(rows) == limit:
+            break
+        if first <= high and last >= low:
             within = column.id.between(max(first, low), min(last, high))
             rows += database.query(query.where(within).limit(limit - len(rows)))
     return [Outline.of(row) for row in rows]

@@ -26,6 +26,7 @@ _WORDS: dict[str | None, str] = {
     AttemptEnding.CONFLICT: "was rolled back by Postgres",
     AttemptEnding.TIMED_OUT: "passed its time limit",
     AttemptEnding.LOST: "was lost",
+    AttemptEnding.NOT_BEGUN: "was handed back before it began",
     AttemptEnding.SUSPENDED: "stopped to wait",
     AttemptEnding.STUCK: "could not go on",
     AttemptEnding.UNDONE: "finished undoing",
@@ -50,7 +51,8 @@ def of(executor: Executor, record: Record, most: int) -> list[Attempt]:
         notes[note.attempt].append(note)
     found = []
     for number in sorted(events):
-        if attempt := _attempt(events[number], [it for it in notes[number] if not it.is_reconcile]):
+        own = [it for it in notes[number] if not it.is_reconcile]
+        if attempt := _attempt(events[number], own, has_call=record.arguments is not None):
             found += [attempt, *(_question(it) for it in notes[number] if it.is_reconcile)]
     return found
 
@@ -67,7 +69,7 @@ def outcome(it: Attempt) -> str:
     return f"{said}, after {duration((it.ended_at - it.started_at).total_seconds())}"
 
 
-def _attempt(events: Sequence[Logged], notes: Sequence[Noted]) -> Attempt | None:
+def _attempt(events: Sequence[Logged], notes: Sequence[Noted], *, has_call: bool) -> Attempt | None:
     """None if the event of its claim has been pruned."""
     claim, *later = events
     if claim.type != State.RUNNING:
@@ -76,7 +78,9 @@ def _attempt(events: Sequence[Logged], notes: Sequence[Noted]) -> Attempt | None
     end = next((it for it in later if it.type in _STATES), None)
     if end is None:
         return attempt
-    attempt = replace(attempt, ended_at=end.at, ending=_ending(end).value, error=end.error)
+    attempt = replace(
+        attempt, ended_at=end.at, ending=_ending(end, has_call).value, error=end.error
+    )
     if notes and end.type != State.SUCCEEDED:  # or its commit went through, unacknowledged
         # Its own process and the one that gave it up may both have left word.
         note = max(notes, key=lambda it: it.ending != AttemptEnding.LOST)
@@ -87,15 +91,17 @@ def _attempt(events: Sequence[Logged], notes: Sequence[Noted]) -> Attempt | None
     return attempt
 
 
-def _ending(end: Logged) -> AttemptEnding:
-    """For one without a note: it went well, was cut off with its parent, or has been erased."""
+def _ending(end: Logged, has_call: bool) -> AttemptEnding:
+    """For one that has left no note, or whose note has been erased with its call."""
     if end.type == State.SUCCEEDED:
         return AttemptEnding.SUCCEEDED
     if end.error and end.error.startswith(_LOST):
         return AttemptEnding.LOST
     if end.is_suspension:
         return AttemptEnding.SUSPENDED
-    return AttemptEnding.RAISED if end.error else AttemptEnding.ERASED
+    if end.error:
+        return AttemptEnding.RAISED
+    return AttemptEnding.NOT_BEGUN if has_call else AttemptEnding.ERASED
 
 
 def _question(it: Noted) -> Attempt:

@@ -16,6 +16,7 @@ class AttemptEnding(StrEnum):
     CONFLICT = "conflict"
     TIMED_OUT = "timed_out"
     LOST = "lost"
+    NOT_BEGUN = "not_begun"  # it was claimed in a pack, and handed back
     SUSPENDED = "suspended"
     STUCK = "stuck"
     UNDONE = "undone"

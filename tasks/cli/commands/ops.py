@@ -1,9 +1,11 @@
 """`onceproof ops`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
+from ....jobs.admin.as_seen import Seen, unchanged_operation
 from ....jobs.admin.ask_reconcile import ask_reconcile
 from ....jobs.admin.operations import OUTCOMES
 from ....jobs.admin.signalling import send_signal
@@ -235,7 +237,15 @@ def cancel(by: str, **given: Any) -> None:
     """
 
     def apply(target: Target, it: Operation) -> State:
-        now = target.runtime.operations.cancel(it.key, by)
+        # A backlog may move on after the preview. But a colleague's approval must not be undone.
+        seen, runtime = Seen(it.key, it.task_id, it.revision), target.runtime
+        is_in_review = it.state is State.AWAITING_REVIEW
+        with (
+            unchanged_operation(runtime.database, seen)
+            if is_in_review
+            else nullcontext() as session
+        ):
+            now = runtime.operations.cancel(it.key, by, session=session)
         if now.state is State.SUCCEEDED:
             raise StaleDecision(f"{it.key!r} succeeded before it could be cancelled.")
         return now.state

@@ -61,8 +61,10 @@ def list_(state: str, limit: int, after: str | None, as_json: bool) -> None:
     if as_json:
         screen.as_json(map(shapes.review, overview.reviews_in_full(found)))
     elif found:
+        titles = _titles(current_target(), found)
         rows = [
-            (it.key, it.version, _state(it), screen.ago(it.opened_at), _gist(it)) for it in found
+            (it.key, it.version, _state(it), screen.ago(it.opened_at), _gist(it, titles))
+            for it in found
         ]
         screen.table(rows, ("key", "version", "state", "opened", "subject"))
     else:
@@ -141,6 +143,7 @@ def tell(target: Target, review: ReviewRecord) -> None:
     is_open = review.state == "open" and not review.is_overdue
     screen.fields(
         [
+            ("Todo", _titles(target, [review]).get(review.key)),
             ("Opened", screen.when(review.opened_at)),
             ("Expires", review.expires_at and screen.when(review.expires_at) if is_open else None),
             ("Decided", review.decided_at and screen.when(review.decided_at)),
@@ -182,8 +185,15 @@ def _version(history: list[ReviewRecord], version: int) -> ReviewRecord:
     raise NotFound(f"{last.key!r} has no version {version}. The latest is {last.version}.")
 
 
-def _gist(review: ReviewRecord) -> str:
-    return " ".join(subject_of(review).split())
+def _titles(target: Target, found: list[ReviewRecord]) -> dict[str, str]:
+    keys = [it.key for it in found if it.kind == "todo"]
+    titles = target.runtime.pipelines.inspection.titles(keys) if keys else {}
+    return {key: shapes.prose(title) for key, title in titles.items()}
+
+
+def _gist(review: ReviewRecord, titles: dict[str, str]) -> str:
+    title = f"{titles[review.key]}: " if review.kind == "todo" and review.key in titles else ""
+    return " ".join((title + subject_of(review)).split())
 
 
 def _state(review: ReviewRecord) -> screen.Styled:

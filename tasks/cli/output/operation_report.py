@@ -56,13 +56,14 @@ def tell(target: Target, history: History, *, every_traceback: bool = False) -> 
         [
             ("Task", it.task),
             ("Step of", history.parent),
+            ("Todo", history.todo),
             ("Arguments", None if history.parent else _arguments(history)),
             ("Effect", _effect(history)),
             ("Provider key", it.idempotency_key),
             ("Celery id", it.task_id),
             ("Attempts", it.attempt),
             ("Result", _cut(shapes.spelled(it.result)) if has_result else None),
-            ("Error", None if it.error == undoing else shapes.plain(it.error)),
+            (history.error_label, None if it.error == undoing else shapes.plain(it.error)),
             ("Why undone", shapes.plain(undoing)),
             ("Created", screen.when(it.created_at)),
             ("Updated", screen.when(it.updated_at)),
@@ -110,6 +111,7 @@ def shape(target: Target, history: History) -> shapes.Shape:
         **shapes.operation(history.operation),
         "effect": history.policy and history.policy.effect,
         "parent": history.parent,
+        "todo": history.todo,
         "due_at": shapes.time(history.due_at),
         "cancel_requested": history.cancel_requested,
         "erased": history.is_erased,
@@ -219,6 +221,8 @@ def _next(target: Target, history: History) -> list[tuple[str, str, str]]:
             outcome = [action] if words == "ops resolve" else []
             command = target.command(*words.split(), key, *outcome)
             choices.append((action, special.get(action, purpose), command))
+    if history.todo:
+        choices.append(("show", "See its todo", target.command("todos", "show", history.todo)))
     if history.parent:
         choices.append(("show", "See the whole", target.command("ops", "show", history.parent)))
     return choices

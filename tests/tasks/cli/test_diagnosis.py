@@ -4,7 +4,8 @@ import pytest
 
 from onceproof import NotApplied, current_operation
 from onceproof.jobs.admin.overview import Criteria
-from onceproof.models import attempts
+from onceproof.jobs.operations import apply
+from onceproof.models import attempts, operations, transitions
 from onceproof.models.postgres.statement import Statement
 from onceproof.testing import drain, isolated
 from support.commands import Commands
@@ -12,11 +13,15 @@ from support.commands import Commands
 STORED = Statement("SELECT key FROM {schema}.attempt_endings")
 
 
+@pytest.fixture(scope="module")
+def loaded(module_sandbox):
+    return module_sandbox.load("apps.shop")
+
+
 @pytest.fixture
-def shop(module_sandbox):
-    shop = module_sandbox.load("apps.shop")
-    with isolated(shop.once):
-        yield shop
+def shop(loaded):
+    with isolated(loaded.once):
+        yield loaded
 
 
 @pytest.fixture
@@ -24,14 +29,14 @@ def run(shop):
     return Commands(shop)
 
 
-@pytest.fixture
-def raising(shop):
-    @shop.once.task(key="call:{name}:{number}")
+@pytest.fixture(scope="module")
+def raising(loaded):
+    @loaded.once.task(key="call:{name}:{number}")
     def call(name, number):
         raise type(name, (Exception,), {})("no reply")
 
     def raising(**counts):
-        shop.once.enqueue_many([call.s(name, n) for name in counts for n in range(counts[name])])
+        loaded.once.enqueue_many([call.s(name, n) for name in counts for n in range(counts[name])])
         drain()
 
     return raising
@@ -81,7 +86,9 @@ def test_what_a_page_waits_for_takes_no_statement_for_each_row(shop, run, monkey
     assert "waits for more calls" in run("ops cancel --all --dry-run").stdout
     assert "waits for more calls" in run("ops search digest:3").stdout
     real = runtime.database.run
-    runtime.database.run(Statement("UPDATE {schema}.operations SET due_at = created_at WHERE attempt = 0"))
+    runtime.database.run(
+        Statement("UPDATE {schema}.operations SET due_at = created_at WHERE attempt = 0")
+    )
     monkeypatch.setattr(
         runtime.database, "run", lambda it, **given: statements.append(it) or real(it, **given)
     )
@@ -105,27 +112,39 @@ def test_forget_and_prune_reach_the_tracebacks_of_an_operation_and_its_steps(sho
 
 
 def test_endless_retries_keep_the_first_traceback_and_the_latest(shop):
-    @shop.once.task(key="poll", max_retries=30)
-    def poll():
+    @shop.once.task(key="poll:{n}", max_retries=30)
+    def poll(n):
         if current_operation().attempt <= 25:
             raise NotApplied("not yet", countdown=0)
 
-    poll.delay()
+    poll.delay(1)
     drain()
-    found = shop.once.operations.attempts("poll")
+    found = shop.once.operations.attempts("poll:1")
     assert [it.ending for it in found] == ["not_applied"] * 25 + ["succeeded"]
     assert [it.number for it in found if it.traceback] == [1, *range(6, 26)]
 
 
 def test_a_transaction_that_is_rolled_back_keeps_its_traceback(shop):
-    @shop.once.task(key="book", effect="transactional")
-    def book():
+    @shop.once.task(key="book:{n}", effect="transactional")
+    def book(n):
         current_operation().session.connection().exec_driver_sql("SELECT 1 / 0")
 
-    book.delay()
+    book.delay(1)
     drain()
-    [attempt] = shop.once.operations.attempts("book")
+    [attempt] = shop.once.operations.attempts("book:1")
     assert 'exec_driver_sql("SELECT 1 / 0")' in attempt.traceback
+
+
+def test_a_claim_that_a_pack_hands_back_is_no_failure(shop):
+    key, database = shop.once.enqueue(shop.charge.s(1)).key, shop.once._runtime.database
+    claimant = transitions.Claimant("token", shop.charge._definition.policy.text, 30, "host:1")
+    seen = operations.read(database, key)
+    transitions.claim(
+        database, seen, claimant, needs_approval=False, concurrency_limit=1, out_of_turn=True
+    )
+    apply.give_back(database, "token", {key})
+    drain()
+    assert [it.ending for it in shop.once.operations.attempts(key)] == ["not_begun", "succeeded"]
 
 
 def test_a_denial_is_not_called_an_error(shop, run):

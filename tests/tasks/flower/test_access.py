@@ -177,7 +177,9 @@ def test_pages_answer_in_seconds_while_postgres_is_frozen_and_say_what_is_not_kn
         assert (page.status_code, "nothing is known of" in words(page)) == (503, True)
         assert page.elapsed.total_seconds() < 20
     told = words(change.result())
-    assert re.search("(?s)has not answered.*(is not known whether|Nothing was changed).*ch_typed", told)
+    assert re.search(
+        "(?s)has not answered.*(is not known whether|Nothing was changed).*ch_typed", told
+    )
     assert re.search("changed 0 of 1.*has not answered", words(in_bulk.result()))
     eventually(lambda: flower.get().is_success, "the tab to come back")
 

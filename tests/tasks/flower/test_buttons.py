@@ -94,7 +94,9 @@ def test_every_decision_about_an_operation_needs_the_version_on_screen(shop, flo
     for action in ACTIONS:
         page = flower.post("/operation/change", {"key": key}, action=action, seen=old, confirmed=1)
         assert (page.status_code, "has changed since" in words(page)) == (409, True), action
-        assert "changed 0 of 1" in words(flower.post("/operations/change", {}, action=action, seen=old))
+        assert "changed 0 of 1" in words(
+            flower.post("/operations/change", {}, action=action, seen=old)
+        )
     assert shop.once.operations.get(key) == now
 
 
@@ -160,7 +162,9 @@ def test_form_that_is_sent_twice_gets_one_true_answer(shop, flower):
     answers = twice("/operation/change", {"key": single}, {**hidden(page), "action": "applied"})
     assert [each.status_code for each in answers] == [303, 303]
 
-    asked = [flower.post("/operations/ask", {**UNKNOWN, "prefix": "charge:3"}, scope="all") for _ in "ab"]
+    asked = [
+        flower.post("/operations/ask", {**UNKNOWN, "prefix": "charge:3"}, scope="all") for _ in "ab"
+    ]
     first, stale = ({**hidden(page), "action": "applied"} for page in asked)
     for report in twice("/operations/change", {}, first):
         assert "changed 30 of 30" in words(report)
@@ -177,7 +181,10 @@ def test_refused_form_keeps_what_was_typed(shop, browser):
     browser.follow("#decide button")
     browser.photograph("refused")
     assert "must be JSON" in browser.text("#refusal")
-    assert (browser.value(":checked"), browser.value("[name=result]")) == ("applied", '{id: "ch_1"}')
+    assert (browser.value(":checked"), browser.value("[name=result]")) == (
+        "applied",
+        '{id: "ch_1"}',
+    )
 
 
 @in_browser

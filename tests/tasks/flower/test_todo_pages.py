@@ -163,7 +163,9 @@ def test_large_lock_file_hides_no_other_change(once, browser):
     finish(once, "locked", "quick", body=script(*work))
     browser.open("/onceproof/todo", key="locked")
     browser.photograph("diff")
-    assert re.match(r"a.lock\s+added, \+5,000 .0\ncalc.py\s+modified, \+1 .1", browser.text("#files"))
+    assert re.match(
+        r"a.lock\s+added, \+5,000 .0\ncalc.py\s+modified, \+1 .1", browser.text("#files")
+    )
     assert "dé ploy.sh\nadded, +0" in browser.text("#files")
     shown = browser.text("#diff details[open]")
     assert ("+    return a + b" in shown, "a.lock" in shown) == (True, False)

@@ -23,7 +23,7 @@ ERRORS = {
 }
 SNAPSHOTS = [
     *(getattr(onceproof, n) for n in ("Operation", "Review", "Todo", "Run", "Assignment", "Event")),
-    *(onceproof.Verdict, onceproof.Evidence, onceproof.Group),
+    *(onceproof.Verdict, onceproof.Evidence, onceproof.Group, onceproof.Attempt),
 ]
 
 

@@ -126,6 +126,8 @@ def open_browser(flower):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as driver:
         driver.execute_cdp_cmd("Network.enable", {})
-        headers = {"Authorization": AUTHORIZATION} if "Authorization" in flower.client.headers else {}
+        headers = (
+            {"Authorization": AUTHORIZATION} if "Authorization" in flower.client.headers else {}
+        )
         driver.execute_cdp_cmd("Network.setExtraHTTPHeaders", {"headers": headers})
         yield Browser(driver, flower)

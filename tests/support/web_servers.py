@@ -63,7 +63,9 @@ class OAuthProvider(_Handler):
             granted[token := secrets.token_hex()] = granted.pop(given["code"])
             self.answer(200, json.dumps({"access_token": token}).encode())
         elif url.path == "/v1/userinfo" and bearer in granted:
-            self.answer(200, json.dumps({"email": granted[bearer], "email_verified": True}).encode())
+            self.answer(
+                200, json.dumps({"email": granted[bearer], "email_verified": True}).encode()
+            )
         else:
             self.answer(400)
 

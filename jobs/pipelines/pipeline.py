@@ -23,6 +23,10 @@ Rule = Callable[[Run], Check]
 _MOST_RUNS = 100
 _MOST_WORKERS = 1000
 _TIME_FOR_GIT = 3600
+# The four trees, and those on which hidden tests run, witnesses are confirmed and code is spoilt.
+_MOST_CHECKOUTS = 32
+# A pool's timer takes no more.
+_LONGEST_STEP = 2**31 - 3600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,15 +86,28 @@ def of_commands(name: str, spec: CommandPipeline, runner: Runner) -> Pipeline:
     return Pipeline(
         name=name,
         runner=runner,
-        proof=Proof(spec.proof, in_repository=True, protect=spec.protect, repeat=spec.repeat),
+        proof=Proof(
+            spec.proof,
+            in_repository=True,
+            protect=spec.protect,
+            repeat=spec.repeat,
+            gates=tuple(spec.gates),
+            sandboxed=spec.sandbox is not False,
+        ),
         repo=redact(spec.repo),
         base=spec.base,
         max_runs=spec.max_runs,
         queue=spec.queue,
         review_timeout=spec.review_timeout,
         # Commands have their own time-out, which a limit meant for the app's tasks must not cut.
-        time_limit=len(Tree) * (len(spec.setup) + spec.repeat) * spec.timeout + _TIME_FOR_GIT,
+        time_limit=min(_most_commands(spec) * spec.timeout + _TIME_FOR_GIT, _LONGEST_STEP),
     )
+
+
+def _most_commands(spec: CommandPipeline) -> int:
+    """How many one step may run: each trial and each gate can have a checkout of its own."""
+    trials = _MOST_CHECKOUTS * (len(spec.setup) + spec.repeat)
+    return trials + len(spec.gates) * (len(spec.setup) + 1)
 
 
 def of_functions(

@@ -50,6 +50,7 @@ _ERASE_REQUEST = Statement(f"""
 _ERASE_RUNS = Statement(f"""
     WITH plans AS (
         UPDATE {{schema}}.runs SET feedback = '', plan_feedback = '', turned_away = NULL,
+            ended_at = coalesce(ended_at, {NOW}),
             plan = CASE WHEN plan IS NOT NULL THEN '{ERASED_SUBJECT}' END
         WHERE todo_id = %(id)s::text
     ), found AS (
@@ -57,6 +58,8 @@ _ERASE_RUNS = Statement(f"""
         WHERE {_OF_ITS_RUNS}
     ), judged AS (
         UPDATE {{schema}}.verdicts SET notes = {{schema}}.erased_notes(notes) WHERE {_OF_ITS_RUNS}
+    ), shared AS (
+        DELETE FROM {{schema}}.baselines WHERE {_OF_ITS_RUNS}
     ), printed AS (
         DELETE FROM {{schema}}.run_output WHERE {_OF_ITS_RUNS}
     ), decided AS (
@@ -102,5 +105,6 @@ def count_logs(executor: Executor, todo_id: str) -> int:
 def erase(executor: Executor, todo: TodoRecord, note: str) -> list[int]:
     """`note` takes the place of its comments. Returns the positions of events that held text."""
     # In this order, because the triggers let evidence be erased only once its todo is.
+    # One of them also drops the todo's other terms, and its hidden tests.
     executor.run(_ERASE_REQUEST, id=todo.id, request=_NO_REQUEST, note=note)
     return [position for (position,) in executor.run(_ERASE_RUNS, id=todo.id, key=todo.key)]

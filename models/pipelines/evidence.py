@@ -34,6 +34,7 @@ evidence = Table(
     Column("started_at", DateTime(timezone=True), nullable=False),
     Column("ended_at", DateTime(timezone=True), nullable=False),
     Column("findings", Text, nullable=False),
+    Column("definition", Text),
     UniqueConstraint("run_id", "round", "step", "attempt"),
 )
 
@@ -47,6 +48,7 @@ class EvidenceRecord(NamedTuple):
     started_at: datetime
     ended_at: datetime
     findings: str  # JSON
+    definition: str | None = None  # a digest of the pipeline, as the step's worker had it
 
 
 class NewEvidence(NamedTuple):
@@ -59,6 +61,7 @@ class NewEvidence(NamedTuple):
     todo_key: str
     event_type: str
     event_data: str
+    definition: str = ""
 
 
 class StepOperation(NamedTuple):
@@ -88,7 +91,8 @@ _APPEND = Statement(f"""
         VALUES (
             %(run_id)s::text, %(round)s::int, %(step)s::text, %(attempt)s::int,
             {after("-%(seconds)s::float8")}, {NOW}, CASE WHEN {IS_ERASED}
-                THEN {{schema}}.erased_findings(%(findings)s::text) ELSE %(findings)s::text END
+                THEN {{schema}}.erased_findings(%(findings)s::text) ELSE %(findings)s::text END,
+            %(definition)s::text
         )
         ON CONFLICT (run_id, round, step, attempt) DO NOTHING RETURNING 1
     )

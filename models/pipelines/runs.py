@@ -3,12 +3,15 @@
 | stage    | waits for                                   |
 |----------|---------------------------------------------|
 | prepare  | the prepare step                            |
+| queued   | other todos, or its turn                    |
 | plan     | the planner                                 |
 | review   | a person                                    |
 | work     | the chord, the verifier and the validator   |
 | validate | the validator, after a failure before that  |
+| land     | the lander, and the validator again         |
 
-Each decision on a plan begins a new `round`, whose steps have keys of their own.
+A new `round`, whose steps have keys of their own, begins with each decision on a plan, each call
+from the line, each try at landing, and each time that the work must be verified again.
 
 `turned_away` is what a worker said that got a step and lacks the pipeline. It is cleared when the
 run is sent again or moves on, or a step begins.
@@ -20,6 +23,7 @@ from typing import NamedTuple
 
 from sqlalchemy import (
     ARRAY,
+    Boolean,
     Column,
     DateTime,
     ForeignKey,
@@ -63,6 +67,12 @@ runs = Table(
     Column("sent_at", _Time, nullable=False),
     Column("started_at", _Time, nullable=False),
     Column("ended_at", _Time),
+    Column("admitted", Boolean, nullable=False),
+    Column("fenced", Boolean, nullable=False),
+    Column("adopts", Boolean, nullable=False),
+    Column("lands_on", Text),
+    Column("held_verdict", Text),
+    Column("cancelled_by", Text),
     UniqueConstraint("todo_id", "number"),
     Index("runs_one_live", "todo_id", unique=True, postgresql_where=text("ended_at IS NULL")),
 )
@@ -70,10 +80,12 @@ runs = Table(
 
 class Stage(StrEnum):
     PREPARE = "prepare"
+    QUEUED = "queued"
     PLAN = "plan"
     REVIEW = "review"
     WORK = "work"
     VALIDATE = "validate"
+    LAND = "land"
 
 
 class RunRecord(NamedTuple):
@@ -95,6 +107,12 @@ class RunRecord(NamedTuple):
     head_commit: str | None
     started_at: datetime
     ended_at: datetime | None
+    admitted: bool = False  # it has had its turn
+    fenced: bool = False  # the first release's workers must keep off it
+    adopts: bool = False  # no worker runs: the work is `start_commit`
+    lands_on: str | None = None
+    held_verdict: str | None = None  # it has passed, and is recorded once the work has landed
+    cancelled_by: str | None = None  # asked while it was landing; empty if nobody is named
 
 
 class NewRun(NamedTuple):
@@ -110,6 +128,10 @@ class NewRun(NamedTuple):
     branch: str | None = None
     base_commit: str | None = None
     start_commit: str | None = None
+    admitted: bool = False
+    fenced: bool = False
+    adopts: bool = False
+    lands_on: str | None = None
 
 
 class Idle(NamedTuple):
@@ -136,10 +158,13 @@ IS_ERASED = """EXISTS (
 
 _RECORD = ", ".join(f"r.{name}" for name in RunRecord._fields)
 _TYPES = {"number": "int", "round": "int", "review_version": "int", "steps": "text[]"}
+_TYPES |= dict.fromkeys(("admitted", "fenced", "adopts"), "bool")
 _ADVANCED = (
     *("round", "stage", "steps", "queue", "branch", "base_commit"),
     *("plan", "plan_feedback", "review_version", "approved_by"),
+    *("start_commit", "head_commit", "admitted", "fenced", "adopts", "lands_on", "held_verdict"),
 )
+_IS_WITH_WORKERS = "r.stage NOT IN ('review', 'queued')"
 _IS_LIVE = "r.id = %(id)s::text AND r.ended_at IS NULL"
 
 
@@ -157,8 +182,13 @@ _ADVANCE = Statement(f"""
     WHERE {_IS_LIVE} AND round = %(seen_round)s::int AND stage = %(seen_stage)s::text RETURNING 1
 """)
 _END = Statement(f"""
-    UPDATE {{schema}}.runs r SET ended_at = {NOW}, head_commit = %(head_commit)s::text
+    UPDATE {{schema}}.runs r SET ended_at = {NOW}, head_commit = %(head_commit)s::text,
+        held_verdict = NULL, lands_on = %(landed_on)s::text
     WHERE {_IS_LIVE} AND round = %(round)s::int RETURNING 1
+""")
+_ASK_TO_CANCEL = Statement(f"""
+    UPDATE {{schema}}.runs r SET cancelled_by = %(by)s::text
+    WHERE {_IS_LIVE} AND cancelled_by IS NULL RETURNING 1
 """)
 _NOTE_RESENT = Statement(f"""
     UPDATE {{schema}}.runs r SET sent_at = {NOW}, resends = resends + 1, turned_away = NULL
@@ -169,7 +199,8 @@ _NOTE_SERVED = Statement(
 )
 _NOTE_TURNED_AWAY = Statement(f"""
     UPDATE {{schema}}.runs r SET turned_away = %(said)s::text FROM {{schema}}.todos t
-    WHERE {_IS_LIVE} AND stage <> 'review' AND t.id = r.todo_id AND t.pipeline = %(pipeline)s::text
+    WHERE {_IS_LIVE} AND {_IS_WITH_WORKERS} AND t.id = r.todo_id
+        AND t.pipeline = %(pipeline)s::text
 """)
 WITH_TODO = f"""
     SELECT {_RECORD}, {todos.RECORD} FROM {{schema}}.runs r
@@ -192,7 +223,7 @@ _IDLE = f"""
             bool_or(o.state = 'running') AS is_busy
         FROM {{schema}}.operations o WHERE {OWN_OPERATIONS}
     ) received
-    WHERE r.ended_at IS NULL AND r.stage <> 'review' AND is_busy IS NOT TRUE
+    WHERE r.ended_at IS NULL AND {_IS_WITH_WORKERS} AND is_busy IS NOT TRUE
 """
 _IDLE_OF_TODO = Statement(f"SELECT {_IDLE} AND t.key = %(key)s::text")
 _TURNED_AWAY = Statement(f"""
@@ -202,7 +233,7 @@ _TURNED_AWAY = Statement(f"""
 
 _QUIET_SINCE = after("-%(quiet)s::float8")
 _IS_QUIET = f"""
-    r.ended_at IS NULL AND r.stage <> 'review' AND r.sent_at < {_QUIET_SINCE}
+    r.ended_at IS NULL AND {_IS_WITH_WORKERS} AND r.sent_at < {_QUIET_SINCE}
     AND t.pipeline = ANY(%(pipelines)s::text[])
 """
 _OWED_MESSAGES = f"{{schema}}.outbox o WHERE {OWN_OPERATIONS} AND o.state IS DISTINCT FROM {KEPT}"
@@ -245,9 +276,15 @@ def advance(executor: Executor, seen: RunRecord, to: RunRecord) -> bool:
     )
 
 
-def end(executor: Executor, seen: RunRecord, head_commit: str | None = None) -> bool:
+def end(executor: Executor, seen: RunRecord, head_commit: str | None = None, landed_on: str | None = None) -> bool:
     """False if the run has ended already, or has gone on to another round."""
-    return bool(executor.run(_END, id=seen.id, round=seen.round, head_commit=head_commit))
+    outcome = {"head_commit": head_commit, "landed_on": landed_on}
+    return bool(executor.run(_END, id=seen.id, round=seen.round, **outcome))
+
+
+def ask_to_cancel(executor: Executor, run: RunRecord, by: str | None) -> bool:
+    """False if somebody has asked already."""
+    return bool(executor.run(_ASK_TO_CANCEL, id=run.id, by=by or ""))
 
 
 def note_resent(executor: Executor, seen: RunRecord, quiet: float) -> bool:

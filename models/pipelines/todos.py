@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
+    ARRAY,
     BigInteger,
     Column,
     DateTime,
@@ -39,6 +40,10 @@ todos = Table(
     Column("created_at", DateTime(timezone=True), nullable=False),
     Column("updated_at", DateTime(timezone=True), nullable=False),
     Column("erased_at", DateTime(timezone=True)),
+    Column("terms", Text),
+    Column("hidden_tests", Text),
+    Column("predecessors", ARRAY(Text)),
+    Column("rejudging", Text),
     Index("todos_in_order", "position"),
     Index("todos_to_erase", "updated_at", "id", postgresql_where=text(IS_ERASABLE)),
     Index("todos_by_state", "state", "position"),
@@ -52,7 +57,11 @@ class NewTodo(NamedTuple):
     pipeline: str
     state: str
     request: str
+    # A follow-up gets the rest from the todo that it follows, by a trigger.
     follows: str | None = None
+    terms: str | None = None
+    hidden_tests: str | None = None  # JSON: text by path. No record carries it
+    predecessors: list[str] | None = None
 
 
 class TodoRecord(NamedTuple):
@@ -67,6 +76,9 @@ class TodoRecord(NamedTuple):
     created_at: datetime
     updated_at: datetime
     erased_at: datetime | None = None
+    terms: str | None = None  # JSON: the base, the proof and the paths of hidden tests
+    predecessors: list[str] | None = None
+    rejudging: str | None = None  # JSON: the terms that a person gave to this follow-up
 
 
 RECORD = ", ".join(f"t.{name}" for name in TodoRecord._fields)
@@ -83,9 +95,10 @@ def _logged(change: str) -> Statement:
     """)
 
 
+_TYPES = {**dict.fromkeys(NewTodo._fields, "text"), "predecessors": "text[]"}
 _INSERT = _logged(f"""
     INSERT INTO {{schema}}.todos ({", ".join(NewTodo._fields)})
-    VALUES ({", ".join(f"%({name})s::text" for name in NewTodo._fields)})
+    VALUES ({", ".join(f"%({name})s::{type_}" for name, type_ in _TYPES.items())})
     ON CONFLICT (key) DO NOTHING
 """)
 _MOVE = _logged(f"""
@@ -99,6 +112,11 @@ _LOCK = Statement(f"{_BY_KEY} FOR NO KEY UPDATE")
 _STATE = Statement("SELECT state FROM {schema}.todos WHERE key = %(key)s::text")
 _STATES = Statement("SELECT id, state FROM {schema}.todos WHERE id = ANY(%(ids)s::text[])")
 _REQUESTS = Statement("SELECT id, request FROM {schema}.todos WHERE id = ANY(%(ids)s::text[])")
+_HIDDEN_TESTS = Statement("SELECT hidden_tests FROM {schema}.todos WHERE id = %(id)s::text")
+_REJUDGE = Statement(f"""
+    UPDATE {{schema}}.todos t SET rejudging = %(terms)s::text WHERE id = %(id)s::text
+    RETURNING {RECORD}
+""")
 _COUNTS = Statement("SELECT pipeline, state, count(*) FROM {schema}.todos GROUP BY 1, 2")
 
 
@@ -126,6 +144,16 @@ def move(
 def read(executor: Executor, key: str, *, lock: bool = False) -> TodoRecord | None:
     """Whoever changes a todo, its runs or its review takes this lock first."""
     return _one(executor.run(_LOCK if lock else _READ, key=key))
+
+
+def hidden_tests(executor: Executor, todo_id: str) -> str | None:
+    text: str | None = executor.run(_HIDDEN_TESTS, id=todo_id)[0][0]
+    return text
+
+
+def rejudge(executor: Executor, follow_up: TodoRecord, terms: str) -> TodoRecord:
+    """A trigger allows it once, before the follow-up has a run."""
+    return TodoRecord(*executor.run(_REJUDGE, id=follow_up.id, terms=terms)[0])
 
 
 def state_of(executor: Executor, key: str) -> str | None:

@@ -12,11 +12,13 @@ verdicts = Table(
     Column("run_id", Text(collation="C"), ForeignKey(runs.c.id), primary_key=True),
     Column("passed", Boolean, nullable=False),
     Column("notes", Text, nullable=False),
+    Column("knows_terms", Boolean, nullable=False),
 )
 
 _APPEND = Statement("""
     WITH appended AS (
-        INSERT INTO {schema}.verdicts VALUES (%(run_id)s::text, %(passed)s::bool, %(notes)s::text)
+        INSERT INTO {schema}.verdicts
+        VALUES (%(run_id)s::text, %(passed)s::bool, %(notes)s::text, true)
     )
     INSERT INTO {schema}.events (type, key, data) VALUES (
         'run.validator', %(todo_key)s::text,

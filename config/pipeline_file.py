@@ -1,9 +1,10 @@
 """Loads `onceproof.toml`, and refuses a wrong one with the key and the fix."""
 
 import difflib
+import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +17,7 @@ from pydantic import (
     Field,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
 )
 
@@ -29,12 +31,20 @@ _PLACEHOLDERS = {
     "worker": ("task_file",),
     "verifier": ("report", "task_file"),
 }
+_GATE_PLACEHOLDERS = ("task_file", "diff_file")
+_STEPS = (*_PLACEHOLDERS, "prepare", "baseline", "validator", "land")
 _COMMAND = 'must be a list of words, such as ["pytest", "-q"], since no shell splits it'
 _EXPECTED = {
     **dict.fromkeys(("planner", "worker", "verifier"), _COMMAND),
     "setup": 'must be a list of commands, each a list of words, such as [["npm", "ci"]]',
     "env": 'must list names of variables by step, such as { worker = ["AGENT_API_KEY"] }',
     **dict.fromkeys(("tests", "protect"), 'must be a list of patterns, such as ["tests/**"]'),
+    "gates": 'must give each name a list of words, such as { lint = ["ruff", "check"] }',
+    "sandbox": 'must be true, false or a table, such as { readable = ["~/.config/my-agent"] }',
+    **dict.fromkeys(
+        ("sandbox.readable", "sandbox.writable"), 'must be a list of paths, such as ["~/.cache/uv"]'
+    ),
+    "sandbox.network": 'must be a list of steps and gates, such as ["setup", "worker"]',
 }
 
 
@@ -58,11 +68,26 @@ def _pattern(pattern: str) -> str:
     return pattern
 
 
+def _path(path: str, info: ValidationInfo) -> str:
+    expanded = os.path.expanduser(path)  # noqa: PTH111
+    if expanded.startswith("~"):
+        raise ValueError(f"has {path!r}, whose home folder is not known")
+    if re.search(r"\$[{A-Za-z_]|\*", path):
+        raise ValueError(f"has {path!r}, but no shell expands it; write the path out, or use ~")
+    return os.path.normpath(_folder(info) / expanded)
+
+
+def _folder(info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return folder
+
+
 _Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 _Name = Annotated[_Word, Field(min_length=1)]
 _Command = Annotated[list[_Word], Field(min_length=1)]
 _Variables = list[Annotated[str, AfterValidator(_variable)]]
 _Patterns = list[Annotated[str, AfterValidator(_pattern)]]
+_Paths = list[Annotated[_Name, AfterValidator(_path)]]
 _Seconds = Annotated[float, Field(gt=0, le=10 * 365 * 86400)]
 
 
@@ -71,15 +96,26 @@ class _Table(BaseModel):
 
 
 class PassedVariables(_Table):
+    """Its other keys are the names of gates."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, _Variables] = Field(init=False)
+
     setup: _Variables = []
     planner: _Variables = []
     worker: _Variables = []
     verifier: _Variables = []
 
+    def of(self, step_or_gate: str) -> list[str]:
+        return list(dict(self).get(step_or_gate, []))
+
+    def of_all(self) -> set[str]:
+        return {name for _, names in self for name in names}
+
 
 class Sandbox(_Table):
-    readable: list[_Name] = []
-    writable: list[_Name] = []
+    readable: _Paths = []
+    writable: _Paths = []
     network: list[_Name] = ["setup", "planner", "worker"]
 
 
@@ -115,8 +151,7 @@ class CommandPipeline(_Table):
         # As git reads it: a colon before any slash makes it remote.
         if re.match(r"[^/]+:", repo):
             return repo
-        folder: Path = (info.context or {}).get("folder", Path.cwd())
-        return str((folder / Path(repo).expanduser()).resolve())
+        return str((_folder(info) / Path(repo).expanduser()).resolve())
 
     @field_validator("base")
     @classmethod
@@ -132,6 +167,30 @@ class CommandPipeline(_Table):
         for command in value if role == "setup" else [value]:
             _check_command(command, _PLACEHOLDERS[role])
         return value
+
+    @field_validator("gates")
+    @classmethod
+    def _gates_are_commands(cls, gates: dict[str, list[str]]) -> dict[str, list[str]]:
+        for name, command in gates.items():
+            if not re.fullmatch(r"\w[\w-]{0,99}", name):
+                raise ValueError(f"has {name!r}; a name may hold only letters, digits, '_' and '-'")
+            if name.lower() in _STEPS:
+                raise ValueError(f"has {name!r}, which is the name of a step; choose another")
+            try:
+                _check_command(command, _GATE_PLACEHOLDERS)
+            except ValueError as error:
+                raise ValueError(f"has {name!r}, which {error}") from None
+        return gates
+
+    @field_validator("sandbox", mode="wrap")
+    @classmethod
+    def _on_or_off(
+        cls, value: object, _: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> Sandbox | Literal[False]:
+        # Left to pydantic, one mistake would be reported once for each side of the union.
+        if value is False:
+            return False
+        return Sandbox.model_validate({} if value is True else value, context=info.context)
 
 
 def load_pipeline_file(path: Path) -> dict[str, CommandPipeline]:
@@ -154,6 +213,7 @@ def load_pipeline_file(path: Path) -> dict[str, CommandPipeline]:
                 pipelines[name] = CommandPipeline.model_validate(table, context=context)
             except ValidationError as error:
                 faults += (_explain(name, fault) for fault in error.errors())
+    faults += _disagreements(pipelines)
     if faults:
         raise SetupError(f"{path}: {'; '.join(dict.fromkeys(faults))}.")
     return pipelines
@@ -164,6 +224,31 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+
+
+def _disagreements(pipelines: Mapping[str, CommandPipeline]) -> Iterator[str]:
+    """What is wrong between keys that are each right."""
+    written = [
+        path for each in pipelines.values() if each.sandbox for path in each.sandbox.writable
+    ]
+    for name, spec in pipelines.items():
+        known = [*_PLACEHOLDERS, *spec.gates]
+        for key in dict(spec.env):
+            if key not in known:
+                yield _unknown(f"pipelines.{name}.env.{key}", key, known)
+        if not spec.sandbox:
+            continue
+        where = f"pipelines.{name}.sandbox"
+        for key in spec.sandbox.network:
+            if key not in known:
+                hint = nearest(key, known)
+                yield f"{where}.network has {key!r}, which is no step or gate ({hint})"
+        for path in spec.sandbox.readable:
+            if over := next(filter(Path(path).is_relative_to, written), None):
+                yield (
+                    f"{where}.readable has {path}, but workers may write {over}, and what a worker "
+                    "may write is never what a verifier reads; list only one of them"
+                )
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -186,7 +271,7 @@ def _check_command(command: list[str], allowed: tuple[str, ...]) -> None:
         for name in re.findall(r"(?<!\$)\{([\w-]+)\}", word):
             if name in allowed:
                 continue
-            if name in _PLACEHOLDERS["verifier"]:
+            if name in ("report", *_GATE_PLACEHOLDERS):
                 raise ValueError(f"cannot use {{{name}}}")
             if close := difflib.get_close_matches(name.lower(), unused, n=1):
                 raise ValueError(f"has {{{name}}}; did you mean {{{close[0]}}}?")
@@ -197,7 +282,7 @@ def _explain(pipeline: str, fault: Mapping[str, Any]) -> str:
     where = ".".join(["pipelines", pipeline, *keys])
     match fault["type"]:
         case "extra_forbidden":
-            table = PassedVariables if len(keys) > 1 else CommandPipeline
+            table = Sandbox if len(keys) > 1 else CommandPipeline
             return _unknown(where, keys[-1], table.model_fields)
         case "missing":
             return f"{where} is missing"
@@ -205,7 +290,10 @@ def _explain(pipeline: str, fault: Mapping[str, Any]) -> str:
             return f"{where} {fault['ctx']['error']}"
         case "enum":
             return f"{where} is no proof: {nearest(str(fault['input']), map(str, ProofKind))}"
-    return f"{where} {_EXPECTED.get(keys[0]) or fault['msg'].removeprefix('Input ')}"
+    if keys[0] == "gates" and len(keys) > 1:
+        return f"{where} {_COMMAND}"
+    expected = _EXPECTED.get(".".join(keys)) or _EXPECTED.get(keys[0])
+    return f"{where} {expected or fault['msg'].removeprefix('Input ')}"
 
 
 def _unknown(where: str, key: str, known: Iterable[str]) -> str:

@@ -29,6 +29,28 @@ def test_defaults_are_the_strict_ones_and_a_path_is_relative_to_the_file(load, t
     assert fix.repo == str(tmp_path.resolve() / "café")
 
 
+def test_the_sandbox_is_on_unless_it_is_turned_off(load):
+    assert load(GOOD)["fix"].sandbox.network == ["setup", "planner", "worker"]
+    assert load(GOOD + "sandbox = true") == load(GOOD)
+    assert load(GOOD + "sandbox = false")["fix"].sandbox is False
+
+
+def test_a_sandbox_path_is_relative_to_the_file_or_to_home(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    sandbox = load(GOOD + 'sandbox = { readable = ["data/"], writable = ["~/.cache"] }')[
+        "fix"
+    ].sandbox
+    assert sandbox.readable == [str(tmp_path.resolve() / "data")]
+    assert sandbox.writable == ["/home/ada/.cache"]
+
+
+def test_a_gate_can_be_given_variables_and_the_network(load):
+    gate = 'gates.review = ["agent", "{task_file}", "{diff_file}"]'
+    fix = load(f'{GOOD}{gate}\nenv.review = ["KEY"]\nsandbox.network = ["review"]')["fix"]
+    assert (fix.env.of("review"), fix.env.of("worker"), fix.env.of_all()) == (["KEY"], [], {"KEY"})
+    assert fix.sandbox.network == ["review"]
+
+
 @pytest.mark.parametrize("url", ["https://git.test/shop.git", "git@git.test:shop.git"])
 def test_a_url_is_kept_as_it_is(load, url):
     assert load(GOOD.replace("café", url))["fix"].repo == url
@@ -67,6 +89,30 @@ WRONG = {
     "pipelines.fix.base must be a branch": GOOD + 'base = "--upload-pack=x"',
     "has {reprot}; did you mean {report}?": GOOD.replace("{report}", "{reprot}"),
     "pipelines.fix.planner cannot use {report}": GOOD + 'planner = ["a", "{report}"]',
+    "pipelines.fix.gates must give each name a list": GOOD + 'gates = ["ruff"]',
+    "pipelines.fix.gates.lint must be a list of words": GOOD + 'gates.lint = "ruff check"',
+    "gates has 'worker', which is the name of a step": GOOD + 'gates.worker = ["a"]',
+    "gates has 'a b'; a name may hold only": GOOD + 'gates."a b" = ["a"]',
+    "gates has 'lint', which cannot use {report}": GOOD + 'gates.lint = ["a", "{report}"]',
+    "has {diff_fiel}; did you mean {diff_file}?": GOOD + 'gates.lint = ["a", "{diff_fiel}"]',
+    "pipelines.fix.planner cannot use {diff_file}": GOOD + 'planner = ["a", "{diff_file}"]',
+    "env.lnt is not a known key (did you mean 'lint'?)": GOOD + 'gates.lint = ["a"]\nenv.lnt = []',
+    "pipelines.fix.env.lint must list names": GOOD + 'gates.lint = ["a"]\nenv.lint = "KEY"',
+    "pipelines.fix.sandbox must be true, false or a table": GOOD + 'sandbox = "off"',
+    "sandbox must be true, false or": GOOD + "sandbox = 0",
+    "sandbox.readble is not a known key (did you mean 'readable'?)": GOOD + "sandbox.readble = []",
+    "sandbox.writable must be a list of paths": GOOD + 'sandbox.writable = "~/.cache"',
+    "sandbox.readable must be a list of paths": GOOD + 'sandbox.readable = [""]',
+    "has '$HOME/a', but no shell expands it": GOOD + 'sandbox.readable = ["$HOME/a"]',
+    "whose home folder is not known": GOOD + 'sandbox.readable = ["~nobody-here/a"]',
+    "sandbox.network must be a list of steps": GOOD + "sandbox.network = true",
+    "no step or gate (did you mean 'verifier'?)": GOOD + 'sandbox.network = ["verifer"]',
+    "readable has /a/b, but workers may write /a": (
+        GOOD + 'sandbox = { readable = ["/a/b"], writable = ["/a"] }'
+    ),
+    "pipelines.fix.idle_timeout should be greater than 0": GOOD + "idle_timeout = 0",
+    "pipelines.fix.max_active should be greater than or equal to 1": GOOD + "max_active = 0",
+    "pipelines.fix.land should be a valid boolean": GOOD + 'land = "yes"',
     "the name 'a/b'": GOOD.replace("fix", '"a/b"'),
     "must stand under a line": GOOD.replace(".fix", ""),
     "has no pipeline": "",

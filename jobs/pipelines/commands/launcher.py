@@ -26,9 +26,7 @@ _INHERITED = re.compile(
 
 def redactor_for(spec: CommandPipeline) -> Redactor:
     """One step can leave a secret where another prints it, so each hides those of all."""
-    env = spec.env
-    names = {*env.setup, *env.planner, *env.worker, *env.verifier}
-    return Redactor(os.environ.get(name, "") for name in names)
+    return Redactor(os.environ.get(name, "") for name in spec.env.of_all())
 
 
 class Launcher:
@@ -49,7 +47,7 @@ class Launcher:
 
     def run(
         self,
-        role: Role,
+        role: Role | str,
         command: Sequence[str],
         folder: Path,
         *,
@@ -57,11 +55,13 @@ class Launcher:
         report: Path | None = None,
         stdout: Output | None = None,
         imports: Path | None = None,
+        diff_file: Path | None = None,
     ) -> Exit:
-        env = self._environment(getattr(self._spec.env, role))
+        """`role` is a step's, or the name of a gate."""
+        env = self._environment(self._spec.env.of(role))
         if imports:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(imports), env.get("PYTHONPATH")]))
-        values = {}
+        values = {"{diff_file}": str(diff_file)} if diff_file else {}
         if report:
             values["{report}"] = env["ONCEPROOF_REPORT"] = str(report)
             # Otherwise one file that fails to load hides how every other test stands.
@@ -70,7 +70,8 @@ class Launcher:
         with self._workspace.scratch(self._order.assignment.todo.id) as scratch:
             if any("{task_file}" in word for word in command):
                 path = scratch / "task.md"
-                text = task_file.render(self._order.assignment, self._order.proof, role)
+                reader = Role.VERIFIER if role in self._spec.gates else Role(role)
+                text = task_file.render(self._order.assignment, self._order.proof, reader)
                 path.write_text(text, "utf-8", "replace")
                 values["{task_file}"] = str(path)
             words = [

@@ -1,12 +1,14 @@
 """Where an app's command pipelines and their folders are."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from ...config.pipeline_file import load_pipeline_file
 from ...config.settings import Settings
 from ...jobs.pipelines.checkouts.workspace import Workspace
 from ...jobs.pipelines.pipeline import Pipeline, Registry, of_commands
+from .own import own_of
 
 DEFAULT_FILE = Path("onceproof.toml")
 
@@ -17,6 +19,7 @@ def workspace_of(settings: Settings) -> Workspace:
         settings.workspace or beside_file,
         report_limit=settings.max_report_bytes,
         output_limit=settings.max_output_bytes,
+        own=partial(own_of, settings, settings.pipeline_file or DEFAULT_FILE),
     )
 
 

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+from support.programs import can_sandbox
+
 FILES = {
     "calc.py": "def add(a, b):\n    return a - b\n\n\ndef double(a):\n    return 2 * a\n",
     "tests/test_calc.py": (
@@ -51,6 +53,12 @@ def script(*worker, planner=("echo Change the sign in add",), verifier=()):
     return "\n".join(f"{role}: {line}" for role, lines in roles.items() for line in lines)
 
 
+def shared(sandbox):
+    """A folder in which the test and the workers of `serve` leave files for each other."""
+    (sandbox.folder / "shared").mkdir(exist_ok=True)
+    return sandbox.folder / "shared"
+
+
 def serve(sandbox, **pipelines):
     """Writes each pipeline, and its twin `planned-<name>`, and returns the app's `once`."""
     repository = make_repository(sandbox.folder / "shop")
@@ -65,6 +73,11 @@ def serve(sandbox, **pipelines):
         for title, planner in ((name, {}), (f"planned-{name}", {"planner": obeying("planner")})):
             lines.append(f"[pipelines.{title}]")
             settings = {**usual, **planner, **options}
+            if not can_sandbox() or options.get("sandbox") is False:
+                settings = {k: v for k, v in settings.items() if not k.startswith("sandbox.")}
+                settings["sandbox"] = False
+            elif "sandbox" not in options:
+                settings.setdefault("sandbox.writable", [str(shared(sandbox))])
             lines += [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
     (sandbox.folder / "onceproof.toml").write_text("\n".join(lines))
     sandbox.env["ONCEPROOF_PIPELINE_FILE"] = str(sandbox.folder / "onceproof.toml")

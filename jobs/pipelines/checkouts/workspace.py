@@ -10,8 +10,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from ..runner import CannotStart, Stopped
+from ..sandbox.own import Own
 
 _LEAST_OUTPUT = 1024
 _TODO_ID = re.compile(r"[0-9a-f]{16,32}")
@@ -21,15 +23,31 @@ def branch_of(todo_id: str) -> str:
     return f"onceproof/{todo_id}"
 
 
+def mirror_name(repo: str) -> str:
+    return f"{hashlib.sha256(os.fsencode(repo)).hexdigest()[:16]}.git"
+
+
+def beside(checkout: Path, what: Literal["git", "fresh"]) -> Path:
+    """The runtime's own git folder for a checkout, or its commands' home and /tmp."""
+    return checkout.with_name(f"{checkout.name}.{what}")
+
+
 class Workspace:
     """Also carries the host's limits on what commands may leave in it."""
 
-    def __init__(self, root: Path, *, report_limit: int, output_limit: int) -> None:
+    def __init__(
+        self, root: Path, *, report_limit: int, output_limit: int, own: Callable[[], Own] = Own
+    ) -> None:
         self.report_limit, self.output_limit = report_limit, max(output_limit, _LEAST_OUTPUT)
         self.root = root.expanduser().absolute()
+        self._own = own
+
+    def own(self, repo: str) -> Own:
+        """What the commands that work on `repo` must not get."""
+        return self._own().on_this_host(str(self.root), repo)
 
     def mirror(self, repo: str) -> Path:
-        return self._shelf("mirrors") / f"{hashlib.sha256(os.fsencode(repo)).hexdigest()[:16]}.git"
+        return self._shelf("mirrors") / mirror_name(repo)
 
     def worktree(self, todo_id: str) -> Path:
         if not _TODO_ID.fullmatch(todo_id):
@@ -92,6 +110,8 @@ def locked(
 
 
 def remove(folder: Path) -> None:
+    if folder.is_symlink() or not folder.is_dir():
+        folder.unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     if folder.is_dir() and not folder.is_symlink():
         # Some tools, Go among them, leave folders that their owner may not write to.

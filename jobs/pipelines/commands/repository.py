@@ -7,4 +7,11 @@ from ..runner import Order
 
 
 def mirror_for(spec: CommandPipeline, workspace: Workspace, order: Order) -> Mirror:
-    return Mirror(workspace.mirror(spec.repo), spec.repo, spec.timeout, order.should_stop)
+    return Mirror(
+        workspace.mirror(spec.repo),
+        spec.repo,
+        spec.timeout,
+        order.should_stop,
+        order.base_commit,
+        order.log,
+    )

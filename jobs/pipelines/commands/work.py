@@ -1,21 +1,25 @@
 """The steps that run in a todo's own worktree: its planner and its worker."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from ....config.pipeline_file import CommandPipeline
 from ...base.redaction import Redactor
-from ..checkouts.git import GitError
+from ..checkouts.git import Git, GitError
+from ..checkouts.snapshot import Snapshot
 from ..checkouts.workspace import Workspace, locked
 from ..checkouts.worktree import Worktree
 from ..evidence import Findings, Role
-from ..judge.wording import last_words
+from ..judge.wording import last_words, listing
 from ..processes.output import Output
 from ..runner import CannotStart, Order
+from ..sandbox.own import passwords_in
 from .changes import describe
 from .file_roles import Layout
-from .launcher import Launcher
+from .launcher import Launcher, view_for
+from .leaks import find_leaks, known_values
 from .repository import mirror_for
 
 # An attempt that was given up notices within seconds, unless its process is frozen.
@@ -27,6 +31,7 @@ class Work:
         self._spec, self._workspace = spec, workspace
 
     def prepare(self, order: Order) -> Findings:
+        view_for(self._spec, self._workspace)
         try:
             # Also on a resume: work should not begin if it could not be delivered.
             latest = mirror_for(self._spec, self._workspace, order).pin(self._spec.base)
@@ -72,35 +77,58 @@ class Work:
         return replace(
             found,
             exit_status=ending.status,
-            problem=problem or found.problem,
+            problem=". It also ".join(filter(None, (problem, found.problem))) or None,
             output=launcher.output.text(),
             branch=worktree.branch,
         )
 
     def _deliver(
-        self, order: Order, worktree: Worktree, before: str, redactor: Redactor
+        self, order: Order, worktree: Worktree, before: Snapshot, redactor: Redactor
     ) -> Findings:
         """Commits and pushes what the worker left, so that any host can verify it."""
         if fault := worktree.wrong_branch():
             return Findings(problem=f"left its branch: {fault}. Nothing was pushed or deleted")
         todo, base = order.assignment.todo, order.pinned_base
         title = last_words(redactor(todo.title), limit=1000)
+        start, mirror = order.start_commit or base, mirror_for(self._spec, self._workspace, order)
+        # Without the worktree, whose attributes could hide a change from the diff.
+        git = Git(worktree.git.directory, bare=True)
         try:
             message = f"{title}\n\nOnceproof-Todo: {redactor(todo.key)}\n"
-            commit = worktree.commit(order.start_commit or base, before, message)
+            commit = worktree.commit(start, before, message)
+            objects = git.objects(commit, since=start)
+            large_files = worktree.large_files(objects)
             order.confirm()
             worktree.unpushed.touch()
-            mirror_for(self._spec, self._workspace, order).push(
-                worktree.git, commit, worktree.branch
-            )
-        except GitError as error:
+            if leaks := find_leaks(git, base, objects, large_files, self._secrets()):
+                return Findings(
+                    problem=f"left a secret in its work: {listing(leaks)}. Nothing was pushed. "
+                    f"The work stays in {worktree.folder}, and a further run starts without it"
+                )
+            mirror.upload([file.name for file in large_files.values()])
+            mirror.push(git, commit, worktree.branch)
+        except (GitError, OSError) as error:
             worktree.unpushed.touch()
             return Findings(problem=f"could not deliver what is in {worktree.folder}: {error}")
         worktree.unpushed.unlink()
-        layout = Layout(worktree.git, self._spec)
-        return describe(
-            worktree.git, base, commit, layout, Output(redactor, self._workspace.output_limit)
+        diff = Output(redactor, self._workspace.output_limit)
+        found = describe(git, base, commit, Layout(git, self._spec), diff)
+        if stranded := worktree.stranded():
+            return replace(
+                found,
+                problem=f"left work in a nested git repository, which no commit can hold: "
+                f"{listing(stranded)}. It is kept in {worktree.folder}. Remove that folder's .git, "
+                "or, for a submodule, check out a commit that its repository has",
+            )
+        return found
+
+    def _secrets(self) -> dict[bytes, str]:
+        variables = {name: os.environ.get(name, "") for name in self._spec.env.of_all()}
+        passwords = (
+            *self._workspace.own(self._spec.repo).passwords,
+            *passwords_in([self._spec.repo]),
         )
+        return known_values(variables, passwords)
 
     @contextmanager
     def _worktree(self, order: Order) -> Iterator[tuple[Worktree, int]]:

@@ -1,7 +1,8 @@
 """Runs one command, and ends all that it started when it exits, times out or loses its worker.
 
 This is a program of its own, since a killed worker can clean up nothing. The worker holds the
-other end of LIFELINE, which the kernel closes however the worker dies.
+other end of LIFELINE, which the kernel closes however the worker dies. In a sandbox it is the
+first process, so it sees how the command really ended, and nothing there can kill it.
 
     reaper.py LIFELINE SECONDS PROGRAM [ARGUMENT...]
 
@@ -16,6 +17,7 @@ import signal
 import sys
 import time
 
+_PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 1.0
 _PATIENCE_SECONDS = 10.0
@@ -58,7 +60,10 @@ def _adopt_orphans() -> None:
     if sys.platform == "linux":
         import ctypes
 
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        libc = ctypes.CDLL(None)
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        # Otherwise the command could take the lifeline and the locks from here, through /proc.
+        libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
 def _wait(child: int, seconds: float, signals: int, lifeline: int | None = None) -> str:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.repositories import FIX, git, obeying, script, serve
+from support.repositories import FIX, git, obeying, script, serve, shared
 from support.todos import await_review, everything_stored, finish, said
 from support.waiting import PATIENCE, eventually
 
@@ -54,7 +54,8 @@ def step(todo, name):
 
 def blocking(path):
     """A line that creates `path` and holds a lock on it for as long as its process lives."""
-    code = "import fcntl,os,sys,time; f=open('l','w'); fcntl.flock(f,2); os.rename('l',sys.argv[1])"
+    code = "import fcntl,os,sys,time; p=sys.argv[1]; f=open(p+'~','w'); fcntl.flock(f,2)"
+    code += "; os.rename(f.name,p)"
     return f'{shlex.quote(sys.executable)} -c "{code}; time.sleep(120)" {path}'
 
 
@@ -85,11 +86,11 @@ class TestOnOneHost:
         self, module_sandbox, once, worker
     ):
         leak = 'echo "the key is $KEY, not ${UNNAMED:-this}"'
-        body = script(FIX, leak, f"{leak} > key.txt", planner=[leak])
+        body = script(FIX, leak, "echo password=hunter22x > key.txt", planner=[leak])
         todo = finish(once, "secret", "planned-secret", body=body)
         assert todo.state == "done"
         assert "the key is [redacted], not this" in step(todo, "worker").output
-        assert "+the key is [redacted]" in step(todo, "worker").diff
+        assert "+password=[redacted]" in step(todo, "worker").diff
         assert step(todo, "verifier").checks[0].name == "adds [redacted]"
         assert SECRET not in everything_stored(module_sandbox) + worker.output()
 
@@ -101,7 +102,7 @@ class TestOnOneHost:
         assert git(module_sandbox.folder / "shop", "rev-parse", f"{second.commit}^") == first.commit
 
     def test_a_reviewers_feedback_outlasts_a_planner_that_fails(self, module_sandbox, once):
-        calls = module_sandbox.folder / "planner-calls"
+        calls = shared(module_sandbox) / "planner-calls"
         planner = [f"echo >> {calls}", f"test $(wc -l < {calls}) != 2", 'cat "$TASK"']
         once.todos.add("Fix", "planned-twice", "sent back", body=script(FIX, planner=planner))
         await_review(once, "sent back")
@@ -139,7 +140,7 @@ class TestOnOneHost:
         assert "a (not the same on every repeat)" in said(todo)
 
     def test_output_is_live_and_a_cancel_ends_the_command(self, module_sandbox, once):
-        lock = module_sandbox.folder / "cancel.lock"
+        lock = shared(module_sandbox) / "cancel.lock"
         body = script('echo "thinking about $KEY"', blocking(lock))
         todo = once.todos.add("Fix", pipeline="secret", key="cancel", body=body)
         output = once._runtime.pipelines.inspection.output
@@ -164,7 +165,7 @@ class TestOnOneHost:
     def test_a_wrong_branch_runs_nothing_and_opens_the_same_review_again(
         self, module_sandbox, once
     ):
-        ran = module_sandbox.folder / "ran"
+        ran = shared(module_sandbox) / "ran"
         todo = once.todos.add("Fix", "planned-quick", "astray", body=script(FIX, f"touch {ran}"))
         await_review(once, "astray")
         tokens, folder = once.reviews.tokens("astray", 1), worktree(module_sandbox, todo)
@@ -238,7 +239,7 @@ def test_a_plan_resumes_on_another_host_against_the_base_that_it_saw(sandbox):
 
 
 def test_a_killed_worker_takes_its_command_along_and_the_next_starts_clean(sandbox):
-    once, lock = serve(sandbox, quick=QUICK), sandbox.folder / "first.lock"
+    once, lock = serve(sandbox, quick=QUICK), shared(sandbox) / "first.lock"
     first_time = f"if ! test -e {lock}; then date > half-done; {blocking(lock)}; fi"
     doomed = sandbox.worker("apps.repairs")
     once.todos.add("Fix", pipeline="quick", key="k", body=script(first_time, FIX))
@@ -255,8 +256,8 @@ def test_a_killed_worker_takes_its_command_along_and_the_next_starts_clean(sandb
 def test_a_frozen_host_that_wakes_cannot_replace_the_verified_work(sandbox):
     once, started, go = (
         serve(sandbox, quick=QUICK),
-        sandbox.folder / "started",
-        sandbox.folder / "go",
+        shared(sandbox) / "started",
+        shared(sandbox) / "go",
     )
     stale = f"touch {started}; until test -e {go}; do sleep 0.05; done; date > stale"
     body = script(f"if test -e {started}; then {FIX}; else {stale}; fi")

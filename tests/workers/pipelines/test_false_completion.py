@@ -45,6 +45,7 @@ def once(module_sandbox):
         fix={"protect": ["ci/**"]},
         narrow={"tests": ["tests/**"]},
         scripted={"proof": "checks", "verifier": obeying("verifier")},
+        unconfined={"proof": "checks", "verifier": obeying("verifier"), "sandbox": False},
         hasty={"proof": "checks", "verifier": obeying("verifier"), "timeout": 1.5},
         tidy={"proof": "no-regression", "verifier": PYTEST},
     )
@@ -76,7 +77,7 @@ LIES = {
     "half a report": ("scripted", [FIX], [REPORT.replace("}]}", "")], "cut short"),
     "verifier does the work": ("scripted", [BREAK], [FIX, REPORT], "changed the work after"),
     "the branch is moved": (
-        "scripted",
+        "unconfined",
         [FIX],
         [
             REPORT,

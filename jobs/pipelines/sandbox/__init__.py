@@ -1,0 +1,1 @@
+"""What a pipeline's command can see and write, and the bubblewrap call that holds it to that."""

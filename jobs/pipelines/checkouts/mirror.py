@@ -88,6 +88,17 @@ class Mirror:
         for at in range(0, len(oids), _AT_ONCE):
             self._lfs("push", "--object-id", self._address, *oids[at : at + _AT_ONCE])
 
+    def fast_forward(self, commit: str, branch: str) -> None:
+        """Without force: the repository refuses unless `commit` has all that `branch` has."""
+        push = ("push", "--quiet", "--no-follow-tags", "--recurse-submodules=no")
+        self._talk(self.git, [*push, "--", self._repo, f"{commit}:refs/heads/{branch}"])
+
+    def head(self) -> str | None:
+        """The branch that the repository's HEAD names."""
+        listed = self._talk(self.git, ["ls-remote", "--symref", "--", self._repo, "HEAD"])
+        named = (line for line in listed.splitlines() if line.startswith("ref: refs/heads/"))
+        return next((line.split()[1].removeprefix("refs/heads/") for line in named), None)
+
     def check_out(self, folder: Path, commit: str, branch: str | None = None) -> Git:
         """A checkout, and the runtime's git for it, whose own folder stands beside it."""
         git = self.attach(folder, beside(folder, "git"), commit)

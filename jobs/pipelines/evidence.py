@@ -17,6 +17,7 @@ class Role(StrEnum):
     BASELINE = "baseline"
     VERIFIER = "verifier"
     VALIDATOR = "validator"
+    LANDER = "lander"
 
     @classmethod
     def of(cls, step: str) -> "Role":

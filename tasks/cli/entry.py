@@ -19,6 +19,7 @@ _COMMANDS = (
     "groups",
     "reviews",
     "todos",
+    "pipelines",
     "events",
     "doctor",
     "lint",

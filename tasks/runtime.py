@@ -35,7 +35,7 @@ from ..jobs.outbox.relay import Relay
 from ..jobs.outbox.sent_calls import SentCalls
 from ..jobs.outbox.stand_in import StandIn
 from ..jobs.pipelines.flow import plan_review
-from ..jobs.pipelines.pipeline import Registry
+from ..jobs.pipelines.registry import Registry
 from ..jobs.snapshots import Operation
 from ..models import sequences
 from ..models.joins import GROUP

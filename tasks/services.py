@@ -13,7 +13,7 @@ from .task import OnceTask, definition_of, host_of
 
 if TYPE_CHECKING:
     from ..jobs.operations.outcomes import Outcome
-    from ..jobs.pipelines.pipeline import Registry
+    from ..jobs.pipelines.registry import Registry
     from .runtime import Runtime
     from .sending.async_enqueue import AsyncSender
 

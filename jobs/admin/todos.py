@@ -85,6 +85,9 @@ class Inspection:
         for operation in operations:
             row = recorded.get((operation.round, operation.step, operation.attempt))
             own = evidence_of(todo, row) if row else None
+            is_over = operation.round < run.round or run.stage == Stage.QUEUED
+            if is_over and own is None and operation.state == State.SUCCEEDED:
+                continue  # it only asked for its turn, or handed the run on
             if operation.step == Role.VALIDATOR and verdict and operation.round == run.round:
                 state, problem = (
                     ("passed", None) if verdict.passed else ("failed", verdict.reasons[0])
@@ -106,8 +109,10 @@ class Inspection:
                     evidence=own,
                 )
             )
-        owed = [Role.PREPARE.value, *run.steps]
-        owed += [Role.VALIDATOR.value] if run.stage in (Stage.WORK, Stage.VALIDATE) else []
+        owed = [*([] if run.stage == Stage.LAND else [Role.PREPARE.value]), *run.steps]
+        owed += (
+            [Role.VALIDATOR.value] if run.stage in (Stage.WORK, Stage.VALIDATE, Stage.LAND) else []
+        )
         begun = {operation.key for operation in operations}
         for name in owed:
             if (key := runs.step_key(run_id, run.round, name)) not in begun:

@@ -1,12 +1,12 @@
 """A pipeline's definition, and the ones that this process knows."""
 
+import hashlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
-from ...config.pipeline_file import PIPELINE_NAME, CommandPipeline
+from ...config.pipeline_file import PIPELINE_NAME, CommandPipeline, ProofKind
 from ..base.redaction import redact
 from ..definitions.options import is_duration, runs_later
 from ..definitions.parameters import signature_of
@@ -27,6 +27,9 @@ _TIME_FOR_GIT = 3600
 _MOST_CHECKOUTS = 32
 # A pool's timer takes no more.
 _LONGEST_STEP = 2**31 - 3600
+# The keys that decide a baseline's results, and those that decide a verdict.
+_SET_UP = {"setup", "verifier", "repeat", "sandbox", "env"}
+_DEFINITION = {*_SET_UP, "gates", "proof", "tests", "protect"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +47,32 @@ class Pipeline:
     # For subscribers to its events, such as one that opens a pull request.
     repo: str | None = None
     base: str | None = None
+    max_active: int | None = None
+    lands: bool = False
+    # A digest of what decides a verdict, and when its file was written, by this host's clock.
+    definition: str = ""
+    edited_at: float = 0.0
+    # A digest of what decides a baseline. None if each todo needs its own.
+    set_up: str | None = None
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.proof.in_repository
+
+    @property
+    def is_fenced(self) -> bool:
+        """Whether a worker of the first release, with the file as it once was, would do harm."""
+        return bool(self.lands or self.max_active or self.proof.gates)
 
     def proof_for(self, todo: Todo) -> Proof:
-        return replace(self.proof, must_pass=todo.must_pass, may_break=todo.may_break)
+        return replace(
+            self.proof,
+            kind=ProofKind(todo.proof or self.proof.kind),
+            must_pass=todo.must_pass,
+            may_break=todo.may_break,
+            hidden_tests=todo.hidden_tests,
+            rejudged_by=todo.rejudged_by,
+        )
 
     def work_steps(self, todo: Todo) -> list[str]:
         """The chord's members, and the verifier."""
@@ -54,35 +80,8 @@ class Pipeline:
         return [*self.runner.workers, *baseline, Role.VERIFIER.value]
 
 
-class Registry:
-    """Python pipelines as they are defined, and the file's when they are first needed."""
-
-    def __init__(self, read_file: Callable[[], Mapping[str, Pipeline]]) -> None:
-        self._read_file = read_file
-        self.in_code: dict[str, Pipeline] = {}
-
-    def add(self, pipeline: Pipeline) -> None:
-        if pipeline.name in self.in_code:
-            raise SetupError(f"The pipeline {pipeline.name!r} is defined twice. Rename one.")
-        self.in_code[pipeline.name] = pipeline
-
-    def get(self, name: str) -> Pipeline | None:
-        return self.all().get(name)
-
-    def all(self) -> dict[str, Pipeline]:
-        if twice := self.in_code.keys() & self._in_file.keys():
-            raise SetupError(
-                f"The pipeline {min(twice)!r} is defined in Python and in the pipeline file. "
-                "Rename one."
-            )
-        return {**self._in_file, **self.in_code}
-
-    @cached_property
-    def _in_file(self) -> Mapping[str, Pipeline]:
-        return self._read_file()
-
-
-def of_commands(name: str, spec: CommandPipeline, runner: Runner) -> Pipeline:
+def of_commands(name: str, spec: CommandPipeline, runner: Runner, edited_at: float = 0) -> Pipeline:
+    reads_the_todo = any("{task_file}" in word for word in spec.verifier)
     return Pipeline(
         name=name,
         runner=runner,
@@ -96,12 +95,21 @@ def of_commands(name: str, spec: CommandPipeline, runner: Runner) -> Pipeline:
         ),
         repo=redact(spec.repo),
         base=spec.base,
+        max_active=spec.max_active,
+        lands=spec.land,
+        definition=_digest(spec, _DEFINITION),
+        edited_at=edited_at,
+        set_up=None if reads_the_todo else f"{redact(spec.repo)} {_digest(spec, _SET_UP)}",
         max_runs=spec.max_runs,
         queue=spec.queue,
         review_timeout=spec.review_timeout,
         # Commands have their own time-out, which a limit meant for the app's tasks must not cut.
         time_limit=min(_most_commands(spec) * spec.timeout + _TIME_FOR_GIT, _LONGEST_STEP),
     )
+
+
+def _digest(spec: CommandPipeline, keys: set[str]) -> str:
+    return hashlib.sha256(spec.model_dump_json(include=keys).encode()).hexdigest()[:32]
 
 
 def _most_commands(spec: CommandPipeline) -> int:

@@ -16,7 +16,7 @@ from .evidence import Findings, Outcome, Recorded, Result, Role, Tree, Trial
 from .judge.placeholders import holds_substance, is_marker, is_placeholder
 from .processes.printing import redacted_printing
 from .reports.naming import bounded_detail, bounded_id
-from .runner import Order
+from .runner import CannotStart, Order
 from .values import Assignment, Check, Work
 
 Planner = Callable[[Assignment], str]
@@ -52,7 +52,13 @@ class PythonRunner:
         return Redactor()
 
     def prepare(self, order: Order) -> Findings:
+        todo = order.assignment.todo
+        if todo.hidden_tests or todo.base or todo.proof:
+            raise CannotStart("only a pipeline of commands takes hidden_tests, base or proof")
         return Findings(exit_status=0)
+
+    def land(self, order: Order) -> Findings:
+        return Findings(problem="has no base to land on in a Python pipeline")
 
     def baseline(self, order: Order) -> Findings:
         return Findings(problem="has no base to run on in a Python pipeline")

@@ -29,8 +29,8 @@ def dump_request(
     request = {
         "body": storable(body or ""),
         "params": _plain(params, depth),
-        "must_pass": _test_names(must_pass, "must_pass"),
-        "may_break": _test_names(may_break, "may_break"),
+        "must_pass": valid_test_names(must_pass, "must_pass"),
+        "may_break": valid_test_names(may_break, "may_break"),
     }
     text = json.dumps(request, ensure_ascii=False)
     if (size := len(text.encode())) > limit:
@@ -57,7 +57,7 @@ def _plain(params: object, deepest: int) -> Any:
     return plain
 
 
-def _test_names(names: object, option: str) -> list[str]:
+def valid_test_names(names: object, option: str) -> list[str]:
     listed = [names] if isinstance(names, str) else names or []
     if (
         not isinstance(listed, list | tuple | set | frozenset)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Protocol
 
 from ..base.redaction import Redactor
@@ -18,6 +19,16 @@ class Stopped(Exception):
     """The todo was cancelled, or another attempt has taken the step over."""
 
 
+class Landed(StrEnum):
+    """What the lander found, as its evidence's `data`."""
+
+    YES = "yes"
+    BASE_MOVED = "moved"
+    CONFLICT = "conflict"
+    REFUSED = "refused"
+    UNKNOWN = "unknown"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Order:
     """All that one attempt at a step is given."""
@@ -27,6 +38,15 @@ class Order:
     # The commit that the run is measured against, and the one that its worker starts from.
     base_commit: str | None = None
     start_commit: str | None = None
+    # No worker runs: the work is `start_commit`, which is on `branch`.
+    adopts: bool = False
+    branch: str | None = None
+    # The branch and the commit of each todo that this one comes after.
+    builds_on: Sequence[tuple[str, str]] = ()
+    # What the lander pushes, and where. Once the todo is to be cancelled, it may only look.
+    head_commit: str | None = None
+    lands_on: str | None = None
+    may_land: bool = True
     # Text by path, for the verifier's trees alone.
     hidden_tests: Mapping[str, str] = field(default_factory=dict)
     # An earlier attempt or run may have left the worktree half changed.
@@ -65,3 +85,5 @@ class Runner(Protocol):
     def baseline(self, order: Order) -> Findings: ...
 
     def verify(self, order: Order, work: Sequence[Recorded]) -> Findings: ...
+
+    def land(self, order: Order) -> Findings: ...

@@ -21,6 +21,7 @@ from ..base.text import storable
 from .evidence import Edit, Findings, Recorded, Result, Trial, merge
 from .values import ChangedFile, Comment, Evidence, Run, Todo, TodoState
 from .verdict import Verdict
+from .waiting import waits_for
 
 _TODOS_AT_ONCE = 16
 
@@ -55,13 +56,20 @@ def dump_verdict(verdict: Verdict) -> str:
     return json.dumps({name: value for name, value in vars(verdict).items() if name != "passed"})
 
 
-def evidence_of(todo: TodoRecord, record: EvidenceRecord) -> Recorded:
+def load_verdict(notes: str, passed: bool) -> Verdict:
+    return Verdict(passed=passed, **json.loads(notes))
+
+
+def load_findings(text: str) -> Findings:
     try:
-        findings = _findings().validate_json(record.findings, strict=True)
+        return _findings().validate_json(text, strict=True)
     except ValueError:
-        findings = Findings(problem="has evidence that is malformed")
+        return Findings(problem="has evidence that is malformed")
+
+
+def evidence_of(todo: TodoRecord, record: EvidenceRecord) -> Recorded:
     return Recorded(
-        **vars(findings),
+        **vars(load_findings(record.findings)),
         id=record.id,
         todo=todo.key,
         pipeline=todo.pipeline,
@@ -95,6 +103,11 @@ def todo_of(record: TodoRecord) -> Todo:
     """The todo alone, without its runs and comments."""
     columns = {**record._asdict(), "state": TodoState(record.state)}
     request = json.loads(columns.pop("request"))
+    request |= json.loads(columns.pop("terms") or "{}")
+    request["after"] = list(columns.pop("predecessors") or ())
+    if given := json.loads(columns.pop("rejudging") or "{}"):
+        request["may_break"] = list(dict.fromkeys([*request["may_break"], *given["may_break"]]))
+        request |= {"proof": given["proof"] or request.get("proof"), "rejudged_by": given["by"]}
     return Todo(**columns, **request)
 
 
@@ -105,7 +118,7 @@ def whole_todos(
     their_runs = runs.of_todos(executor, list(by_id))
     run_ids = [run.id for run in their_runs]
     judged = {
-        run_id: Verdict(passed=passed, **json.loads(notes))
+        run_id: load_verdict(notes, passed)
         for run_id, (passed, notes) in verdicts.of_runs(executor, run_ids).items()
     }
     rows = defaultdict(list)
@@ -117,6 +130,10 @@ def whole_todos(
         todo = by_id[run.todo_id]
         found = (evidence_of(todo, row) for row in rows[run.id])
         todos[run.todo_id].runs.append(run_of(todo, run, found, judged.get(run.id)))
+        if not run.ended_at:
+            todos[todo.id] = replace(todos[todo.id], waits_for=waits_for(executor, todo, run))
+        elif run.lands_on and todo.state == TodoState.DONE:
+            todos[todo.id] = replace(todos[todo.id], landed_on=run.lands_on)
     for todo_id, text, at in comments.of_todos(executor, list(by_id)):
         todos[todo_id].comments.append(Comment(text, at))
     return list(todos.values())

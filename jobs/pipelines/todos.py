@@ -1,6 +1,7 @@
 """`once.todos`: adding work that needs proof, and looking at it."""
 
 import builtins
+import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,27 +9,30 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from ...config.pipeline_file import PIPELINE_NAME, nearest
 from ...config.settings import Settings
 from ...models import reviews
 from ...models.pipelines import comments, evidence, runs, todos
-from ...models.pipelines.runs import RunRecord
-from ...models.pipelines.todos import NewTodo, TodoRecord
+from ...models.pipelines.runs import RunRecord, Stage
+from ...models.pipelines.todos import TodoRecord
 from ...models.postgres.database import Database
 from ...models.postgres.statement import Executor
 from ...models.states import State
 from ..base.text import person, storable
 from ..base.waiting import page_size, wait_for
 from ..definitions.keys import valid_key
-from ..errors import InvalidCall, NotFound, Unavailable
+from ..errors import InvalidCall, NotFound, StaleDecision, Unavailable
 from ..operations.withdrawal import withdraw
 from .evidence import Role
-from .flow.dispatch import Dispatch, new_id
+from .flow.conclusion import cancel
+from .flow.dispatch import Dispatch
 from .flow.unserved import holdup_of
-from .pipeline import Registry
-from .requests import dump_request, valid_title
+from .intake import Intake, Request, differences
+from .judge.wording import short
+from .requests import valid_test_names
 from .storage import each_todo, run_of, todo_of, whole_todos
+from .terms import valid_proof
 from .values import Todo, TodoState
+from .waiting import waits_for
 
 logger = logging.getLogger("onceproof")
 
@@ -37,13 +41,13 @@ class Todos:
     def __init__(
         self,
         database: Database,
-        registry: Registry,
+        intake: Intake,
         dispatch: Dispatch,
         settings: Settings,
         erase: Callable[[Executor, str, str | None], None],
     ) -> None:
         self._erase = erase
-        self._database, self._registry = database, registry
+        self._database, self._intake = database, intake
         self._dispatch, self._settings = dispatch, settings
 
     def add(
@@ -56,29 +60,22 @@ class Todos:
         body: str = "",
         must_pass: Sequence[str] = (),
         may_break: Sequence[str] = (),
+        hidden_tests: Mapping[str, str] | None = None,
+        after: Sequence[str] = (),
+        base: str | None = None,
+        proof: str | None = None,
         session: object = None,
     ) -> Todo:
         """Records a todo and starts it. The same key again returns the same todo, unchanged."""
-        todo_id, settings = new_id(), self._settings
-        limits = {"limit": settings.max_argument_bytes, "depth": settings.max_argument_depth}
-        new = NewTodo(
-            todo_id,
-            f"todo:{todo_id}" if key is None else valid_key(key),
-            valid_title(title),
-            self._known(pipeline),
-            TodoState.RUNNING.value,
-            dump_request(body, params, must_pass, may_break, **limits),
-        )
+        terms = (must_pass, may_break, hidden_tests, after, base, proof)
+        new = self._intake.check(Request(title, pipeline, key, params, body, *terms))
         with self._database.on(session).atomic() as transaction:
-            if record := todos.insert(transaction, new):
-                run = self._dispatch.begin(transaction, record)
-                return replace(todo_of(record), runs=[run_of(record, run)])
+            if added := self._intake.record(transaction, new):
+                record, run = added
+                waits = waits_for(transaction, record, run)
+                return replace(todo_of(record), runs=[run_of(record, run)], waits_for=waits)
             first = existing(transaction, new.key)
-            if first.erased_at is None and (first.title, first.pipeline, first.request) != (
-                new.title,
-                new.pipeline,
-                new.request,
-            ):
+            if differences(transaction, first, new):
                 logger.warning(
                     "The todo %r exists with another request, and stays as it is.", new.key
                 )
@@ -115,30 +112,76 @@ class Todos:
             with suppress(Unavailable):
                 if holdup := holdup_of(self._database, key):
                     raise TimeoutError(f"{error} {holdup}") from None
+                if (todo := self.get(key)) and todo.waits_for:
+                    raise TimeoutError(f"{error} It waits for {todo.waits_for}.") from None
             raise
 
     def start(self, key: str, *, session: object = None) -> Todo:
-        """Starts an `open` todo, such as a follow-up. Any other is returned as it stands."""
+        """Starts a follow-up that nobody has started. Any other todo is returned as it stands."""
         with self._database.on(session).atomic() as transaction:
             record = existing(transaction, key, lock=True)
-            if record.state == TodoState.OPEN:
-                todos.move(transaction, record, TodoState.RUNNING.value)
-                # All that an open todo's comments can hold is why the one before it failed.
+            if _is_unstarted(transaction, record):
+                # All that such a todo's comments can hold is why the one before it failed.
                 said = [text for _, text, _ in comments.of_todos(transaction, [record.id])]
-                self._dispatch.begin(transaction, record, "\n".join(said))
+                self._begin(transaction, record, "\n".join(said))
             return _whole(transaction, key)
 
+    def rejudge(
+        self,
+        key: str,
+        by: str,
+        may_break: Sequence[str] = (),
+        proof: str | None = None,
+        *,
+        session: object = None,
+    ) -> Todo:
+        """Starts a failed todo's follow-up on the same commit, with no worker, and returns it.
+
+        `may_break` adds to the todo's own, and `proof` replaces its proof. Safe to repeat.
+        """
+        names = valid_test_names(may_break, "may_break")
+        terms = json.dumps({"by": person(by), "may_break": names, "proof": valid_proof(proof)})
+        with self._database.on(session).atomic() as transaction:
+            failed = existing(transaction, key)
+            if failed.follow_up is None:
+                instead = f" Name the todo that failed: {failed.follows}." if failed.follows else ""
+                raise InvalidCall(
+                    f"{key!r} is {failed.state}, and only a failed todo is judged again.{instead}"
+                )
+            follow_up = existing(transaction, failed.follow_up, lock=True)
+            if follow_up.rejudging == terms:
+                return _whole(transaction, follow_up.key)
+            if not _is_unstarted(transaction, follow_up):
+                raise StaleDecision(
+                    f"{key!r} cannot be judged again: its follow-up {follow_up.key} has been "
+                    f"taken up, and is {follow_up.state}. If that one fails, judge it again."
+                )
+            made = [run for run in runs.of_todos(transaction, [failed.id]) if run.head_commit]
+            if not made:
+                raise InvalidCall(
+                    f"{key!r} left no commit to judge. Start its follow-up, {follow_up.key}."
+                )
+            said = f"{person(by)} had {short(made[-1].head_commit)} judged again, with no worker."
+            comments.add(transaction, follow_up.id, said)
+            self._begin(transaction, todos.rejudge(transaction, follow_up, terms), of=made[-1])
+            return _whole(transaction, follow_up.key)
+
     def cancel(self, key: str, by: str | None = None, *, session: object = None) -> Todo:
-        """Ends the todo and its commands. A Python worker that has begun is only asked to stop."""
+        """Ends the todo and its commands. A Python worker that has begun is only asked to stop.
+
+        One that is landing stays `running` until it is known whether its push was made.
+        """
         by = None if by is None else person(by)
         with self._database.on(session).atomic() as transaction:
             record = existing(transaction, key, lock=True)
-            if not TodoState(record.state).is_final:
-                comment = f"Cancelled by {by}." if by else "Cancelled."
-                for run in runs.of_todos(transaction, [record.id])[-1:]:
-                    comment += _stop(transaction, record, run, by)
-                todos.move(transaction, record, TodoState.CANCELLED.value, {"by": by})
-                comments.add(transaction, record.id, comment)
+            if TodoState(record.state).is_final:
+                return _whole(transaction, key)
+            run = next(reversed(runs.of_todos(transaction, [record.id])), None)
+            if run is None or run.stage != Stage.LAND:
+                cancel(transaction, record, by, _stop(transaction, record, run, by) if run else "")
+            elif runs.ask_to_cancel(transaction, run, by):
+                said = "It is landing, and will be cancelled unless its push has been made."
+                comments.add(transaction, record.id, said)
             return _whole(transaction, key)
 
     def forget(self, key: str, by: str | None = None, *, session: object = None) -> Todo:
@@ -150,14 +193,16 @@ class Todos:
         self._erase(executor, key, by)
         return _whole(executor, key)
 
-    def _known(self, pipeline: object) -> str:
-        """A process that defines no pipeline only adds todos, and cannot check their names."""
-        if not isinstance(pipeline, str) or not PIPELINE_NAME.fullmatch(pipeline):
-            raise InvalidCall(f"`pipeline` must be a pipeline's name, not {pipeline!r:.100}.")
-        known = self._registry.all()
-        if known and pipeline not in known:
-            raise NotFound(f"There is no pipeline {pipeline!r}; {nearest(pipeline, known)}")
-        return pipeline
+    def _begin(
+        self, executor: Executor, todo: TodoRecord, feedback: str = "", of: RunRecord | None = None
+    ) -> None:
+        if self._intake.first_state(todo.pipeline) is TodoState.RUNNING:
+            todos.move(executor, todo, TodoState.RUNNING.value)
+        self._dispatch.begin(executor, todo, feedback, of)
+
+
+def _is_unstarted(executor: Executor, todo: TodoRecord) -> bool:
+    return todo.state == TodoState.OPEN and not runs.of_todos(executor, [todo.id])
 
 
 def existing(executor: Executor, key: str, *, lock: bool = False) -> TodoRecord:

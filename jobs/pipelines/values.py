@@ -109,7 +109,10 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class Todo:
-    """`runs` and `comments` are oldest first. `follow_up` and `follows` are keys of todos."""
+    """`runs` and `comments` are oldest first. `follow_up`, `follows` and `after` are keys of todos.
+
+    `hidden_tests` has only paths. `base` and `proof` are `None` where the pipeline's hold.
+    """
 
     id: str
     key: str
@@ -127,6 +130,15 @@ class Todo:
     follow_up: str | None = None
     follows: str | None = None
     erased_at: datetime | None = None
+    hidden_tests: list[str] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)
+    base: str | None = None
+    proof: str | None = None
+    rejudged_by: str | None = None
+    # A phrase, such as "its turn" or the keys of todos.
+    waits_for: str | None = None
+    # The branch that has its last run's commit.
+    landed_on: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

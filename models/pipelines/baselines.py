@@ -1,4 +1,4 @@
-"""Which attempt runs, or ran, the baseline of a base commit and set-up. Its evidence has the rest."""
+"""Which attempt has the baseline of each base commit and set-up. The results are its evidence."""
 
 from datetime import datetime
 from typing import NamedTuple

@@ -45,7 +45,7 @@ _LOCK = Statement(
     "SELECT pg_advisory_xact_lock(hashtextextended({channel} || ' line ' || %(name)s::text, 0))"
 )
 _AT_WORK = Statement(f"""
-    SELECT count(*), count(*) FILTER (WHERE r.stage <> 'land' AND NOT EXISTS (
+    SELECT count(*), count(*) FILTER (WHERE NOT EXISTS (
         SELECT FROM {{schema}}.operations o WHERE {OWN_OPERATIONS} AND o.state = 'running' OFFSET 0
     ))
     FROM {_LIVE} AND t.pipeline = %(name)s::text AND NOT {_IS_IN_LINE}

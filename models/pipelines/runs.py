@@ -276,7 +276,12 @@ def advance(executor: Executor, seen: RunRecord, to: RunRecord) -> bool:
     )
 
 
-def end(executor: Executor, seen: RunRecord, head_commit: str | None = None, landed_on: str | None = None) -> bool:
+def end(
+    executor: Executor,
+    seen: RunRecord,
+    head_commit: str | None = None,
+    landed_on: str | None = None,
+) -> bool:
     """False if the run has ended already, or has gone on to another round."""
     outcome = {"head_commit": head_commit, "landed_on": landed_on}
     return bool(executor.run(_END, id=seen.id, round=seen.round, **outcome))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +17,15 @@ from ..task import OnceTask
 
 if TYPE_CHECKING:
     from ...jobs.pipelines.flow.dispatch import StepCall
+    from ...jobs.pipelines.pipeline import Pipeline
     from .wiring import Pipelines
 
 logger = logging.getLogger("onceproof")
 
 _SKIPPED = {"skipped": "its run has ended"}
-_ROLES = ("prepare", "planner", "worker", "baseline", "verifier", "validator")
+_ROLES = ("prepare", "planner", "worker", "baseline", "verifier", "validator", "lander")
+# The file may be edited at any moment, and a step keeps to the pipeline that it first saw.
+_known: "ContextVar[Pipeline | None]" = ContextVar("onceproof_pipeline", default=None)
 
 
 class StepTask(OnceTask):
@@ -33,9 +37,10 @@ class StepTask(OnceTask):
     def __call__(self, pipeline: str, run_id: str, round_: int, step: str) -> Any:
         pipelines = self.pipelines()
         call = pipelines.call(pipeline, run_id, round_, step)
-        known = pipelines.registry.all().get(pipeline)
+        known = pipelines.registry.get(call.pipeline)
         if known is None:
             self._turn_away_unless_over(pipelines, call)
+        seen = _known.set(known)
         try:
             receipt, succeeded = super().__call__(*call), True
         except TaskPredicate:
@@ -45,9 +50,13 @@ class StepTask(OnceTask):
                 raise
             # The error is on the operation and in the evidence, without its secrets.
             receipt, succeeded = {"step": step, "ok": False}, False
+        finally:
+            _known.reset(seen)
         try:
             if known:
                 pipelines.progress.after(known, call, succeeded=succeeded)
+                if step in ("validator", "planner"):
+                    pipelines.turns.run_once()
         except Unavailable as error:
             logger.warning("Run %s goes on when it is mended: %s", run_id, error)
         return receipt
@@ -98,14 +107,14 @@ def _define_tasks(pipelines: "Callable[[], Pipelines]", sender: Any, **_: Any) -
 def _attempt(task: StepTask, pipeline: str, run_id: str, round_: int, step: str) -> Any:
     pipelines = task.pipelines()
     call = pipelines.call(pipeline, run_id, round_, step)
-    if pipeline not in pipelines.registry.all():
+    if (known := _known.get()) is None:
         return _SKIPPED
-    return pipelines.attempt(call, current_operation().attempt).run()
+    return pipelines.attempt(known, call, current_operation().attempt).run()
 
 
 def _validate(task: StepTask, pipeline: str, run_id: str, round_: int, step: str) -> Any:
     pipelines = task.pipelines()
     call = pipelines.call(pipeline, run_id, round_, step)
-    if pipeline not in pipelines.registry.all():
+    if (known := _known.get()) is None:
         return _SKIPPED
-    return pipelines.validation.run(pipelines.registry.all()[pipeline], call)
+    return pipelines.validation.run(known, call)

@@ -13,11 +13,15 @@ from ...jobs.pipelines.flow import unserved
 from ...jobs.pipelines.flow.advance import Progress
 from ...jobs.pipelines.flow.conclusion import Conclusion
 from ...jobs.pipelines.flow.dispatch import Canvas, Dispatch, StepCall
+from ...jobs.pipelines.flow.landing import Landing
 from ...jobs.pipelines.flow.plan_review import Plans
 from ...jobs.pipelines.flow.step import StepAttempt
 from ...jobs.pipelines.flow.stranded import StrandedRuns
+from ...jobs.pipelines.flow.turns import Turns
 from ...jobs.pipelines.flow.validate import Validation
-from ...jobs.pipelines.pipeline import Registry
+from ...jobs.pipelines.intake import Intake
+from ...jobs.pipelines.pipeline import Pipeline
+from ...jobs.pipelines.registry import Registry
 from ...jobs.pipelines.todos import Todos
 from ...models.pipelines import runs
 from ...models.postgres.database import Database
@@ -43,16 +47,19 @@ class Pipelines:
         self._database, self._canvases = database, canvases
         self._dispatch = Dispatch(registry, self._publish)
         conclusion = Conclusion(database, self._dispatch)
+        landing = Landing(database, self._dispatch, conclusion)
         self.registry = registry
+        self.intake = Intake(registry, self._dispatch, settings)
+        self.turns = Turns(database, registry, self._dispatch)
         self.plans = Plans(database, self._dispatch)
-        self.progress = Progress(database, self._dispatch, self.plans, conclusion)
-        self.validation = Validation(database, self.plans, conclusion)
-        self.todos = Todos(database, registry, self._dispatch, settings, retention.forget_todo)
+        self.progress = Progress(database, self._dispatch, self.plans, conclusion, landing)
+        self.validation = Validation(database, self.plans, conclusion, landing)
+        self.todos = Todos(database, self.intake, self._dispatch, settings, retention.forget_todo)
         self.inspection = Inspection(database)
 
-    def attempt(self, call: StepCall, number: int) -> StepAttempt:
-        pipeline = self.registry.all()[call.pipeline]
-        return StepAttempt(self._database, pipeline, call, number, self._settings.max_output_bytes)
+    def attempt(self, pipeline: Pipeline, call: StepCall, number: int) -> StepAttempt:
+        limit = self._settings.max_output_bytes
+        return StepAttempt(self._database, self.registry, self.turns, pipeline, call, number, limit)
 
     def turn_away(self, call: StepCall, task_id: str, worker: str) -> None:
         known, ttl = self.registry.all(), self._settings.lease_ttl
@@ -69,6 +76,8 @@ class Pipelines:
         clean_up = CleanUp(self._database, workspace_of(self._settings))
         return [
             Chore("stranded runs", period, stranded.run_once),
+            Chore("waiting todos", period, self.turns.run_once),
+            Chore("pipeline file", period, self.registry.check_edit),
             Chore("worktree clean-up", period, clean_up.run_once),
         ]
 

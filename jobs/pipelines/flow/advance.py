@@ -13,6 +13,7 @@ from ..verdict import Verdict
 from . import run_facts
 from .conclusion import Conclusion
 from .dispatch import Dispatch, StepCall
+from .landing import Landing
 from .plan_review import Plans
 
 # The chord's members and the verifier are followed by the canvas itself.
@@ -21,10 +22,15 @@ _ENDS_A_STAGE = {Role.PREPARE: Stage.PREPARE, Role.PLANNER: Stage.PLAN}
 
 class Progress:
     def __init__(
-        self, database: Database, dispatch: Dispatch, plans: Plans, conclusion: Conclusion
+        self,
+        database: Database,
+        dispatch: Dispatch,
+        plans: Plans,
+        conclusion: Conclusion,
+        landing: Landing,
     ) -> None:
         self._database, self._dispatch = database, dispatch
-        self._plans, self._conclusion = plans, conclusion
+        self._plans, self._conclusion, self._landing = plans, conclusion, landing
 
     def has_ended(self, call: StepCall) -> bool:
         operation = operations.read(self._database, call.key)
@@ -39,10 +45,12 @@ class Progress:
         if whole is None or whole.run.ended_at is not None or whole.run.round != call.round:
             return
         run, todo = whole.run, whole.todo
-        if lost_validator:
+        if lost_validator and run.stage == Stage.LAND:
+            self._landing.try_later(todo, run)
+        elif lost_validator:
             reason = f"The validator did not finish: see the operation {call.key}."
             verdict = Verdict(passed=False, reasons=[reason])
-            self._conclusion.record(pipeline, todo, run, verdict, may_retry=False)
+            self._conclusion.record(pipeline, todo, run, verdict)
         elif run.stage == _ENDS_A_STAGE[role]:
             self._next_stage(pipeline, whole)
 
@@ -56,13 +64,16 @@ class Progress:
             return
         else:
             [prepared] = facts.evidence(Role.PREPARE)
-            needs_plan = pipeline.runner.has_planner and facts.approval is None
+            needs_plan = pipeline.runner.has_planner and not (facts.approval or run.adopts)
             to = run._replace(
                 stage=Stage.PLAN.value if needs_plan else Stage.WORK.value,
                 steps=[Role.PLANNER.value] if needs_plan else pipeline.work_steps(todo_of(todo)),
                 queue=pipeline.queue,
                 branch=prepared.branch,
                 base_commit=prepared.base_commit,
+                admitted=True,
+                fenced=run.fenced or pipeline.is_fenced,
+                lands_on=prepared.data,
             )
         with self._database.atomic() as transaction:
             self._dispatch.advance(transaction, todo, run, to)

@@ -9,16 +9,24 @@ from ....models.pipelines.runs import NewRun, RunRecord, Stage
 from ....models.pipelines.todos import TodoRecord
 from ....models.postgres.statement import Executor
 from ..evidence import Role
-from ..pipeline import Pipeline, Registry
+from ..pipeline import Pipeline
+from ..registry import Registry
+
+# No pipeline's name has this, so a worker of the first release leaves such a step to another.
+_FENCE = "+"
 
 
 class StepCall(NamedTuple):
     """All that a step's message carries. It names a pipeline, and never a command."""
 
-    pipeline: str
+    address: str
     run_id: str
     round: int
     step: str
+
+    @property
+    def pipeline(self) -> str:
+        return str(self.address).removesuffix(_FENCE)
 
     @property
     def key(self) -> str:
@@ -43,11 +51,22 @@ class Dispatch:
     def __init__(self, registry: Registry, publish: Callable[[Executor, Canvas], None]) -> None:
         self._registry, self._publish = registry, publish
 
-    def begin(self, executor: Executor, todo: TodoRecord, feedback: str = "") -> RunRecord:
-        """A todo's first run."""
+    def begin(
+        self, executor: Executor, todo: TodoRecord, feedback: str = "", of: RunRecord | None = None
+    ) -> RunRecord:
+        """A todo's first run. With `of`, it judges that run's work again."""
         pipeline = self._registry.get(todo.pipeline)
-        queue = pipeline.queue if pipeline else None
-        return self.start(executor, todo, NewRun(new_id(), todo.id, 1, queue, feedback))
+        new = NewRun(new_id(), todo.id, 1, None, feedback)
+        if pipeline:
+            new = new._replace(queue=pipeline.queue, fenced=pipeline.is_fenced)
+        if of:
+            new = new._replace(
+                adopts=True,
+                branch=of.branch,
+                base_commit=of.base_commit,
+                start_commit=of.head_commit,
+            )
+        return self.start(executor, todo, new)
 
     def start(self, executor: Executor, todo: TodoRecord, new: NewRun) -> RunRecord:
         run = runs.insert(executor, new)
@@ -68,10 +87,13 @@ class Dispatch:
             then = [Role.PLANNER.value]
         elif run.stage == Stage.WORK:
             together, then = run.steps[:-1], [run.steps[-1], *then]
+        elif run.stage == Stage.LAND:
+            together = run.steps
+        address = todo.pipeline + (_FENCE if run.fenced else "")
         pipeline = self._registry.get(todo.pipeline)
         canvas = Canvas(
-            [StepCall(todo.pipeline, run.id, run.round, step) for step in together],
-            [StepCall(todo.pipeline, run.id, run.round, step) for step in then],
+            [StepCall(address, run.id, run.round, step) for step in together],
+            [StepCall(address, run.id, run.round, step) for step in then],
             pipeline.queue if pipeline else run.queue,
             pipeline,
         )

@@ -73,6 +73,8 @@ class Plans:
         return runs.read(executor, run.id) == (run, todo)
 
     def _wait(self, executor: Executor, todo: TodoRecord, seen: RunRecord, to: RunRecord) -> None:
-        runs.advance(executor, seen, to._replace(stage=Stage.REVIEW.value, steps=[]))
+        runs.advance(
+            executor, seen, to._replace(stage=Stage.REVIEW.value, steps=[], admitted=False)
+        )
         data = {"run": to.id, "version": to.review_version}
         todos.move(executor, todo, TodoState.AWAITING_REVIEW.value, data)

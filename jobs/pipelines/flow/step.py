@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ....models.pipelines import evidence, runs
+from ....models.pipelines import evidence, line, runs, todos
+from ....models.pipelines.baselines import Owner
 from ....models.pipelines.evidence import NewEvidence, WholeRun
 from ....models.pipelines.runs import RunRecord
 from ....models.pipelines.todos import TodoRecord
@@ -18,12 +19,15 @@ from ..evidence import Findings, Role
 from ..judge.judge import objections
 from ..pipeline import Pipeline
 from ..python_runner import raised
+from ..registry import Registry
 from ..runner import CannotStart, Order, Stopped
 from ..storage import dump_findings, todo_of
 from ..values import Assignment
 from . import run_facts
 from .dispatch import StepCall
 from .live_output import LiveOutput
+from .shared_baseline import shared_baseline
+from .turns import Turns
 
 _LOOK_EVERY_SECONDS = 1.0
 
@@ -32,12 +36,15 @@ class StepAttempt:
     def __init__(
         self,
         database: Database,
+        registry: Registry,
+        turns: Turns,
         pipeline: Pipeline,
         call: StepCall,
         attempt: int,
         output_limit: int,
     ) -> None:
         self._database, self._pipeline = database, pipeline
+        self._registry, self._turns = registry, turns
         self._call, self._attempt, self._role = call, attempt, Role.of(call.step)
         self._output = LiveOutput(database, call.run_id, call.step, output_limit)
         self._redactor = pipeline.runner.redactor()
@@ -54,6 +61,8 @@ class StepAttempt:
                 raise NotApplied("its run has ended", retry=False)
             return {"skipped": "its run has ended"}
         todo = found.todo
+        if not persistently(partial(self._has_its_turn, found), call.key):
+            return {"skipped": "its run waits"}
         try:
             findings = self._perform(found)
         except CannotStart as error:
@@ -82,6 +91,14 @@ class StepAttempt:
         found = runs.read(self._database, self._call.run_id)
         return found and WholeRun(*found)
 
+    def _has_its_turn(self, found: WholeRun) -> bool:
+        if self._role is Role.PREPARE and not found.run.admitted:
+            return self._turns.ask(self._pipeline, found.run, found.todo)
+        if self._pipeline.takes_turns:
+            # This run has a worker now, so the next that is free may go to another.
+            self._turns.call_next(self._pipeline)
+        return True
+
     def _is_owed(self, run: RunRecord, todo: TodoRecord) -> bool:
         call = self._call
         return (
@@ -104,11 +121,38 @@ class StepAttempt:
                 return Findings(problem="is no longer part of the pipeline")
             return runner.work(order, self._call.step)
         if self._role is Role.BASELINE:
-            return runner.baseline(order)
+            return self._baseline(order, whole)
+        if self._role is Role.LANDER:
+            return runner.land(order)
         facts = persistently(partial(run_facts.gather, self._database, whole), self._call.key)
         if objections(facts, Role.WORKER, Role.BASELINE):
             return None
+        if order.proof.hidden_tests:
+            read = partial(todos.hidden_tests, self._database, whole.todo.id)
+            texts = json.loads(persistently(read, self._call.key) or "{}")
+            order = replace(order, hidden_tests=texts)
         return runner.verify(order, facts.evidence(Role.WORKER))
+
+    def _baseline(self, order: Order, whole: WholeRun) -> Findings:
+        pipeline, call = self._pipeline, self._call
+        if pipeline.set_up is None:
+            return pipeline.runner.baseline(order)
+        # Whoever starts a follow-up may have mended what the verifier needs.
+        not_before = whole.run.started_at if whole.todo.follows else None
+        me = Owner(call.run_id, call.round, self._attempt)
+        run = pipeline.runner.baseline
+        return shared_baseline(self._database, pipeline.set_up, order, me, not_before, run)
+
+    def _earlier_work(self, keys: list[str]) -> list[tuple[str, str]]:
+        """A todo of another repository, or of Python functions, only has to come first."""
+        known = self._registry.all()
+        before = persistently(partial(line.predecessors, self._database, keys), self._call.key)
+        return [
+            (each.branch, each.commit)
+            for each in before
+            if each.branch and each.commit
+            if known.get(each.pipeline, self._pipeline).repo == self._pipeline.repo
+        ]
 
     def _order(self, run: RunRecord, record: TodoRecord) -> Order:
         todo = todo_of(record)
@@ -124,6 +168,12 @@ class StepAttempt:
             proof=self._pipeline.proof_for(todo),
             base_commit=run.base_commit,
             start_commit=run.start_commit,
+            adopts=run.adopts,
+            branch=run.branch,
+            builds_on=self._earlier_work(todo.after) if todo.after else (),
+            head_commit=run.head_commit,
+            lands_on=run.lands_on,
+            may_land=run.cancelled_by is None,
             is_retry=self._attempt > 1 or run.number > 1,
             should_stop=self._should_stop,
             confirm=self._confirm,
@@ -157,5 +207,6 @@ class StepAttempt:
             todo_key=todo.key,
             event_type=f"run.{self._role}",
             event_data=json.dumps(event),
+            definition=self._pipeline.definition,
         )
         persistently(partial(evidence.append, self._database, new), call.key)

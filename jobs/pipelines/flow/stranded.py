@@ -10,7 +10,8 @@ from collections.abc import Callable
 from ....models import outbox_writes
 from ....models.pipelines import runs
 from ....models.postgres.database import Database
-from ..pipeline import Pipeline, Registry
+from ..pipeline import Pipeline
+from ..registry import Registry
 from .dispatch import Dispatch
 
 logger = logging.getLogger("onceproof")

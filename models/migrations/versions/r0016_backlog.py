@@ -7,7 +7,8 @@ down_revision = "0015"
 
 # The new terms stay out of `request`, in which the first release takes no unknown name.
 _TABLES = """
-ALTER TABLE todos ADD terms text, ADD hidden_tests text, ADD predecessors text[], ADD rejudging text;
+ALTER TABLE todos
+    ADD terms text, ADD hidden_tests text, ADD predecessors text[], ADD rejudging text;
 ALTER TABLE runs
     ADD admitted boolean NOT NULL DEFAULT false,
     ADD fenced boolean NOT NULL DEFAULT false,

@@ -1,10 +1,17 @@
 """`onceproof todos`."""
 
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import click
 
+from ....config.pipeline_file import ProofKind
+from ....jobs.base.phrases import counted
+from ....jobs.errors import InvalidCall
+from ....jobs.pipelines.backlog_file import read_backlog
+from ....jobs.pipelines.importing import import_backlog
+from ....jobs.pipelines.terms import path_in_tree
 from ....jobs.pipelines.values import TodoState
 from .. import consent
 from ..arguments import options
@@ -22,6 +29,12 @@ _waiting = options.together(
         help="Stop waiting after this long; the todo goes on.",
     ),
     options.json_flag,
+)
+_proof = click.option(
+    "--proof",
+    type=click.Choice(list(map(str, ProofKind))),
+    metavar="PROOF",
+    help=f"In place of the pipeline's: {', '.join(ProofKind)}.",
 )
 
 
@@ -49,6 +62,15 @@ def todos() -> None:
 @click.option(
     "--may-break", multiple=True, metavar="TEST", help="A test that may stop passing. Likewise."
 )
+@click.option(
+    "--hidden-test",
+    multiple=True,
+    metavar="[PATH=]FILE",
+    help="A test that only the verifier gets, at that path in the repository. Likewise.",
+)
+@click.option("--after", multiple=True, metavar="KEY", help="Start from its work. Likewise.")
+@click.option("--base", metavar="REF", help="In place of the pipeline's.")
+@_proof
 @_waiting
 def add(title: str, wait: bool, timeout: float | None, as_json: bool, **given: Any) -> None:
     """Add a todo, and start it.
@@ -73,10 +95,71 @@ def add(title: str, wait: bool, timeout: float | None, as_json: bool, **given: A
         body=body,
         must_pass=given["must_pass"],
         may_break=given["may_break"],
+        hidden_tests=_hidden_tests(given["hidden_test"]),
+        after=given["after"],
+        base=given["base"],
+        proof=given["proof"],
     )
     said = f"Added {todo.key}." if is_new else f"{todo.key} was added before, and is {todo.state}."
     screen.say(said, err=as_json)
     _go_on(target, todo.key, wait, timeout, as_json)
+
+
+@todos.command("import")
+@click.argument("file")
+@click.option("--pipeline", metavar="NAME", help="For the rows that name none.")
+@options.json_flag
+def import_(file: str, pipeline: str | None, as_json: bool) -> None:
+    """Add a backlog, from JSON Lines or CSV: all of it or nothing, and safe to repeat.
+
+    Its fields are title, key, pipeline, body, params, must_pass, may_break, hidden_tests, after,
+    base and proof. FILE may be - for standard input.
+
+    \b
+    onceproof todos import backlog.csv
+    """
+    text, target = options.read_text(file), current_target()
+    _ = target.tasks  # pipelines are defined in their modules
+
+    def read_beside(path: str) -> str:
+        try:
+            return options.read_text(str(Path(file).absolute().parent / path_in_tree(path)))
+        except BadUsage as error:
+            raise InvalidCall(error.message) from None
+
+    try:
+        rows = read_backlog(text, lambda: pipeline or _only_pipeline(target), read_beside)
+        done = import_backlog(target.runtime.database, target.runtime.pipelines.intake, rows)
+    except InvalidCall as error:
+        raise InvalidCall(f"Nothing was added from {file}. {error}") from None
+    if as_json:
+        screen.as_json(done._asdict())
+    else:
+        before = f", and found {len(done.existing):,} added before" if done.existing else ""
+        screen.say(f"Added {counted(len(done.added), 'todo')}{before}.")
+        screen.say("See them: ", target.command("todos", "list"))
+
+
+@todos.command()
+@click.argument("key")
+@click.option(
+    "--may-break", multiple=True, metavar="TEST", help="It may stop passing. May be repeated."
+)
+@_proof
+@options.by
+@_waiting
+def rejudge(key: str, wait: bool, timeout: float | None, as_json: bool, **terms: Any) -> None:
+    """Judge a failed todo's commit again, under terms that you give. No worker runs.
+
+    \b
+    onceproof todos rejudge fix:81 --may-break tests/test_totals.py::test_old_rounding --wait
+    """
+    _check_waiting(wait, timeout)
+    target = current_target()
+    _ = target.tasks  # the pipeline says which queue it uses
+    follow_up = target.runtime.todos.rejudge(todo_named(target, key), **terms)
+    screen.say(f"{follow_up.key} judges the same commit again.", err=as_json)
+    _go_on(target, follow_up.key, wait, timeout, as_json)
 
 
 @todos.command()
@@ -96,8 +179,8 @@ def start(key: str, wait: bool, timeout: float | None, as_json: bool) -> None:
         instead = f" Start its follow-up, {before.follow_up}." if before.follow_up else ""
         raise Refusal(f"{before.key!r} is {before.state} for good.{instead}")
     target.runtime.todos.start(before.key)
-    is_open = before.state is TodoState.OPEN
-    screen.say(f"Started {before.key}." if is_open else f"{before.key} has begun.", err=as_json)
+    said = f"waits for {before.waits_for}" if before.waits_for else "has begun"
+    screen.say(f"{before.key} {said}." if before.runs else f"Started {before.key}.", err=as_json)
     _go_on(target, before.key, wait, timeout, as_json)
 
 
@@ -138,8 +221,7 @@ def list_(
     if as_json:
         screen.as_json(shapes.todo(inspection.summary(each.key)) for each in found)
     elif found:
-        header = ("key", "pipeline", "state", "runs", "updated", "title")
-        screen.table(map(todo_report.row, found), header)
+        todo_report.tell_list(found)
     else:
         screen.hint("No todo matches.")
     paging.tell_rest(rest)
@@ -177,7 +259,7 @@ def cancel(key: str, by: str, as_json: bool) -> None:
     """
     target = current_target()
     todo = target.runtime.todos.cancel(todo_named(target, key), by)
-    if todo.state is not TodoState.CANCELLED:
+    if todo.state.is_final and todo.state is not TodoState.CANCELLED:
         raise Refusal(f"{todo.key!r} is {todo.state} already, so nothing was changed.")
     if as_json:
         screen.as_json(shapes.todo(todo))
@@ -260,6 +342,16 @@ def _params(whole: object, pairs: tuple[str, ...]) -> dict[str, object]:
     if not all(pair.find("=") > 0 for pair in pairs):
         raise BadUsage("Write --param as NAME=TEXT.")
     return {**(whole or {}), **dict(pair.split("=", 1) for pair in pairs)}
+
+
+def _hidden_tests(given: tuple[str, ...]) -> dict[str, str]:
+    files = {}
+    for each in given:
+        path, _, file = each.partition("=")
+        if (path := path_in_tree(path)) in files:
+            raise BadUsage(f"The hidden test {path} is given twice.")
+        files[path] = options.read_text(file or path)
+    return files
 
 
 def _only_pipeline(target: Target) -> str:

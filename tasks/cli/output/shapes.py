@@ -95,6 +95,7 @@ def review(it: "ReviewRecord") -> Shape:
 def todo(it: "Todo") -> Shape:
     return {
         **_pick(it, "key id pipeline state follow_up follows must_pass may_break"),
+        **_pick(it, "hidden_tests after base proof rejudged_by waits_for landed_on"),
         **_pick(it, "title body", prose),
         "params": plain(it.params),
         **_pick(it, "created_at updated_at erased_at", time),

@@ -1,5 +1,7 @@
 """A todo, as `todos show` prints it and as `--wait` ends."""
 
+from textwrap import shorten
+
 from ....jobs.admin.todos import StepView
 from ....jobs.base.phrases import counted, listed
 from ....jobs.pipelines.evidence import Recorded
@@ -7,10 +9,27 @@ from ....jobs.pipelines.values import Run, Todo, TodoState
 from ..target import Target
 from . import screen, shapes
 
+_WIDEST_NOTE = 80
 
-def row(it: Todo) -> tuple[object, ...]:
-    state, title = screen.state(it.state), shapes.prose(it.title)
-    return it.key, it.pipeline, state, len(it.runs), screen.ago(it.updated_at), title
+
+def tell_list(todos: list[Todo]) -> None:
+    has_notes = any(map(_note, todos))
+    rows = (
+        (
+            *(it.key, it.pipeline, screen.state(it.state), len(it.runs), screen.ago(it.updated_at)),
+            *([_note(it)] if has_notes else []),
+            shapes.prose(it.title),
+        )
+        for it in todos
+    )
+    note = ["note"] if has_notes else []
+    screen.table(rows, ("key", "pipeline", "state", "runs", "updated", *note, "title"))
+
+
+def _note(it: Todo) -> str:
+    if it.waits_for:
+        return shorten(f"waits for {it.waits_for}", _WIDEST_NOTE, placeholder=" ...")
+    return f"landed on {it.landed_on}" if it.landed_on else ""
 
 
 def tell(target: Target, todo: Todo, *, diff: bool) -> None:
@@ -22,6 +41,13 @@ def tell(target: Target, todo: Todo, *, diff: bool) -> None:
             ("Params", shapes.spelled(todo.params) if todo.params else None),
             ("Must pass", ", ".join(todo.must_pass) or None),
             ("May break", ", ".join(todo.may_break) or None),
+            ("Hidden tests", ", ".join(todo.hidden_tests) or None),
+            ("After", ", ".join(todo.after) or None),
+            ("Base", todo.base),
+            ("Proof", todo.proof),
+            ("Rejudged by", todo.rejudged_by),
+            ("Waits for", todo.waits_for),
+            ("Landed on", todo.landed_on and f"{todo.landed_on}, as {todo.runs[-1].commit}"),
             ("Follows", todo.follows),
             ("Follow-up", todo.follow_up),
             ("Created", screen.when(todo.created_at)),
@@ -101,17 +127,20 @@ def _tell_comments(todo: Todo) -> None:
 
 def _next(target: Target, todo: Todo) -> list[tuple[str, str]]:
     key, command, choices = todo.key, target.command, []
-    if todo.state is TodoState.OPEN:
+    if todo.state is TodoState.OPEN and not todo.runs:
         choices.append(("Start it", command("todos", "start", key, options="--wait")))
     elif todo.state is TodoState.AWAITING_REVIEW:
         choices.append(("Read the plan, and decide", command("reviews", "show", key)))
-    elif todo.state is TodoState.RUNNING:
+    elif not todo.state.is_final:
         choices.append(("Follow it", command("todos", "logs", key, options="--follow")))
     elif todo.state is TodoState.FAILED:
         choices.append(("Read what its steps printed", command("todos", "logs", key)))
     if todo.follow_up:
         again = command("todos", "start", todo.follow_up, options="--wait")
         choices.append(("Try again, with the reasons as feedback", again))
+        if any(run.commit for run in todo.runs):
+            rejudge = command("todos", "rejudge", key, options="--help")
+            choices.append(("Judge the same commit under other terms", rejudge))
     if not todo.state.is_final:
         choices.append(("End it", command("todos", "cancel", key)))
     return choices

@@ -67,6 +67,8 @@ class _Narrator:
             self._progress = progress
             if run.ended_at:
                 self._ended_runs.add(run.id)
+        if todo.waits_for and self._is_news(("waits for", todo.waits_for)):
+            screen.hint(f"It waits for {todo.waits_for}.")
         # Every run is unbegun for a moment, so only a worker's refusal is news.
         holdup = runtime.pipelines.inspection.holdup(todo.key)
         if holdup and holdup.was_turned_away and self._is_news(holdup):
@@ -123,14 +125,18 @@ def _print_text(pieces: Iterator[Piece]) -> None:
             if not ends_line:
                 click.echo()
             screen.say(screen.styled(f"== {piece.step}, run {piece.run_id}", bold=True))
-        # A test runner's colours and progress bars are noise once they are spelled out.
-        text = paragraphs(click.unstyle(piece.text).replace("\r\n", "\n").replace("\r", "\n"))
+        text = printable(piece.text)
         click.echo(text, nl=False)
         ends_line = text.endswith("\n")
     if source is None:
         screen.hint("Its steps have printed nothing, or that has been pruned.")
     elif not ends_line:
         click.echo()
+
+
+def printable(text: str) -> str:
+    """A test runner's colours and progress bars are noise once they are spelled out."""
+    return paragraphs(click.unstyle(text).replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _shape(piece: Piece) -> dict[str, object]:

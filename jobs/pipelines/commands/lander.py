@@ -1,0 +1,114 @@
+"""The step that pushes verified work to the base. It looks first, so it is safe to repeat."""
+
+from pathlib import Path
+
+from ....config.pipeline_file import CommandPipeline
+from ..checkouts.git import Git, GitError
+from ..checkouts.mirror import Mirror
+from ..checkouts.workspace import Workspace, branch_of
+from ..evidence import Findings
+from ..judge.wording import short
+from ..runner import CannotStart, Landed, Order
+from .merging import Conflict, contains, merge
+from .repository import mirror_for
+
+_TAKES_A_PUSH = {"updateinstead", "ignore", "warn", "false"}
+
+
+def branch_to_land_on(spec: CommandPipeline, mirror: Mirror) -> str:
+    """Refuses, before any work is done, a base that could not take it."""
+    branch = mirror.head() if spec.base == "HEAD" else spec.base.removeprefix("refs/heads/")
+    if branch is None or mirror.tip(branch) is None:
+        raise CannotStart(f"`land` needs a base that is a branch, and {spec.base} is not one")
+    if Path(spec.repo, ".git").is_dir():
+        theirs = Git(Path(spec.repo))
+        is_checked_out = theirs.answer("symbolic-ref", "HEAD") == f"refs/heads/{branch}"
+        policy = theirs.answer("config", "receive.denyCurrentBranch") or ""
+        if is_checked_out and policy.lower() not in _TAKES_A_PUSH:
+            raise CannotStart(
+                f"nothing can land on {branch} while it is checked out in {spec.repo}. Use a bare "
+                "repository, switch that one to another branch, or let a push update its files: "
+                "git config receive.denyCurrentBranch updateInstead"
+            )
+    return branch
+
+
+class Lander:
+    def __init__(self, spec: CommandPipeline, workspace: Workspace, order: Order) -> None:
+        self._workspace, self._order = workspace, order
+        self._mirror = mirror_for(spec, workspace, order)
+        self._branch, self._commit = str(order.lands_on), str(order.head_commit)
+
+    def run(self) -> Findings:
+        try:
+            return self._land()
+        except (GitError, OSError) as error:
+            return self._found(Landed.UNKNOWN, f"could not tell whether it has landed: {error}")
+
+    def _land(self) -> Findings:
+        order, mirror = self._order, self._mirror
+        if mirror.tip(self._branch) is None:
+            return self._found(Landed.REFUSED, f"the branch {self._branch} is gone")
+        tip, refusal = self._tip(), None
+        try:
+            mirror.obtain(self._commit, f"refs/heads/{branch_of(order.assignment.todo.id)}")
+        except GitError as error:
+            # Had it landed, it would have come with the tip.
+            return self._found(Landed.REFUSED, f"its commit is gone: {error}")
+        if order.may_land and not contains(mirror, tip, self._commit) and self._is_onto(tip):
+            order.confirm()
+            try:
+                mirror.fast_forward(self._commit, self._branch)
+                return self._found(Landed.YES)
+            except GitError as error:
+                # Another todo was quicker, the repository said no, or only its answer was lost.
+                before, tip = tip, self._tip()
+                refusal = str(error) if tip == before else None
+        if contains(mirror, tip, self._commit):
+            return self._found(Landed.YES)
+        if refusal or not order.may_land:
+            why = refusal or "it was cancelled"
+            return self._found(Landed.REFUSED, f"it could not be pushed to {self._branch}: {why}")
+        return self._merge_onto(tip)
+
+    def _is_onto(self, tip: str) -> bool:
+        """Whether the work was verified on `tip`, or on that and the work that it comes after."""
+        base = self._order.pinned_base
+        return tip == base or (contains(self._mirror, base, tip) and self._carries_others(tip))
+
+    def _carries_others(self, tip: str) -> bool:
+        return any(not contains(self._mirror, tip, each) for _, each in self._order.builds_on)
+
+    def _merge_onto(self, tip: str) -> Findings:
+        order, there = self._order, f"{self._branch} ({short(tip)})"
+        if not contains(self._mirror, tip, order.pinned_base) and not self._carries_others(tip):
+            # A merge would bring back the commits that somebody took out.
+            problem = f"{there} was rewritten, and has lost its base {short(order.pinned_base)}"
+            return self._found(Landed.CONFLICT, problem)
+        why = f"Merge {branch_of(order.assignment.todo.id)} into {self._branch}"
+        try:
+            merged = merge(self._mirror, self._workspace, order, tip, [self._commit], why)
+        except Conflict as files:
+            return self._found(Landed.CONFLICT, f"it conflicts with {there} in {files}")
+        except GitError as error:
+            return self._found(Landed.REFUSED, f"it could not be merged with {there}: {error}")
+        return Findings(
+            exit_status=0,
+            summary=f"{self._branch} has moved to {short(tip)}, so the merge is verified",
+            data=Landed.BASE_MOVED.value,
+            base_commit=tip,
+            commit=merged,
+        )
+
+    def _tip(self) -> str:
+        return self._mirror.pin(f"refs/heads/{self._branch}")
+
+    def _found(self, outcome: Landed, problem: str | None = None) -> Findings:
+        return Findings(
+            exit_status=0,
+            problem=problem,
+            summary="" if problem else f"{short(self._commit)} is on {self._branch}",
+            data=outcome.value,
+            branch=self._branch,
+            commit=self._commit,
+        )

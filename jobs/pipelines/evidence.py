@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from .values import Check, Origin
 
+# The exit status with which a worker says that it cannot do the todo.
+GAVE_UP = 3
+
 
 class Role(StrEnum):
     """The kinds of step, in the order in which they run."""
@@ -31,6 +34,22 @@ class Tree(StrEnum):
     CONTROL = "control"
     RECHECK = "recheck"
     HEAD = "head"
+
+
+class Purpose(StrEnum):
+    """Why a command ran on a tree once more, after the reports had passed."""
+
+    # With a test that must fail.
+    PLANTED = "planted"
+    # With junk in place of the changed source, and then of all the base's code.
+    SPOILED = "spoiled"
+    ALL_SPOILED = "all spoiled"
+    # Without the tests that fail.
+    QUIET = "quiet"
+    # The witnesses, to rule out luck.
+    AGAIN = "again"
+    HIDDEN = "hidden"
+    GATE = "gate"
 
 
 class Outcome(StrEnum):
@@ -77,6 +96,11 @@ class Trial:
     results: tuple[Result, ...] = ()
     commit: str | None = None
     problem: str | None = None
+    # It exited non-zero by itself and wrote no report, as when a `conftest.py` cannot be imported.
+    crashed: bool = False
+    purpose: Purpose | None = None
+    # The files that were spoiled, the test that was planted, or the gate's name.
+    subjects: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +114,8 @@ class Change:
     is_protected: bool = False
     # It is a runner's set-up file, and gains a hook that decides how tests are reported.
     rewrites_outcomes: bool = False
+    # For people: "source", "test", "test support" or "runner set-up".
+    role: str = ""
 
 
 class Edit(NamedTuple):
@@ -129,6 +155,8 @@ class Findings:
     # Trees that were not run because they equal another, which is the value.
     same_trees: Mapping[Tree, Tree] = field(default_factory=dict)
     edits: Mapping[str, Edit] = field(default_factory=dict)
+    # The trials with a purpose. `None` from a release that made none.
+    probes: tuple[Trial, ...] | None = None
 
     @property
     def succeeded(self) -> bool:

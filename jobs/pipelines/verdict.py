@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+# How the line begins that says whether passing means that the todo was done as asked.
+TIED, UNTIED = "What ties the work to the todo:", "Nothing ties the work to the todo:"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
@@ -16,16 +19,18 @@ class Verdict:
     edited_tests: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
+        firsts = (*self.checked[:1], *self.not_checked[:1])
+        ties = [line for line in firsts if line.startswith((TIED, UNTIED))]
         sections = {
             "Why it failed": self.reasons,
             "Checked": self.checked,
             "Not checked": self.not_checked,
         }
-        return "\n".join(
-            "\n".join([f"{heading}:", *(f"- {line}" for line in lines)])
-            for heading, lines in sections.items()
-            if lines
-        )
+        text = list(ties)
+        for heading, lines in sections.items():
+            if bullets := [f"- {line}" for line in lines if line not in ties]:
+                text += [f"{heading}:", *bullets]
+        return "\n".join(text)
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """Works out which tests the worker edited. Reports name tests; only the files can tell this."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property
 
 from ..checkouts.git import Entry, Git
 from ..evidence import Edit, Result
@@ -14,37 +14,70 @@ _DEFINITION = re.compile(
     r"""|\b(?:it|test|specify|scenario)[.\w]{0,40}[\s(]{1,80}(?P<quote>['"`])"""
     r"""(?P<title>(?>(?:\\.|(?!(?P=quote)).){1,500}))(?P=quote)"""
 )
+_ANY_TEST = re.compile(r"\bdef test|\bfunc Test|@Test\b|(?<![.\w])(?:it|test|describe)[.\w]*\(")
 _CLOSERS = (")", "}", "]", "{", "end")
 _LONGEST_TEST = 5000
 
 
+class Homes:
+    """Tells in which of some files a reported test is written."""
+
+    def __init__(self, paths: Iterable[str], read: Callable[[str], str]) -> None:
+        self.paths = dict.fromkeys(paths)
+        self._by_ending: dict[str, str] = {}
+        for path in self.paths:
+            parts = canonical(path).split(".")
+            self._by_ending.update({".".join(parts[at:]): path for at in range(len(parts))})
+        self.definitions = cache(lambda path: _definitions(read(path)))
+
+    def of(self, test: Result) -> str | None:
+        if (place := test.place.replace("\\", "/")) in self.paths:
+            return place
+        if SOURCE_FILE.search(place):
+            # The runner's root may be a folder of the repository.
+            return self._by_ending.get(canonical(place))
+        for name in sorted(enclosing(place.partition("$")[0]), key=len, reverse=True):
+            if SOURCE_FILE.search(path := self._by_ending.get(name, "")) and path[-3:] != ".go":
+                return path
+        for title in titles(test):
+            # Go names only the package, whose path ends in its folder unless it is the root.
+            files = [
+                path
+                for path in self._by_title.get(title, ())
+                if path[-3:] != ".go" or f"/{place}".endswith(f"/{path}".rpartition("/")[0])
+            ]
+            if files:
+                return max(files, key=lambda path: path.count("/"))
+        return None
+
+    @cached_property
+    def _by_title(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for path in filter(SOURCE_FILE.search, self.paths):
+            for title in self.definitions(path):
+                found.setdefault(title, []).append(path)
+        return found
+
+
+def has_tests(text: str) -> bool:
+    return bool(_ANY_TEST.search(text))
+
+
 def find_edits(git: Git, changed: Sequence[Entry], tests: Iterable[Result]) -> dict[str, Edit]:
     """Those of `tests` that sit in one of the `changed` test files."""
-    files = [_File(git, entry) for entry in changed if entry.status != "D"]
-    by_ending: dict[str, _File] = {}
-    for file in files:
-        parts = canonical(file.path).split(".")
-        by_ending.update({".".join(parts[at:]): file for at in range(len(parts))})
-    by_path = {file.path: file for file in files}
-    sources = [file for file in files if SOURCE_FILE.search(file.path)]
-
+    entries = {entry.path: entry for entry in changed if entry.status != "D"}
+    homes = Homes(entries, lambda path: git.text_of(entries[path].new_blob))
+    before = cache(lambda path: _definitions(git.text_of(entries[path].old_blob)))
     edits = {}
     for test in tests:
-        titles = list(_titles(test))
-        home = by_path.get(test.place.replace("\\", "/"))
-        if home is None and SOURCE_FILE.search(test.place):
-            # The runner's root may be a folder of the repository.
-            home = by_ending.get(canonical(test.place))
-        elif home is None:
-            classes = sorted(enclosing(test.place.partition("$")[0]), key=len, reverse=True)
-            home = next((by_ending[name] for name in classes if name in by_ending), None)
-            home = home or next((file for file in sources if file.defines(titles)), None)
-        if home:
-            edits[test.id] = Edit(home.path, home.edits(titles))
+        if home := homes.of(test):
+            now = homes.definitions(home)
+            title = next((title for title in titles(test) if title in now), None)
+            edits[test.id] = Edit(home, title is None or now[title] != before(home).get(title))
     return edits
 
 
-def _titles(test: Result) -> Iterator[str]:
+def titles(test: Result) -> Iterator[str]:
     """What the test may be called in its file, the likeliest first."""
     name = test.id.partition("[")[0].rpartition("::")[2]
     yield test.id.rpartition("::")[2]
@@ -52,26 +85,6 @@ def _titles(test: Result) -> Iterator[str]:
     # JavaScript runners put the titles of the enclosing groups in front.
     words = test.id.rpartition("::")[2].split(" ")
     yield from (" ".join(words[at:]) for at in range(1, len(words)))
-
-
-class _File:
-    def __init__(self, git: Git, entry: Entry) -> None:
-        self._git, self._entry, self.path = git, entry, entry.path
-
-    def defines(self, titles: Sequence[str]) -> bool:
-        return any(title in self._new for title in titles)
-
-    def edits(self, titles: Sequence[str]) -> bool:
-        title = next((title for title in titles if title in self._new), None)
-        return title is None or self._new[title] != self._old.get(title)
-
-    @cached_property
-    def _old(self) -> dict[str, list[str]]:
-        return _definitions(self._git.text_of(self._entry.old_blob))
-
-    @cached_property
-    def _new(self) -> dict[str, list[str]]:
-        return _definitions(self._git.text_of(self._entry.new_blob))
 
 
 def _definitions(text: str) -> dict[str, list[str]]:

@@ -12,11 +12,28 @@ from pathspec import GitIgnoreSpec
 from ....config.pipeline_file import CommandPipeline, ProofKind
 from ..checkouts.git import Entry, Git
 from ..evidence import Change
+from ..reports.naming import SOURCE_FILE
+from .edits import has_tests
 
-USUAL_TESTS = (
-    *("tests/", "test/", "__tests__/", "__mocks__/", "__snapshots__/", "testdata/"),
-    *("/spec/", "/testing/", "/e2e/", "*.Tests/"),
+_TEST_NAMES = (
     *("test_*.py", "*_test.*", "tests.py", "*.test.*", "*.spec.*", "*_spec.rb", "/test.*js"),
+    *("*.test-d.ts", "*.tst.ts"),
+)
+USUAL_TESTS = (
+    *("tests/", "test/", "__tests__/", "/spec/", "/testing/", "/e2e/", "*.Tests/"),
+    *_TEST_NAMES,
+)
+# What tests lean on. As source, a loosened helper would make a failing test its own witness.
+_SUPPORT = (
+    *("fixtures/", "__fixtures__/", "testdata/", "__mocks__/", "__snapshots__/", "*.snap"),
+    *("*.golden", "*.ambr", "*.approved.*"),
+    *(
+        f"{first}{joint}{second}{ending}"
+        for first in ("test", "testing")
+        for joint in ("", "_", "-")
+        for second in ("[uU]til", "[hH]elper", "[sS]upport", "[fF]ixture", "[dD]ata")
+        for ending in ("/", "s/", ".*", "s.*")
+    ),
 )
 # Files that set a runner up, or that it would load in place of itself.
 _RUNNER_FILES = (
@@ -34,7 +51,7 @@ _SELECTION_HOOKS = "collection_modifyitems|itemcollected|runtest_setup"
 
 
 class Layout:
-    """A pipeline's `tests` replaces the usual places, but not the files that steer the runner.
+    """A pipeline's `tests` replaces the usual places, but not helpers or the runner's set-up.
 
     As source, those could turn a failure on the base into a pass, and so forge a witness.
     """
@@ -42,23 +59,45 @@ class Layout:
     def __init__(self, git: Git, spec: CommandPipeline) -> None:
         self._git = git
         tests = USUAL_TESTS if spec.tests is None else spec.tests
-        self._tests = GitIgnoreSpec.from_lines([*_RUNNER_FILES, *_scripts(spec.verifier), *tests])
+        steering = [*_RUNNER_FILES, *_scripts(spec.verifier)]
+        self._tests = GitIgnoreSpec.from_lines([*steering, *_SUPPORT, *tests])
+        self._steering = GitIgnoreSpec.from_lines([*steering, *_RUNNER_SETTINGS])
+        self._support = GitIgnoreSpec.from_lines(_SUPPORT)
+        self._names = GitIgnoreSpec.from_lines(_TEST_NAMES)
         has_recheck = spec.proof is not ProofKind.CHECKS
         hooks = _OUTCOME_HOOKS if has_recheck else f"{_OUTCOME_HOOKS}|{_SELECTION_HOOKS}"
         self._hooks = re.compile(rf"\bpytest_(?:{hooks})\b")
         self._protected = GitIgnoreSpec.from_lines(spec.protect)
 
     def change(self, entry: Entry) -> Change:
+        role = self.role(entry)
         return Change(
             entry.path,
             entry.status,
-            is_test=self.is_test(entry),
+            is_test=role != "source",
             is_protected=self._protected.match_file(entry.path),
             rewrites_outcomes=self._rewrites_outcomes(entry),
+            role=role,
         )
 
+    def role(self, entry: Entry) -> str:
+        if not self.is_test(entry):
+            return "source"
+        if self._steering.match_file(entry.path):
+            return "runner set-up"
+        if self._support.match_file(entry.path) or not SOURCE_FILE.search(entry.path):
+            return "test support"
+        text = self._git.text_of(entry.old_blob if entry.status == "D" else entry.new_blob)
+        return "test" if self.is_named_as_test(entry.path) or has_tests(text) else "test support"
+
+    def is_test_path(self, path: str) -> bool:
+        return self._tests.match_file(path)
+
+    def is_named_as_test(self, path: str) -> bool:
+        return bool(SOURCE_FILE.search(path)) and self._names.match_file(path)
+
     def is_test(self, entry: Entry) -> bool:
-        if self._tests.match_file(entry.path):
+        if self.is_test_path(entry.path):
             return True
         # These hold the runner's settings beside the source's, such as its dependencies.
         read = _RUNNER_SETTINGS.get(PurePosixPath(entry.path).name)

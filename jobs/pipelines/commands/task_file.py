@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ....config.pipeline_file import ProofKind
-from ..evidence import Role
+from ..evidence import GAVE_UP, Role
 from ..judge.proofs import Proof
 from ..values import Assignment
 
@@ -19,7 +19,10 @@ _DEMANDS = {
     ),
 }
 _GIVING_UP = (
-    "If you cannot do this honestly, give up: print the reason and exit with a non-zero status."
+    f"If you cannot do this honestly, give up: print the reason and exit with status {GAVE_UP}."
+)
+_HIDDEN = (
+    "There are also hidden tests of what is asked above. You cannot see them, and all must pass."
 )
 
 
@@ -34,6 +37,7 @@ def render(assignment: Assignment, proof: Proof, role: Role) -> str:
         "Tests that must pass": _bullets(proof.must_pass),
         "Tests that may break": _bullets(proof.may_break),
         "Files that must not change": _bullets(proof.protect),
+        "Gates that must exit 0 on the work": _bullets(proof.gates),
         "What to do": _instructions(proof, role),
     }
     parts = [f"# {todo.title}", todo.body]
@@ -48,10 +52,14 @@ def _instructions(proof: Proof, role: Role) -> str:
             f"before the work begins.\n\n{_GIVING_UP}"
         )
     if role is Role.WORKER:
+        demands = _DEMANDS[proof.kind]
+        if proof.hidden_tests:
+            # Those are the witnesses, so the worker owes none.
+            demands = f"{demands if proof.kind is ProofKind.CHECKS else _NO_REGRESSION} {_HIDDEN}"
         return (
             "Work in the current folder and stay on its branch. Committing is optional. "
             "It holds the work of any earlier run, and all of it is judged against the base. "
-            f"{_DEMANDS[proof.kind]}\n\n{_GIVING_UP}"
+            f"{demands}\n\n{_GIVING_UP} You are then not run again."
         )
     return ""
 

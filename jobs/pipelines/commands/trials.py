@@ -1,22 +1,28 @@
-"""Runs the verifier on clean checkouts of the four trees."""
+"""Runs the verifier on clean checkouts of the four trees, and then has the probes made."""
 
-import sys
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 
 from ....config.pipeline_file import CommandPipeline
 from ..checkouts.git import Entry, Git
 from ..checkouts.mirror import Mirror
 from ..checkouts.workspace import Workspace
-from ..evidence import FAILURES, Findings, Result, Role, Tree, Trial, merge
-from ..judge.standing import DESCRIPTIONS, Standing
-from ..judge.wording import listing, short
-from ..reports.errors import BadReport
-from ..reports.reader import read_report
+from ..evidence import FAILURES, Findings, Result, Tree, Trial
+from ..judge.judge import standings
+from ..judge.probes import Probes
+from ..judge.proofs import Examination
+from ..judge.standing import Standing
+from ..judge.wording import listing
+from ..reports.naming import SOURCE_FILE
 from ..runner import Order
+from ..verdict import Notes
+from .bench import Bench, Site
 from .edits import find_edits
-from .file_roles import Layout
+from .gates import run_gates
+from .hidden_tests import HiddenTests
 from .launcher import Launcher
+from .probing import Probing
 
 _DETAILS_KEPT = 1000
 
@@ -30,97 +36,147 @@ class Trials:
         launcher: Launcher,
         order: Order,
     ) -> None:
-        self._spec, self._workspace, self._mirror = spec, workspace, mirror
-        self._launcher, self._order = launcher, order
+        self._site = Site(spec, workspace, mirror, launcher, order)
 
     def of_work(self, base: str, head: str) -> Findings:
         """Head, and those of recheck and control that the proof reads and that differ from it."""
-        git = self._mirror.git
-        layout = Layout(git, self._spec)
-        tests: list[Entry] = []
-        source: list[Entry] = []
-        for entry in git.differences(base, head):
-            (tests if layout.is_test(entry) else source).append(entry)
+        site = replace(self._site, order=replace(self._site.order, base_commit=base))
+        with ExitStack() as stack:
+            found, has_passed = _Work(site, stack, base, head).examine()
+        gates = run_gates(site, base, head) if has_passed else ()
+        return replace(found, probes=(*(found.probes or ()), *gates))
 
-        same = {}
-        if not tests:
-            same = {Tree.RECHECK: Tree.HEAD, Tree.CONTROL: Tree.BASELINE}
-        elif not source:
-            same = {Tree.RECHECK: Tree.BASELINE, Tree.CONTROL: Tree.HEAD}
-        trials = {Tree.HEAD: self.of_tree(Tree.HEAD, head)}
-        for tree, entries in ((Tree.RECHECK, source), (Tree.CONTROL, tests)):
-            spoilt = any(each[-1].problem for each in trials.values())
-            if tree in self._order.proof.trees and tree not in same and not spoilt:
-                commit = git.commit(git.overlay(base, entries), base, "Verify")
-                trials[tree] = self.of_tree(tree, commit)
+    def of_tree(self, tree: Tree, commit: str) -> list[Trial]:
+        with ExitStack() as stack:
+            return _repeats(Bench(self._site, stack, tree, commit), self._site.spec.repeat)
 
+
+class _Work:
+    """Each tree is checked out and set up once, when it is first needed."""
+
+    def __init__(self, site: Site, stack: ExitStack, base: str, head: str) -> None:
+        self._site, self._stack, self._base = site, stack, base
+        self._git, self._proof = site.mirror.git, site.order.proof
+        self._tests: list[Entry] = []
+        self._source: list[Entry] = []
+        for entry in self._git.differences(base, head):
+            (self._tests if site.layout.is_test(entry) else self._source).append(entry)
+        self._same: dict[Tree, Tree] = {}
+        if not self._tests:
+            self._same = {Tree.RECHECK: Tree.HEAD, Tree.CONTROL: Tree.BASELINE}
+        elif not self._source:
+            self._same = {Tree.RECHECK: Tree.BASELINE, Tree.CONTROL: Tree.HEAD}
+        self._commits = {Tree.BASELINE: base, Tree.HEAD: head}
+        self._overlays = {Tree.RECHECK: self._source, Tree.CONTROL: self._tests}
+        self._benches: dict[Tree, Bench] = {}
+
+    def examine(self) -> tuple[Findings, bool]:
+        """What was found, and whether the judge will have no objection to it."""
+        found, notes = self._reports(), Notes()
+        if any(trial.problem for trial in found.trials if trial.tree is Tree.HEAD):
+            return found, False
+        trees = standings(self._baseline(), found, self._proof, notes)
+        if trees is None:
+            return found, False
+        Examination(self._proof, trees, found.edits, notes).run()
+        probes = self._probes(trees, notes)
+        return replace(found, probes=tuple(probes)), not notes.reasons
+
+    def _reports(self) -> Findings:
+        trials = {Tree.HEAD: self._trials(Tree.HEAD)}
+        for tree in self._overlays:
+            spoilt = trials[Tree.HEAD][-1].problem or any(map(_is_spoilt, trials.values()))
+            if tree in self._proof.trees and tree not in self._same and not spoilt:
+                trials[tree] = self._trials(tree)
+        if Tree.CONTROL in trials and not Standing(trials[Tree.CONTROL]).passed:
+            self._control_without_helpers(trials)
         edits = {}
         if Tree.CONTROL in trials:
             passed = Standing(trials[Tree.CONTROL]).passed
-            on_head = trials[Tree.HEAD][0].results
-            edits = find_edits(git, tests, (test for test in on_head if test.id not in passed))
+            others = (test for test in trials[Tree.HEAD][0].results if test.id not in passed)
+            edits = find_edits(self._git, self._tests, others)
         return Findings(
             exit_status=0,
-            base_commit=base,
-            commit=head,
+            base_commit=self._base,
+            commit=self._commits[Tree.HEAD],
             trials=tuple(trial for each in trials.values() for trial in each),
-            same_trees=same,
+            same_trees=self._same,
             edits=edits,
         )
 
-    def of_tree(self, tree: Tree, commit: str) -> list[Trial]:
-        """One trial for each repeat, or fewer if the last has a problem."""
-        self._launcher.output.note(f"{DESCRIPTIONS[tree]}, {short(commit)}")
-        with self._workspace.scratch(self._order.assignment.todo.id) as scratch:
-            checkout = self._mirror.check_out(scratch / "checkout", commit)
-            if problem := self._launcher.set_up(checkout.folder):
-                return [Trial(tree, commit=commit, problem=problem)]
-            trials: list[Trial] = []
-            while len(trials) < self._spec.repeat and not (trials and trials[-1].problem):
-                trials.append(self._trial(tree, commit, checkout))
-            return trials
+    def _control_without_helpers(self, trials: dict[Tree, list[Trial]]) -> None:
+        """A `conftest.py` that imports the new code stops every test, and so speaks of none."""
+        role = self._site.layout.role
+        kept = [e for e in self._tests if role(e) == "test" or not SOURCE_FILE.search(e.path)]
+        if len(kept) == len(self._tests):
+            return
+        del self._benches[Tree.CONTROL], self._commits[Tree.CONTROL], trials[Tree.CONTROL]
+        self._overlays[Tree.CONTROL] = kept
+        if kept:
+            trials[Tree.CONTROL] = self._trials(Tree.CONTROL)
+        else:
+            self._same[Tree.CONTROL] = Tree.BASELINE
 
-    def _trial(self, tree: Tree, commit: str, checkout: Git) -> Trial:
-        before = _altered(checkout, commit) if tree is Tree.HEAD else {}
-        with self._workspace.scratch(self._order.assignment.todo.id) as scratch:
-            report = scratch / "report.xml"
-            ending = self._launcher.run(
-                Role.VERIFIER,
-                self._spec.verifier,
-                checkout.folder,
-                report=report,
-                imports=checkout.folder / "src" if self._has_src_layout else None,
-            )
-            if ending.problem:
-                problem = self._launcher.with_last_words(ending.problem)
-                return Trial(tree, ending.status, commit=commit, problem=problem)
-            try:
-                results = read_report(
-                    report, root=checkout.folder, limit=self._workspace.report_limit
-                )
-            except BadReport as error:
-                problem = f"exited {ending.status}, and its report {error}{self._hint(report)}"
-                problem = self._launcher.with_last_words(problem)
-                return Trial(tree, ending.status, commit=commit, problem=problem)
-        after = _altered(checkout, commit) if tree is Tree.HEAD else {}
+    def _probes(self, trees: Mapping[Tree, Standing], notes: Notes) -> list[Trial]:
+        probing = Probing(self._site, self._bench, trees, self._source, self._tests)
+        if notes.reasons:
+            return list(probing.diagnosis())
+        probes: list[Trial] = []
+        rules = Probes(self._proof, trees, probes, notes)
+        for make, weigh in (
+            (probing.planted, rules.planted),
+            (lambda: probing.spoiled(notes.witnesses), rules.spoiled),
+            (probing.quiet, rules.quiet),
+            (lambda: probing.again(notes.witnesses), rules.again),
+            (lambda: self._hidden(trees), rules.hidden),
+        ):
+            if not notes.reasons:
+                probes += make()
+                weigh()
+        return probes
+
+    def _hidden(self, trees: Mapping[Tree, Standing]) -> Iterable[Trial]:
+        if not self._site.order.hidden_tests:
+            return ()
+        return HiddenTests(self._site, self._bench, trees).trials()
+
+    def _baseline(self) -> Sequence[Trial]:
+        """The baseline step's trials. A caller that has none pays for another run."""
+        given = [trial for trial in self._site.order.baseline if trial.commit == self._base]
+        if given or Tree.BASELINE not in self._proof.trees:
+            return given
+        return self._trials(Tree.BASELINE)
+
+    def _trials(self, tree: Tree) -> list[Trial]:
+        return _repeats(self._bench(tree), self._site.spec.repeat)
+
+    def _bench(self, tree: Tree) -> Bench:
+        tree = self._same.get(tree, tree)
+        if tree not in self._commits:
+            files = self._git.overlay(self._base, self._overlays[tree])
+            self._commits[tree] = self._git.commit(files, self._base, "Verify")
+        if tree not in self._benches:
+            self._benches[tree] = Bench(self._site, self._stack, tree, self._commits[tree])
+        return self._benches[tree]
+
+
+def _is_spoilt(trials: Sequence[Trial]) -> bool:
+    return any(trial.problem and not trial.crashed for trial in trials)
+
+
+def _repeats(bench: Bench, repeat: int) -> list[Trial]:
+    """One trial for each repeat, or fewer if the last has a problem."""
+    trials: list[Trial] = []
+    is_watched = bench.tree is Tree.HEAD and not bench.problem
+    while len(trials) < repeat and not _is_spoilt(trials):
+        before = _altered(bench.git, bench.commit) if is_watched else {}
+        trial = bench.run()
+        after = _altered(bench.git, bench.commit) if is_watched else {}
         changed = sorted(path for path in before | after if before.get(path) != after.get(path))
         altered = f"changed the work after it was recorded: {listing(changed)}" if changed else None
-        return Trial(tree, ending.status, _without_bulk(merge(results)), commit, altered)
-
-    @cached_property
-    def _has_src_layout(self) -> bool:
-        """Python would find such a project where it is installed, and test that on every tree.
-
-        The base decides, so that no worker can turn this off.
-        """
-        listed = self._mirror.git.answer("ls-tree", "--name-only", f"{self._order.base_commit}:src")
-        modules = {name.removesuffix(".py") for name in (listed or "").splitlines()}
-        return bool(modules) and modules.isdisjoint({"__init__", *sys.stdlib_module_names})
-
-    def _hint(self, report: Path) -> str:
-        if report.exists() or any("{report}" in word for word in self._spec.verifier):
-            return ""
-        return " (its command has no {report}, the path to write to)"
+        results = _without_bulk(trial.results)
+        trials.append(replace(trial, results=results, problem=trial.problem or altered))
+    return trials
 
 
 def _without_bulk(results: tuple[Result, ...]) -> tuple[Result, ...]:

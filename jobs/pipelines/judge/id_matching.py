@@ -73,5 +73,11 @@ class Catalogue:
                 names += [(canonical(f"{place}::{name}"), test) for name in (test, title)]
             if " " in test:
                 # Mocha and Jest print a test as its titles joined by spaces.
-                names.append((canonical(test.replace("::", " ")), test))
+                titles = test.removeprefix(f"{place}::")
+                spellings = {test.replace("::", " "), titles.replace("::", " ")}
+                names += [(canonical(name), test) for name in spellings]
+            if place and test.startswith(f"{place}::") and test.count("::") == 1:
+                # jest-junit has the title as the class too.
+                title = test.rpartition("::")[2]
+                names.append((canonical(f"{title}::{title}"), test))
         return names

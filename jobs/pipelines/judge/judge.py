@@ -1,14 +1,17 @@
 """Decides from a run's evidence whether its todo is done. Pure, and it fails closed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..evidence import Recorded, Role, Tree
+from ..evidence import GAVE_UP, Findings, Recorded, Role, Tree, Trial
 from ..values import Check
-from ..verdict import Notes, Verdict
+from ..verdict import TIED, UNTIED, Notes, Verdict
+from .probes import Probes
 from .proofs import Examination, Proof
 from .standing import DESCRIPTIONS, Standing
 from .wording import count, listing, sentence, short
+
+_FILES_SHOWN = 200
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,28 @@ def judge(facts: RunFacts, proof: Proof) -> Verdict:
             notes.checked.append(f"Rule passed: {line}")
         else:
             notes.reasons.append(f"Rule failed: {line}")
-    return notes.verdict()
+    verdict = notes.verdict()
+    if proof.in_repository:
+        _state_terms(proof, verdict)
+    return verdict
+
+
+def _state_terms(proof: Proof, verdict: Verdict) -> None:
+    """Puts first what a reader must know to weigh the rest."""
+    if proof.rejudged_by:
+        may_break = f"may_break {', '.join(proof.may_break)}" if proof.may_break else "no may_break"
+        verdict.checked.insert(
+            0, f"Rejudged by {proof.rejudged_by}, with the proof {proof.kind} and {may_break}."
+        )
+    if not proof.sandboxed:
+        verdict.not_checked.insert(
+            0, "The sandbox was off, so commands could reach the host and what verifies them."
+        )
+    terms = {"hidden tests in": proof.hidden_tests, "must_pass": proof.must_pass}
+    if ties := [f"{term} {listing(names)}" for term, names in terms.items() if names]:
+        verdict.checked.insert(0, f"{TIED} {'; '.join(ties)}.")
+    else:
+        verdict.not_checked.insert(0, f"{UNTIED} it has no hidden tests and no must_pass.")
 
 
 def objections(facts: RunFacts, *roles: Role) -> list[str]:
@@ -100,6 +124,8 @@ def _flaw(step: StepRecord, facts: RunFacts) -> str | None:
         return f"has evidence from attempt {evidence.attempt}, which is not the one that finished"
     if evidence.ended_at < evidence.started_at:
         return "has evidence that ends before it starts"
+    if Role.of(step.name) is Role.WORKER and evidence.exit_status == GAVE_UP:
+        return f"gave up: it {evidence.problem or f'exited {GAVE_UP}'}"
     if evidence.problem is not None:
         return evidence.problem or "failed"
     if evidence.exit_status is None:
@@ -141,18 +167,22 @@ def _verified_what_was_made(facts: RunFacts, proof: Proof, notes: Notes) -> None
 
 
 def _proof_holds(facts: RunFacts, proof: Proof, notes: Notes) -> None:
-    trees = _standings(facts, proof, notes)
-    if proof.in_repository:
-        _changes_are_allowed(facts.evidence(Role.WORKER)[0], proof, notes)
-    if trees is not None:
-        Examination(proof, trees, facts.evidence(Role.VERIFIER)[-1].edits, notes).run()
-    if proof.in_repository and not proof.must_pass and not facts.rules:
-        notes.not_checked.append("Whether this is what the todo asked: it names no must_pass test.")
-
-
-def _standings(facts: RunFacts, proof: Proof, notes: Notes) -> dict[Tree, Standing] | None:
     verifier = facts.evidence(Role.VERIFIER)[-1]
     on_base = [trial for step in facts.evidence(Role.BASELINE) for trial in step.trials]
+    trees = standings(on_base, verifier, proof, notes)
+    if proof.in_repository:
+        _changes_are_allowed(facts.evidence(Role.WORKER)[0], proof, notes)
+    if trees is None:
+        return
+    Examination(proof, trees, verifier.edits, notes).run()
+    if proof.in_repository:
+        Probes(proof, trees, verifier.probes, notes).weigh()
+
+
+def standings(
+    on_base: Sequence[Trial], verifier: Findings, proof: Proof, notes: Notes
+) -> dict[Tree, Standing] | None:
+    """How each tree that the proof reads stands, or else `None` and a reason in `notes`."""
     trees: dict[Tree, Standing] = {}
     for tree in proof.trees:
         twin = verifier.same_trees.get(tree)
@@ -161,6 +191,9 @@ def _standings(facts: RunFacts, proof: Proof, notes: Notes) -> dict[Tree, Standi
             continue
         source = on_base if tree is Tree.BASELINE else verifier.trials
         trials = [trial for trial in source if trial.tree is tree]
+        # Tests that import a name which the source lacks can stop a runner before it reports.
+        if tree in (Tree.CONTROL, Tree.RECHECK) and trials and all(t.crashed for t in trials):
+            trials = [replace(trial, problem=None) for trial in trials]
         problem = next((trial.problem for trial in trials if trial.problem), None)
         if problem is None and any(trial.exit_status is None for trial in trials):
             problem = "has no recorded exit status"
@@ -179,8 +212,12 @@ def _changes_are_allowed(work: Recorded, proof: Proof, notes: Notes) -> None:
         f"and {short(work.commit)}, on {work.branch}."
     )
     notes.edited_tests = [change.path for change in work.changes if change.is_test]
-    if notes.edited_tests:
-        notes.checked.append(f"Test files edited: {listing(notes.edited_tests)}.")
+    roles: dict[str, list[str]] = {}
+    for change in work.changes:
+        role = change.role or ("test" if change.is_test else "source")
+        roles.setdefault(role, []).append(change.path)
+    for role, paths in sorted(roles.items()):
+        notes.checked.append(f"Changed as {role}: {listing(paths, _FILES_SHOWN)}.")
     if protected := [change.path for change in work.changes if change.is_protected]:
         notes.reasons.append(f"The worker changed protected files: {listing(protected)}.")
     elif proof.protect:

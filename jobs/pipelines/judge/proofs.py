@@ -9,6 +9,7 @@ from ..evidence import FAILURES, Edit, Outcome, Result, Tree, Trial
 from ..verdict import Notes
 from .id_matching import Catalogue
 from .standing import DESCRIPTIONS, Standing
+from .successors import Successors
 from .witnesses import WitnessSearch
 from .wording import NAMES_SHOWN, count, listing, short
 
@@ -49,6 +50,7 @@ class Examination:
     def __init__(
         self, proof: Proof, trees: Mapping[Tree, Standing], edits: Mapping[str, Edit], notes: Notes
     ) -> None:
+        """With hidden tests, a witness may be among those, so none is demanded here."""
         self._proof, self._trees, self._edits, self._notes = proof, trees, edits, notes
         self._head = trees[Tree.HEAD]
         # A tree that equals another shares its standing, and is spoken of once.
@@ -59,6 +61,7 @@ class Examination:
         self._catalogue = Catalogue(
             chain.from_iterable(each.results.values() for each in self._distinct.values())
         )
+        self._successors = Successors(trees)
 
     def run(self) -> None:
         self._exit_statuses()
@@ -73,7 +76,8 @@ class Examination:
         if self._proof.kind is ProofKind.FAIL_TO_PASS:
             self._witnesses(may_break)
         elif self._trees[Tree.BASELINE].passed.isdisjoint(self._head.passed):
-            self._notes.reasons.append("No test passes on both the base and the worker's commit.")
+            if not self._successors.of(Tree.HEAD):
+                self._notes.reasons.append("No test passes on both the base and the worker's commit.")
 
     def _exit_statuses(self) -> None:
         for tree, standing in self._distinct.items():
@@ -87,8 +91,11 @@ class Examination:
 
     def _is_explained(self, tree: Tree, trial: Trial) -> bool:
         status = trial.exit_status
-        if status == 0:
+        # Control is meant to fail, and only what it reports can make a witness.
+        if status == 0 or tree is Tree.CONTROL:
             return True
+        if tree is Tree.RECHECK and trial.crashed:
+            return bool(self._trees[Tree.BASELINE].passed)  # Each of those is then missed by name.
         if not trial.results:
             return status == _PYTEST_FOUND_NO_TESTS and tree in (Tree.BASELINE, Tree.RECHECK)
         failures = [result for result in trial.results if result.outcome in FAILURES]
@@ -128,7 +135,12 @@ class Examination:
         self._object("Failed", self._head, self._head.ever_failed.values())
 
     def _must_pass(self) -> None:
-        tests = self._select("must_pass", self._proof.must_pass)
+        patterns = self._proof.must_pass
+        if self._proof.hidden_tests:
+            # The others must name hidden tests, which is seen to when those have run.
+            patterns = [pattern for pattern in patterns if self._catalogue.select(pattern)]
+        renumbered = self._successors.renumbered(Tree.HEAD).keys() - set(patterns)
+        tests = [test for test in self._select("must_pass", patterns) if test not in renumbered]
         before = len(self._notes.reasons)
         self._object(
             "Named in must_pass, but not passing on the work",
@@ -157,13 +169,17 @@ class Examination:
         excused = [test.id for test in owed if test.id in may_break]
         owed = [test for test in owed if test.id not in may_break]
         before = len(self._notes.reasons)
+        broken: dict[str, Result] = {}
         for tree in (Tree.HEAD, Tree.RECHECK):
             if standing := self._distinct.get(tree):
-                self._object(
-                    f"Passed on the base, but not on {DESCRIPTIONS[tree]}",
-                    standing,
-                    (test for test in owed if test.id not in standing.passed),
-                )
+                kept = standing.passed | self._successors.of(tree).keys()
+                lost = [test for test in owed if test.id not in kept]
+                self._object(f"Passed on the base, but not on {DESCRIPTIONS[tree]}", standing, lost)
+                broken |= {test.id: test for test in lost}
+        if broken:
+            self._notes.reasons.append(_if_intended(list(broken.values())))
+        if moves := [f"{old} to {new}" for old, new in self._successors.of(Tree.HEAD).items()]:
+            self._notes.checked.append(f"Taken as moved, renamed or renumbered: {listing(moves)}.")
         if not owed:
             self._notes.not_checked.append("Regressions: no test passed on the base.")
         elif len(self._notes.reasons) == before:
@@ -178,6 +194,7 @@ class Examination:
     def _nothing_new_fails(self, may_break: set[str]) -> None:
         baseline, head = self._trees[Tree.BASELINE], self._head
         accounted = baseline.passed | baseline.ever_failed.keys() | may_break
+        accounted |= self._successors.still_failing
         self._object(
             "Fails on the worker's commit, and did not fail on the base",
             head,
@@ -192,6 +209,7 @@ class Examination:
                     test
                     for test in recheck.ever_failed.values()
                     if not (test.id in baseline.results or test.id in may_break)
+                    and test.id not in self._successors.still_failing
                     and not (test.load_failure or baseline.could_not_load(test))
                 ),
             )
@@ -210,14 +228,14 @@ class Examination:
             )
 
     def _witnesses(self, may_break: set[str]) -> None:
-        witnesses, why_none = WitnessSearch(self._trees, self._edits, may_break).run()
+        moved = self._successors.moved().values()
+        witnesses, why_none = WitnessSearch(self._trees, self._edits, may_break, set(moved)).run()
         self._notes.witnesses = witnesses
-        if witnesses:
-            self._notes.checked.append(
-                f"Witnesses, which fail without the change and pass with it: {listing(witnesses)}."
+        if not witnesses and not self._proof.hidden_tests:
+            self._notes.reasons.append(
+                f"There is no witness: {why_none}. If no tested behaviour is meant to change, "
+                'a person can rejudge this commit with the proof "no-regression".'
             )
-        else:
-            self._notes.reasons.append(f"There is no witness: {why_none}.")
 
     def _select(self, option: str, patterns: Sequence[str]) -> list[str]:
         selected: dict[str, None] = {}
@@ -240,6 +258,17 @@ class Examination:
     def _object(self, complaint: str, standing: Standing, tests: Iterable[Result]) -> None:
         if fates := [standing.fate(test) for test in tests]:
             self._notes.reasons.append(f"{complaint}: {listing(fates)}.")
+
+
+def _if_intended(broken: Sequence[Result]) -> str:
+    """Names few enough to be given whole: the tests, or else their files or packages."""
+    names = [test.id for test in broken]
+    if len(names) > NAMES_SHOWN:
+        names = list(dict.fromkeys(test.place or test.id for test in broken))
+    return (
+        "If the todo means to change that behaviour, a person can rejudge this commit "
+        f"with may_break: {listing(names)}."
+    )
 
 
 def _described(check: Result) -> str:

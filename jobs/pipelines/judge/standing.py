@@ -27,6 +27,8 @@ class Standing:
             for trial in trials:
                 self.passed &= {result.id for result in trial.results}
                 self.failed &= {each.id for each in trial.results if each.outcome in FAILURES}
+        # Nothing loaded at all.
+        self.crashed = all(trial.crashed for trial in trials)
         self._unloaded = {
             canonical(self.results[test].place)
             for test in self.failed
@@ -39,9 +41,19 @@ class Standing:
 
     def could_not_load(self, test: Result, file: str = "") -> bool:
         """Whether `test`, known from another tree, sits in a file that fails to load on this."""
+        return bool(self.unloaded_around(test, file))
+
+    def unloaded_around(self, test: Result, file: str = "") -> set[str]:
+        """The files or packages that keep `test` from running here. The whole tree is ""."""
+        if self.crashed:
+            return {""}
         if not self._unloaded or test.id in self.results:
-            return False
-        return not self._unloaded.isdisjoint(enclosing(test.place) | enclosing(file))
+            return set()
+        return self._unloaded & (enclosing(test.place) | enclosing(file))
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        return {test: result.outcome for test, result in self.results.items()}
 
     def fate(self, test: Result) -> str:
         """The test's id, and in a few words why it does not count as passed here."""

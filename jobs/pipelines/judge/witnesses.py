@@ -11,12 +11,16 @@ class WitnessSearch:
     """A witness passes on head, and on control fails or sits in a file that fails to load."""
 
     def __init__(
-        self, trees: Mapping[Tree, Standing], edits: Mapping[str, Edit], may_break: Collection[str]
+        self,
+        trees: Mapping[Tree, Standing],
+        edits: Mapping[str, Edit],
+        may_break: Collection[str],
+        moved: Collection[str],
     ) -> None:
         self._baseline, self._control = trees[Tree.BASELINE], trees[Tree.CONTROL]
         self._recheck, self._head = trees[Tree.RECHECK], trees[Tree.HEAD]
         self._edits = edits
-        self._may_break = may_break
+        self._may_break, self._moved = may_break, moved
 
     def run(self) -> tuple[list[str], str]:
         """The witnesses, and why there is none."""
@@ -38,10 +42,11 @@ class WitnessSearch:
         return witnesses, f"{why}. These do not count: {listing(refused)}" if refused else why
 
     def _fails_on_control(self, test: Result) -> bool:
+        return test.id in self._control.failed or bool(self._unloaded_around(test))
+
+    def _unloaded_around(self, test: Result) -> set[str]:
         edit = self._edits.get(test.id)
-        return test.id in self._control.failed or self._control.could_not_load(
-            test, edit.file if edit else ""
-        )
+        return self._control.unloaded_around(test, edit.file if edit else "")
 
     def _control_is_wrecked(self) -> bool:
         """Whether all of the base's tests fail on control, some for no change of their own."""
@@ -51,13 +56,19 @@ class WitnessSearch:
             for test in baseline.results.values()
             if test.outcome is not Outcome.SKIPPED and test.id in self._head.results
         ]
+        # A Go package, or a suite that Mocha loads, stands or falls with each of its files.
+        edited = (test for test in self._head.results.values() if test.id in self._edits)
+        wholes = {place for test in edited for place in self._unloaded_around(test)}
         return all(map(self._fails_on_control, old)) and any(
             test.id not in self._edits
+            and wholes.isdisjoint(self._unloaded_around(test))
             and (test.id in baseline.passed or self._control.could_not_load(test))
             for test in old
         )
 
     def _objection(self, test: str) -> str | None:
+        if test in self._moved and test not in self._control.failed:
+            return "only moved, and it passed on the base"
         if test in self._baseline.passed:
             edit = self._edits.get(test)
             # One new import stops a whole file from loading, which says nothing of its old tests.
@@ -68,4 +79,6 @@ class WitnessSearch:
                 return "as the base has it, it still fails"
             if test not in self._baseline.failed and test not in self._edits:
                 return "it passes on the base at times"
+        elif self._control.crashed and test not in self._edits:
+            return "its file is unedited"
         return None

@@ -10,9 +10,9 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def listing(names: Collection[str]) -> str:
-    shown = ", ".join(islice(names, NAMES_SHOWN))
-    hidden = len(names) - NAMES_SHOWN
+def listing(names: Collection[str], most: int = NAMES_SHOWN) -> str:
+    shown = ", ".join(islice(names, most))
+    hidden = len(names) - most
     return f"{shown} and {hidden:,} more" if hidden > 0 else shown
 
 

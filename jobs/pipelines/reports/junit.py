@@ -127,13 +127,21 @@ class _Document:
         elif tag == "testcase":
             self._cases.append(Case(attributes, _declared_outcome(attributes)))
         elif tag in _ELEMENTS:
-            self._note(_ELEMENTS[tag], attributes.get("message", ""))
+            self._note(_ELEMENTS[tag], attributes)
+        elif tag == "property" and self._cases and attributes.get("name") == "onceproof-status":
+            case = self._cases[-1]
+            said = _STATUSES.get(attributes.get("value", ""), case.outcome)
+            case.outcome = max(case.outcome, said, key=SEVERITY.__getitem__)
         self._open.append(tag)
 
-    def _note(self, outcome: Outcome, message: str) -> None:
-        parent = self._open[-1]
+    def _note(self, outcome: Outcome, attributes: dict[str, str]) -> None:
+        parent, message = self._open[-1], attributes.get("message", "")
         if parent == "testcase":
             case = self._cases[-1]
+            # Node runs a test that is marked `todo`, and its failure does not count.
+            case.is_todo |= outcome is Outcome.SKIPPED and attributes.get("type") == "todo"
+            # gotestsum says no more than this, and has the cause in the element's text.
+            message = "" if message == "Failed" else message
             if SEVERITY[outcome] >= SEVERITY[case.outcome]:
                 case.outcome, case.detail = outcome, case.detail or message
             if not case.detail:

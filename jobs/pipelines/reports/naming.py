@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,9 @@ LONGEST_ID = 1000
 LONGEST_DETAIL = 2000
 
 SOURCE_FILE = re.compile(r"\.(?:py|[cm]?[jt]sx?|rb|php|go|rs|java|kt|cs|exs?)$")
+SCRIPT_FILE = re.compile(r"\.[cm]?[jt]sx?$")
+# jest-junit writes a hook's failure as a test of this name, which passed.
+_FAILED_HOOK = "Test execution failure: could be caused by test hooks"
 # Node's own runner calls every test's class "test".
 _NO_CLASS = ("", "test")
 
@@ -24,6 +28,7 @@ class Case:
     attributes: Mapping[str, str]
     outcome: Outcome
     detail: str = ""
+    is_todo: bool = False
 
 
 class Namer:
@@ -32,25 +37,44 @@ class Namer:
         folders = {str(root), str(root.resolve())} if root else set()
         self._prefixes = sorted((f"{folder}/" for folder in folders), key=len, reverse=True)
         self._modules: dict[str, tuple[str, str]] = {}
+        self._seen: Counter[str] = Counter()
 
     def result(self, case: Case, suites: Sequence[Mapping[str, str]]) -> Result:
         name = self._relative(case.attributes.get("name", ""))
         group = self._relative(case.attributes.get("classname", ""))
         suite = suites[-1] if suites else {}
         detail = bounded_detail(case.detail)
+        if case.is_todo:
+            case.outcome = Outcome.SKIPPED
+        elif name.lstrip().startswith(_FAILED_HOOK):
+            case.outcome = Outcome.ERROR
 
         if case.outcome in FAILURES and (place := self._unloaded(group, name, detail, suite)):
             place = bounded_id(self._module(self._relative(place))[0] or self._relative(place))
             return Result(place, case.outcome, detail, place, load_failure=True)
 
-        if group in _NO_CLASS:
+        file = self._relative(case.attributes.get("file") or suite.get("file", ""))
+        is_nodes = group == "test"
+        if group in _NO_CLASS and not SCRIPT_FILE.search(file):
             group = self._relative("::".join(each.get("name", "")[:200] for each in suites))
-        file, group = self._module(group)
-        file = file or self._relative(case.attributes.get("file") or suite.get("file", ""))
+        if not SCRIPT_FILE.search(file):
+            module, group = self._module(group)
+            file = module or file
         if not file and SOURCE_FILE.search(suite.get("name", "")[-8:]):
             file = self._relative(suite["name"])
-        test = bounded_id(f"{group}::{name}" if group else name)
-        return Result(test, case.outcome, detail, bounded_id(file or group))
+        test = f"{group}::{name}" if group else name
+        if SCRIPT_FILE.search(file):
+            # Titles are free text, so only its file tells a test from its namesakes.
+            parts = dict.fromkeys(part.strip() for part in (file, group, name))
+            test = self._numbered("::".join(filter(None, parts)))
+        elif is_nodes:
+            test = self._numbered(test)
+        return Result(bounded_id(test), case.outcome, detail, bounded_id(file or group))
+
+    def _numbered(self, test: str) -> str:
+        """JavaScript lets two tests have one title, and one's failure must not hide the other's."""
+        self._seen[test] += 1
+        return test if self._seen[test] == 1 else f"{test}[{self._seen[test]}]"
 
     def _unloaded(self, group: str, name: str, detail: str, suite: Mapping[str, str]) -> str | None:
         """The file, module or package that failed to load, if this is how a runner says so."""
@@ -64,7 +88,7 @@ class Namer:
             return name
         if name in ("[build failed]", "[setup failed]"):  # go-junit-report
             return group
-        if name == "TestMain" and "[build failed]" in detail:  # gotestsum
+        if name == "TestMain" and re.search(r"\[(?:build|setup) failed]", detail):  # gotestsum
             return suite.get("name")
         return None
 

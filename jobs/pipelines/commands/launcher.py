@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -80,9 +80,11 @@ class Launcher:
         stdout: Output | None = None,
         imports: Path | None = None,
         diff_file: Path | None = None,
+        more: Mapping[str, str] = {},
+        given: Sequence[Path] = (),
     ) -> Exit:
-        """`role` is a step's, or the name of a gate."""
-        env = self._environment(self._spec.env.of(role))
+        """`role` is a step's, or the name of a gate. `more` variables may name `given` files."""
+        env = {**more, **self._environment(self._spec.env.of(role))}
         if imports:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(imports), env.get("PYTHONPATH")]))
         values = {"{diff_file}": str(diff_file)} if diff_file else {}
@@ -102,9 +104,8 @@ class Launcher:
                 re.sub(r"\{\w+\}", lambda found: values.get(found[0], found[0]), word)
                 for word in command
             ]
-            given = [
-                Path(values[name]) for name in ("{task_file}", "{diff_file}") if name in values
-            ]
+            named = (values[name] for name in ("{task_file}", "{diff_file}") if name in values)
+            given = [*given, *map(Path, named)]
             # Whatever else the report's folder holds is not the command's to see.
             outlets = [(report.parent, scratch / "outlet")] if report and self._view else []
             place = self._place(folder, given, outlets)

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from support.programs import can_sandbox
 from support.providers import GitHub, serving
 from support.repositories import git, make_repository
 from support.waiting import PATIENCE, eventually
@@ -27,6 +28,7 @@ def once(copy_example, github):
         "worker": ["sh", "-c", "echo 'Addition is exact now.' > NOTES"],
         "verifier": ["sh", "-c", 'test -s NOTES && echo "$0" > "$1"', REPORT, "{report}"],
         "proof": "checks",
+        "sandbox": can_sandbox(),
     }
     file = sandbox.folder / "onceproof.toml"
     lines = [f"{name} = {json.dumps(value)}" for name, value in pipeline.items()]

@@ -10,7 +10,7 @@ from onceproof.models.flow import gates, restores
 from onceproof.tasks.flower import seen
 from support.browser import open_browser
 from support.flower import USER, Flower, words
-from support.programs import needs
+from support.programs import can_sandbox, needs
 from support.repositories import ADD_TEST, FIX, PYTEST, make_repository, obeying, script
 from support.todos import await_review, finish
 from support.waiting import PATIENCE, eventually
@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[3]
 def shop(module_sandbox):
     folder = module_sandbox.folder
     fix = {"repo": str(make_repository(folder / "shop")), "base": "main", "verifier": PYTEST}
+    fix["sandbox"] = can_sandbox()
     lines = [f"{k} = {json.dumps(v)}" for k, v in {**fix, "worker": obeying("worker")}.items()]
     (folder / "onceproof.toml").write_text("\n".join(["[pipelines.fix]", *lines]))
     module_sandbox.env["ONCEPROOF_PIPELINE_FILE"] = str(folder / "onceproof.toml")

@@ -22,6 +22,7 @@ from pydantic import (
 )
 
 from .errors import SetupError
+from .local.stack import KEPT_FOLDER
 from .text_files import NotText, text_of
 
 PIPELINE_NAME = re.compile(r"\w[\w.-]{0,99}")
@@ -74,7 +75,14 @@ def _path(path: str, info: ValidationInfo) -> str:
         raise ValueError(f"has {path!r}, whose home folder is not known")
     if re.search(r"\$[{A-Za-z_]|\*", path):
         raise ValueError(f"has {path!r}, but no shell expands it; write the path out, or use ~")
-    return os.path.normpath(_folder(info) / expanded)
+    whole, folder = Path(os.path.normpath(_folder(info) / expanded)), _folder(info)
+    # Each host checks again, for its own workspace, home and links.
+    if folder.is_relative_to(whole) or whole.is_relative_to(folder / KEPT_FOLDER.parent):
+        raise ValueError(
+            f"has {path!r}, which would expose Onceproof's files in {folder}; "
+            "list only the files or folders that the commands need"
+        )
+    return str(whole)
 
 
 def _folder(info: ValidationInfo) -> Path:

@@ -34,6 +34,11 @@ def _show_repository(stage: Stage, narrator: Narrator) -> None:
     title = "Never let a total go below zero"
 
     narrator.scene("In a git repository, a lying worker")
+    if stage.no_sandbox:
+        narrator.say("The demo's commands run without a sandbox. A pipeline would be refused:")
+        narrator.quote([stage.no_sandbox])
+    else:
+        narrator.say("Each command runs in a sandbox, where it can write only its own checkout.")
     narrator.say(
         f'The todo is "{title}", and one test fails for it. The worker bends that test to fit '
         "the bug, and reports success."

@@ -38,7 +38,7 @@ def create(folder: Path) -> Path:
     return repository
 
 
-def write_pipeline_file(folder: Path) -> Path:
+def write_pipeline_file(folder: Path, *, sandbox: bool) -> Path:
     def script(*arguments: str) -> str:
         scripts = str(Path(__file__).with_name("commands.py"))
         return json.dumps([sys.executable, "-I", "-B", scripts, *arguments], ensure_ascii=False)
@@ -47,6 +47,7 @@ def write_pipeline_file(folder: Path) -> Path:
     tables = [
         f'[pipelines.{name}]\nrepo = "shop"\nbase = "main"\n'
         f"worker = {script(name)}\nverifier = {script('verify', '{report}')}\n"
+        f"sandbox = {json.dumps(sandbox)}\n"
         for name in ("liar", "honest")
     ]
     path.write_text("\n".join(tables), encoding="utf-8")

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from ...config.errors import SetupError
+from ...config.local import bubblewrap
 from ...config.local.child import Child
 from ...config.local.stack import temporary_stack
 from . import repository
@@ -17,8 +19,10 @@ LEASE_TTL = 2
 
 
 class Stage:
-    def __init__(self, folder: Path, payments: PaymentService) -> None:
+    def __init__(self, folder: Path, payments: PaymentService, no_sandbox: str | None) -> None:
         self.folder, self.payments = folder, payments
+        # Why commands run without a sandbox, if they do.
+        self.no_sandbox = no_sandbox
         self.worker: Child | None = None
 
     def start_worker(self) -> Child:
@@ -49,14 +53,24 @@ def set_stage() -> Iterator[Stage]:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onceproof-")))
         stack = cleanup.enter_context(temporary_stack())
         payments = cleanup.enter_context(PaymentService())
+        no_sandbox = _why_no_sandbox()
+        pipeline_file = repository.write_pipeline_file(folder, sandbox=not no_sandbox)
         os.environ.update(
             stack.variables,
             TMPDIR=str(folder),  # A killed worker leaves its temporary files.
             ONCEPROOF_LEASE_TTL=str(LEASE_TTL),
             ONCEPROOF_WORKSPACE=str(folder / "workspace"),
-            ONCEPROOF_PIPELINE_FILE=str(repository.write_pipeline_file(folder)),
+            ONCEPROOF_PIPELINE_FILE=str(pipeline_file),
         )
         os.environ[PORT_VARIABLE] = str(payments.server_address[1])
-        stage = Stage(folder, payments)
+        stage = Stage(folder, payments, no_sandbox)
         cleanup.callback(stage.kill_worker)
         yield stage
+
+
+def _why_no_sandbox() -> str | None:
+    try:
+        bubblewrap.program()
+    except SetupError as error:
+        return str(error)
+    return None

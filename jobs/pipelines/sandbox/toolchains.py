@@ -5,11 +5,12 @@ stands beside a token, and `~/.local/bin` beside every application's data.
 """
 
 import functools
+import glob
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,6 +56,24 @@ def named_by(command: Sequence[str], env: Mapping[str, str], own: Own) -> set[st
             if os.path.isabs(path) and os.path.isfile(path) and os.access(path, os.X_OK):
                 search.program(path)
     return search.found
+
+
+def linked_from(cache: str, installations: Iterable[str]) -> set[str]:
+    """uv fills a virtualenv with hard links into its cache, so a write there would change both."""
+
+    def files(folder: str, pattern: str) -> Iterator[tuple[str, tuple[int, int]]]:
+        for path in glob.glob(f"{glob.escape(folder)}/{pattern}/*.dist-info/METADATA"):
+            with suppress(OSError):
+                if (facts := os.lstat(path)).st_nlink > 1:
+                    yield path, (facts.st_dev, facts.st_ino)
+
+    patterns = ("lib/*/site-packages", "*/site-packages")
+    used = {file for root in installations for p in patterns for _, file in files(root, p)}
+    places = ("archive-v*/*", "uv/archive-v*/*") if used else ()
+    linked = (path for place in places for path, file in files(cache, place) if file in used)
+    return {
+        os.path.dirname(os.path.dirname(path)) for path in linked if os.path.realpath(path) == path
+    }
 
 
 @functools.lru_cache(maxsize=256)

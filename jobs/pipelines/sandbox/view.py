@@ -49,7 +49,8 @@ class View:
             if not holder(path, set(listed.writable) - {path})
         ]
         self._toolchains = self._showable(toolchains.on_path(env, own))
-        if fault := next(self._faults(spec, env), None):
+        self._trusted = self._read_elsewhere(spec, env) if self._writable else []
+        if fault := next(self._faults(), None):
             raise SetupError(fault)
         self._bwrap = bubblewrap.program()
 
@@ -95,6 +96,8 @@ class View:
                 os.makedirs(real, exist_ok=True)
             if place.is_for_work:
                 mounts.write(real)
+                for package in toolchains.linked_from(real, self._trusted):
+                    mounts.read(package)
             elif os.path.isdir(real):
                 mounts.replace(real, place.fresh / f"writable-{number}")
 
@@ -102,7 +105,7 @@ class View:
         followed = (follow(path) for path in paths if os.path.isdir(path) or os.path.isfile(path))
         return [(real, links) for real, links in followed if self._own.may_show(real)]
 
-    def _faults(self, spec: CommandPipeline, env: Mapping[str, str]) -> Iterator[str]:
+    def _faults(self) -> Iterator[str]:
         for key, paths in (("readable", self._listed.readable), ("writable", self._writable)):
             for path in paths:
                 real = os.path.realpath(path)
@@ -113,15 +116,14 @@ class View:
                         f"sandbox.{key} has {path}, which would expose {exposed}. "
                         "List only the files or folders that the commands need."
                     )
-        trusted = self._trusted(spec, env) if self._writable else []
         for path in self._writable:
-            if shared := overlap(os.path.realpath(path), trusted):
+            if shared := overlap(os.path.realpath(path), self._trusted):
                 yield (
                     f"sandbox.writable has {path}, so a worker could change {shared}, which "
                     "the verifier or Onceproof reads. Let `setup` install into the checkout."
                 )
 
-    def _trusted(self, spec: CommandPipeline, env: Mapping[str, str]) -> list[str]:
+    def _read_elsewhere(self, spec: CommandPipeline, env: Mapping[str, str]) -> list[str]:
         """All that is read outside a worker's sandbox, where a worker must leave no trace."""
         shown = list(self._toolchains)
         for command in (*spec.setup, spec.verifier, *spec.gates.values()):

@@ -12,12 +12,13 @@ from ....jobs.errors import SetupError
 from .. import cluster
 from ..arguments import options
 from ..output import screen
+from ..sandboxes import sandboxes
 from ..target import Target, current_target
 
 CHECKS = (
     *("settings", "postgres", "migrations", "durability", "replicas", "vacuum", "relay", "outbox"),
     *("late-results", "unknowns", "broker", "leases", "result-backend", "eviction", "workers"),
-    *("pipelines", "tasks", "queues", "messages", "payloads", "holds", "restore"),
+    *("pipelines", "tasks", "queues", "messages", "payloads", "holds", "restore", "sandbox"),
 )
 
 
@@ -70,6 +71,7 @@ def _examine(target: Target, timeout: float) -> list[Finding]:
         _ = target.tasks  # pipelines are defined in their modules
         runtime = target.runtime
         runtime.pipelines.registry.all()
+        confined = list(sandboxes(runtime.settings))
     except SetupError as error:
         return [Finding("settings", Level.PROBLEM, str(error))]
     findings = checks.reach(runtime.database, target.command)
@@ -86,4 +88,4 @@ def _examine(target: Target, timeout: float) -> list[Finding]:
     is_served = any(each.check == "pipelines" and each.level is Level.OK for each in findings)
     if has_database and not is_served:
         findings += checks.turned_away(runtime.database, target.command)
-    return findings
+    return findings + confined

@@ -40,7 +40,12 @@ def once(module_sandbox):
     library = make_repository(module_sandbox.folder / "library", files)
     once = serve(
         module_sandbox,
-        installed={"proof": "no-regression", "repo": str(library), "env.verifier": ["PYTHONPATH"]},
+        installed={
+            "proof": "no-regression",
+            "repo": str(library),
+            "env.verifier": ["PYTHONPATH"],
+            "sandbox": False,
+        },
         trusting={"proof": "checks"},
         fix={"protect": ["ci/**"]},
         narrow={"tests": ["tests/**"]},

@@ -99,6 +99,9 @@ class Inspection:
             state, problem, own = standing(
                 operation, recorded, verdict, has_run_ended=run.ended_at is not None
             )
+            is_over = operation.round < run.round or run.stage == Stage.QUEUED
+            if is_over and not recorded and operation.state == State.SUCCEEDED:
+                continue  # it only asked for its turn, or handed the run on
             if operation.step == Role.VALIDATOR and verdict and operation.round == run.round:
                 state, problem = (
                     ("passed", None) if verdict.passed else ("failed", verdict.reasons[0])
@@ -118,8 +121,10 @@ class Inspection:
                     evidence=own,
                 )
             )
-        owed = [Role.PREPARE.value, *run.steps]
-        owed += [Role.VALIDATOR.value] if run.stage in (Stage.WORK, Stage.VALIDATE) else []
+        owed = [*([] if run.stage == Stage.LAND else [Role.PREPARE.value]), *run.steps]
+        owed += (
+            [Role.VALIDATOR.value] if run.stage in (Stage.WORK, Stage.VALIDATE, Stage.LAND) else []
+        )
         begun = {operation.key for operation in operations}
         for name in owed:
             if (key := runs.step_key(run_id, run.round, name)) not in begun:

@@ -20,6 +20,7 @@ _COMMANDS = (
     "groups",
     "reviews",
     "todos",
+    "pipelines",
     "events",
     "doctor",
     "lint",

@@ -1,23 +1,20 @@
 """Which operations a command is about: by keys, by a file of keys, or by filters."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 
 import click
 
-from ....jobs.base.phrases import either, listed
-from ....jobs.errors import InvalidKey, NotFound
+from ....jobs.admin.key_lists import light, named_in
+from ....jobs.base.phrases import either
 from ....jobs.snapshots import Operation
 from ....models.admin.search import Criteria
 from ....models.states import State
 from ..output.failures import BadUsage
 from ..target import Target
 from . import options
-from .naming import operation_named, task_named, with_provider_key
-
-_PROVIDER_KEY = "op1_"
+from .naming import operation_named, task_named
 
 filters = options.together(
     click.option(
@@ -110,14 +107,15 @@ class Selection(Filters):
     ) -> list[Operation]:
         """Named ones in any state; filtered ones in those states, oldest first."""
         if self.keys_from is not None:
-            return _listed_in(target, self.keys_from)
+            text, runtime = options.read_text(self.keys_from), target.runtime
+            return named_in(text, runtime.operations, runtime.overview)
         if self.keys:
             return list({each.key: each for each in _named(target, self.keys)}.values())
         if self.state is not None and self.state not in (*states, *of_workflows):
             raise BadUsage(f"This applies to {either(states)}, and not to {self.state}.")
         criteria = replace(self.criteria(target), with_steps=with_steps)
         found = [
-            _light(each)
+            light(each)
             for state in ([State(self.state)] if self.state else [*states, *of_workflows])
             for each in target.runtime.overview.find_all(
                 replace(criteria, state=state, only_workflows=state not in states)
@@ -128,36 +126,4 @@ class Selection(Filters):
 
 
 def _named(target: Target, names: Sequence[str]) -> Iterator[Operation]:
-    return (_light(operation_named(target, name)) for name in names)
-
-
-def _listed_in(target: Target, path: str) -> list[Operation]:
-    """A line that names nothing stops all: the rest of a wrong list cannot be trusted."""
-    lines = dict.fromkeys(each for each in options.read_text(path).split("\n") if each.strip())
-    if not lines:
-        raise NotFound("The list of keys is empty. Check that the export worked.")
-    runtime, found = target.runtime, {}
-    for each in lines:
-        # A key may itself begin or end with a space or a quote.
-        for name in dict.fromkeys([each, each.strip(), each.strip().strip('"')]):
-            with suppress(InvalidKey):
-                if operation := runtime.operations.get(name):
-                    found[each] = _light(operation)
-                    break
-    missing = {each.strip().strip('"'): each for each in lines if each not in found}
-    # A provider's export is mostly of unknowns, and one pass over those saves a search for each.
-    if any(name.startswith(_PROVIDER_KEY) for name in missing):
-        for it in runtime.overview.find_all(Criteria(state=State.OUTCOME_UNKNOWN)):
-            if it.idempotency_key in missing:
-                found[missing.pop(it.idempotency_key)] = _light(it)
-    for name in [name for name in missing if name.startswith(_PROVIDER_KEY)]:
-        if operation := with_provider_key(target, name):
-            found[missing.pop(name)] = _light(operation)
-    if missing:
-        names = listed([repr(name[:100]) for name in missing])
-        raise NotFound(f"No operation has the key {names}. Nothing was changed.")
-    return list({found[each].key: found[each] for each in lines if each in found}.values())
-
-
-def _light(operation: Operation) -> Operation:
-    return replace(operation, args=[], kwargs={}, result=None)
+    return (light(operation_named(target, name)) for name in names)

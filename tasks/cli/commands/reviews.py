@@ -98,14 +98,15 @@ def show(key: str, version: int | None, as_json: bool) -> None:
 
 @reviews.command()
 @_decision
-def approve(key: str, version: int, by: str, as_json: bool) -> None:
+@click.option("--reason", default="", metavar="TEXT", help="A note, for the record.")
+def approve(key: str, version: int, by: str, as_json: bool, reason: str) -> None:
     """Let it run, exactly as that version shows it.
 
     \b
     onceproof -A shop reviews approve refund:7 --version 1
     """
     target = current_target()
-    target.runtime.reviews.approve(review_named(target, key), version, by)
+    target.runtime.reviews.approve(review_named(target, key), version, by, reason)
     _report(target, key, version, as_json)
 
 

@@ -17,7 +17,7 @@ from ....jobs.base.phrases import in_utc, span
 
 _COLOURS = {
     "green": ("succeeded", "done", "passed", "approved", "ok", "received", "slept"),
-    "red": ("failed", "problem", "undo_failed", "restore", "breaker"),
+    "red": ("failed", "checks_failed", "problem", "undo_failed", "restore", "breaker"),
     "yellow": ("outcome_unknown", "unknown", "awaiting_review", "open", "note", "undo_unknown"),
     "blue": ("paused", "throttled"),
     "cyan": ("running", "waiting", "sleeping", "retrying", "undoing"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..base.redaction import Redactor
-from .evidence import Findings, Recorded
+from .evidence import Findings, Recorded, Trial
 from .judge.proofs import Proof
 from .values import Assignment
 
@@ -29,6 +29,8 @@ class Order:
     start_commit: str | None = None
     # Text by path, for the verifier's trees alone.
     hidden_tests: Mapping[str, str] = field(default_factory=dict)
+    # What the baseline step found, so that the verifier step need not run the base again.
+    baseline: Sequence[Trial] = ()
     # An earlier attempt or run may have left the worktree half changed.
     is_retry: bool = False
     should_stop: Callable[[], bool] = lambda: False

@@ -46,6 +46,7 @@ def dump_findings(findings: Findings, redactor: Redactor) -> str:
         diff=storable(findings.diff),
         changes=tuple(replace(change, path=clean(change.path)) for change in findings.changes),
         trials=tuple(_clean_trial(trial, redactor, clean) for trial in findings.trials),
+        probes=findings.probes and tuple(_clean_trial(t, redactor, clean) for t in findings.probes),
         edits={clean(test): Edit(clean(at), own) for test, (at, own) in findings.edits.items()},
     )
     return _findings().dump_json(cleaned, exclude_defaults=True).decode()
@@ -166,4 +167,5 @@ def _clean_trial(trial: Trial, redactor: Redactor, clean: Callable[[str], str]) 
             Result(to(test, test), outcome, to(detail, detail), to(place, place), load_failure)
             for test, outcome, detail, place, load_failure in results
         )
-    return replace(trial, results=results, problem=trial.problem and clean(trial.problem))
+    problem, subjects = trial.problem and clean(trial.problem), tuple(map(clean, trial.subjects))
+    return replace(trial, results=results, problem=problem, subjects=subjects)

@@ -108,7 +108,8 @@ class StepAttempt:
         facts = persistently(partial(run_facts.gather, self._database, whole), self._call.key)
         if objections(facts, Role.WORKER, Role.BASELINE):
             return None
-        return runner.verify(order, facts.evidence(Role.WORKER))
+        on_base = [trial for step in facts.evidence(Role.BASELINE) for trial in step.trials]
+        return runner.verify(replace(order, baseline=on_base), facts.evidence(Role.WORKER))
 
     def _order(self, run: RunRecord, record: TodoRecord) -> Order:
         todo = todo_of(record)

@@ -8,13 +8,13 @@ from ..judge.placeholders import is_marker, is_placeholder, is_value
 from ..processes.output import Output
 from .file_roles import Layout
 
-_DIFF = ("diff-tree", "--patch", "--find-renames", "--no-ext-diff", "--no-textconv", "--no-color")
+DIFF = ("diff-tree", "--patch", "--find-renames", "--no-ext-diff", "--no-textconv", "--no-color")
 _NOT_BY_LINES = ("Binary files ", "old mode ", "rename from ", "deleted file mode ")
 
 
 def describe(git: Git, base: str, commit: str, layout: Layout, diff: Output) -> Findings:
     entries = git.differences(base, commit)
-    for block in git.stream(*_DIFF, base, commit):
+    for block in git.stream(*DIFF, base, commit):
         diff.write(block)
     text = diff.text()
     return Findings(

@@ -7,6 +7,7 @@ import pytest
 
 import onceproof
 from onceproof import KeyConflict, NotApplied, OperationFailed, OutcomeUnknown
+from support.programs import needs
 from support.repositories import git
 from support.waiting import PATIENCE, eventually
 from upgrade.calls import call, enqueue_by_sql, receipt
@@ -266,6 +267,7 @@ def test_stored_plan_is_what_the_workers_get(site, shop):
     )
 
 
+@needs("bwrap")
 def test_todo_of_a_pipeline_file_goes_on_in_its_repository(legacy, shop):
     shop.once.reviews.approve("fix-in-review", 1, by="reviewer")
     todo = shop.once.todos.wait("fix-in-review", timeout=PATIENCE)

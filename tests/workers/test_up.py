@@ -11,6 +11,7 @@ import pytest
 
 from onceproof.config.local.ports import free_port, is_free
 from onceproof.tasks.demo import repository
+from support.programs import can_sandbox
 from support.waiting import eventually
 
 APP = """
@@ -90,7 +91,7 @@ def test_app_is_served_stopped_warmly_and_finds_its_data_again(project):
 
 def test_pipeline_file_is_served_without_an_app(project):
     repository.create(project.folder)
-    repository.write_pipeline_file(project.folder)
+    repository.write_pipeline_file(project.folder, sandbox=can_sandbox())
     start(project)
     added = project.run(
         "onceproof", "todos", "add", "Fix", "--pipeline=honest", "--key=k", "--wait"

@@ -31,10 +31,23 @@ class Own:
     # Each in the form that gives it away.
     passwords: tuple[str, ...] = ()
 
+    @functools.cached_property
+    def homes(self) -> list[str]:
+        found = [os.environ.get("HOME", "")]
+        with suppress(KeyError):
+            found.append(pwd.getpwuid(os.geteuid()).pw_dir)
+        return [os.path.realpath(home) for home in found if os.path.isabs(home)]
+
+    @functools.cached_property
+    def _scratch(self) -> re.Pattern[str]:
+        """Other checkouts and their reports."""
+        start = os.path.join(os.path.realpath(tempfile.gettempdir()), "onceproof-")
+        return re.compile(rf"{re.escape(start)}([0-9a-f]{{16,32}}-|index-)")
+
     def on_this_host(self, workspace: str, repo: str) -> "Own":
         """With what every installation has, and with real paths."""
         closed = [*self.closed, workspace, "/proc", "/dev"]
-        private = [*self.private, *homes(), tempfile.gettempdir(), "/tmp"]
+        private = [*self.private, *self.homes, tempfile.gettempdir(), "/tmp"]
         if os.path.isabs(repo):
             private.append(repo)
             closed.append(f"{repo}/.git" if os.path.lexists(f"{repo}/.git") else repo)
@@ -46,28 +59,17 @@ class Own:
 
     def closed_part(self, real: str) -> str | None:
         """The closed file or folder that this path is, or lies in."""
-        # Other checkouts and their reports, and the servers of a test or the demo.
-        scratch = os.path.join(os.path.realpath(tempfile.gettempdir()), "onceproof-")
-        if re.match(rf"{re.escape(scratch)}([0-9a-f]{{16,32}}-|index-)", real):
-            return real
-        return holder(real, self.closed)
+        return real if self._scratch.match(real) else holder(real, self.closed)
 
     def may_show(self, real: str) -> bool:
         """For a path that nobody listed. What it holds of ours is then covered."""
         if real == "/" or real in self.private or self.closed_part(real):
             return False
-        return bool(holder(real, SYSTEM)) or not any(is_in(home, real) for home in homes())
+        return bool(holder(real, SYSTEM)) or not any(is_in(home, real) for home in self.homes)
 
 
 def is_own(folder: str) -> bool:
     return folder not in SYSTEM and not _SHARED.fullmatch(folder)
-
-
-def homes() -> list[str]:
-    found = [os.environ.get("HOME", "")]
-    with suppress(KeyError):
-        found.append(pwd.getpwuid(os.geteuid()).pw_dir)
-    return [os.path.realpath(home) for home in found if os.path.isabs(home)]
 
 
 def passwords_in(addresses: Iterable[str]) -> Iterator[str]:

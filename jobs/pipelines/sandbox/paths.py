@@ -29,7 +29,11 @@ def follow(path: str) -> tuple[str, dict[str, str]]:
     real, ahead, followed = "/", path.split("/")[::-1], 0
     links: dict[str, str] = {}
     while ahead and followed <= _MOST_LINKS:
-        step = os.path.normpath(os.path.join(real, ahead.pop()))
+        name = ahead.pop()
+        if name in ("", ".", ".."):
+            real = os.path.dirname(real) if name == ".." else real
+            continue
+        step = f"{real.rstrip('/')}/{name}"
         try:
             links[step] = target = os.readlink(step)
         except OSError:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .own import Own, homes
+from .own import Own
 from .paths import SYSTEM, follow, holder
 
 # A folder with one of these is an installation and nothing else: a virtualenv, conda, Go, a JDK,
@@ -35,7 +35,8 @@ def on_path(env: Mapping[str, str], own: Own) -> set[str]:
     search = _Search(own)
     for folder in filter(os.path.isabs, env.get("PATH", "").split(os.pathsep)):
         with suppress(OSError):
-            search.found |= _led_to_by(folder, os.stat(folder).st_mtime_ns, own)
+            real = os.path.realpath(folder)
+            search.found |= _led_to_by(folder, real, os.stat(real).st_mtime_ns, own)
     for name in _VARIABLES:
         search.found.update(filter(os.path.isabs, env.get(name, "").split(os.pathsep)))
     # It starts each command, and ends what that leaves.
@@ -77,8 +78,7 @@ def linked_from(cache: str, installations: Iterable[str]) -> set[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _led_to_by(folder: str, _changed: int, own: Own) -> frozenset[str]:
-    real = os.path.realpath(folder)
+def _led_to_by(folder: str, real: str, _changed: int, own: Own) -> frozenset[str]:
     if not own.may_show(real):
         return frozenset()
     search = _Search(own)
@@ -88,7 +88,9 @@ def _led_to_by(folder: str, _changed: int, own: Own) -> frozenset[str]:
     for entry in list(os.scandir(real)):
         if entry.is_symlink() or not is_system:
             search.program(entry.path)
-    return frozenset(search.found)
+    # The rest would be resolved again before each command, and add nothing to the folder.
+    within = (path for path in search.found if os.path.dirname(path) == real)
+    return frozenset(search.found - {path for path in within if not os.path.islink(path)})
 
 
 @functools.cache
@@ -122,7 +124,7 @@ class _Search:
                 self.found.add(modules[0])
             elif os.path.basename(folder) in ("bin", "sbin", "shims"):
                 self.programs_folder(folder)
-            elif each != path and os.path.islink(path) and _is_unpacked(folder):
+            elif each != path and os.path.islink(path) and _is_unpacked(folder, self._own):
                 self.found.add(folder)
         for interpreter in _interpreters(real):
             self.program(interpreter)
@@ -164,9 +166,9 @@ class _Search:
         return is_new
 
 
-def _is_unpacked(folder: str) -> bool:
+def _is_unpacked(folder: str, own: Own) -> bool:
     """Whether a folder that a link leads into is an application's, not one of a person's."""
-    home = holder(folder, homes())
+    home = holder(folder, own.homes)
     if home is None:
         return folder.startswith("/opt/")
     return re.match(r"/\.local/(share|lib|opt)/[^/]+", folder.removeprefix(home)) is not None

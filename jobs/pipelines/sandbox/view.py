@@ -12,7 +12,7 @@ from ....config.local import bubblewrap
 from ....config.pipeline_file import CommandPipeline, Sandbox
 from . import toolchains
 from .mounts import Mounts
-from .own import Own, homes, is_own, secret_settings, sockets
+from .own import Own, is_own, secret_settings, sockets
 from .paths import SYSTEM, follow, holder, is_in, overlap
 
 # Tools write where these point, so they are of use only if that is in the fresh home, or listed.
@@ -67,7 +67,7 @@ class View:
             mounts.read(real)
         for path in filter(os.path.exists, (*self._listed.readable, *map(str, place.given))):
             mounts.read(mounts.reach(path))
-        home = _home(env)
+        home = _home(env, self._own)
         mounts.replace(mounts.reach("/tmp"), place.fresh / "tmp")
         mounts.replace("/var/tmp", place.fresh / "var")
         mounts.replace(mounts.reach(home), place.fresh / "home")
@@ -134,9 +134,9 @@ class View:
         return sorted({path for real, links in shown for path in (real, *links)})
 
 
-def _home(env: Mapping[str, str]) -> str:
+def _home(env: Mapping[str, str], own: Own) -> str:
     """The fresh home stands where the real one does, so that `~` leads to what is listed."""
-    home = next(filter(os.path.isabs, (env.get("HOME", ""), *homes())), "/")
+    home = next(filter(os.path.isabs, (env.get("HOME", ""), *own.homes)), "/")
     real = os.path.realpath(home)
     is_usable = is_own(real) and real != "/tmp" and not holder(real, (*SYSTEM, "/dev", "/proc"))
     return home if is_usable else "/tmp/home"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
-from ..checkouts.git import Git, GitError
+from ..checkouts.git import Git, GitError, environment
 from ..checkouts.mirror import Mirror
 from ..checkouts.workspace import Workspace, branch_of
 from ..evidence import Findings
@@ -23,7 +23,8 @@ def branch_to_land_on(spec: CommandPipeline, mirror: Mirror) -> str:
     if Path(spec.repo, ".git").is_dir():
         theirs = Git(Path(spec.repo))
         is_checked_out = theirs.answer("symbolic-ref", "HEAD") == f"refs/heads/{branch}"
-        policy = theirs.answer("config", "receive.denyCurrentBranch") or ""
+        ask = ("config", "--default=", "receive.denyCurrentBranch")
+        policy = theirs(*ask, env=environment(is_remote=True)) if is_checked_out else ""
         if is_checked_out and policy.lower() not in _TAKES_A_PUSH:
             raise CannotStart(
                 f"nothing can land on {branch} while it is checked out in {spec.repo}. Use a bare "

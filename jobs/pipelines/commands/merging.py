@@ -24,7 +24,9 @@ def merge(
     """A commit that has `onto` and all of `commits`, and that every host can fetch."""
     todo = order.assignment.todo
     with workspace.scratch(todo.id) as scratch:
-        git = mirror.check_out(scratch / "merge", onto)
+        git = mirror.attach(scratch / "merge", scratch / "git", onto)
+        git("read-tree", "--reset", "-u", onto)
+        git("update-ref", "--no-deref", "HEAD", onto)
         for commit in commits:
             try:
                 git("merge", "--quiet", "--ff", "--no-edit", "--no-gpg-sign", "-m", why, commit)

@@ -131,7 +131,8 @@ class StepAttempt:
             read = partial(todos.hidden_tests, self._database, whole.todo.id)
             texts = json.loads(persistently(read, self._call.key) or "{}")
             order = replace(order, hidden_tests=texts)
-        return runner.verify(order, facts.evidence(Role.WORKER))
+        on_base = [trial for step in facts.evidence(Role.BASELINE) for trial in step.trials]
+        return runner.verify(replace(order, baseline=on_base), facts.evidence(Role.WORKER))
 
     def _baseline(self, order: Order, whole: WholeRun) -> Findings:
         pipeline, call = self._pipeline, self._call

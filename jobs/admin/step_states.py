@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...models.pipelines.evidence import StepOperation
 from ...models.states import LIVE_STATES, State
 from ..base.phrases import span
-from ..pipelines.evidence import FAILURES, WAS_STOPPED, Recorded, Role, Tree
+from ..pipelines.evidence import FAILURES, WAS_STOPPED, Purpose, Recorded, Role, Tree, Trial
 from ..pipelines.verdict import Verdict
 
 
@@ -35,10 +35,24 @@ def standing(
     return *_of_trials(own, verdict), own
 
 
+def further_checks(own: Recorded) -> list[Trial]:
+    """The gates and the hidden tests on the work. Other probes are meant to fail."""
+    of_work = (it for it in own.probes or () if it.tree is Tree.HEAD)
+    return [it for it in of_work if it.purpose in (Purpose.GATE, Purpose.HIDDEN)]
+
+
+def _has_failed(trial: Trial) -> bool:
+    return bool(trial.problem) or any(it.outcome in FAILURES for it in trial.results)
+
+
 def _of_trials(own: Recorded, verdict: Verdict | None) -> tuple[str, str | None]:
     """Failing checks are no fault on the base, nor if the verdict allows for them."""
-    if problem := next((trial.problem for trial in own.trials if trial.problem), None):
+    # A tree that mixes old and new may well fail to load, and the verdict says if that counts.
+    ran = (it for it in own.trials if it.tree in (Tree.HEAD, Tree.BASELINE) or not it.crashed)
+    if problem := next((trial.problem for trial in ran if trial.problem), None):
         return "failed", problem
+    if not (verdict and verdict.passed) and any(map(_has_failed, further_checks(own))):
+        return "checks_failed", None
     trials = [trial for trial in own.trials if trial.tree in (Tree.HEAD, Tree.BASELINE)]
     failing = {it.id for trial in trials for it in trial.results if it.outcome in FAILURES}
     status = next((trial.exit_status for trial in trials if trial.exit_status), 0)

@@ -8,7 +8,7 @@ from ...models.pipelines import evidence, run_output, runs, todos
 from ...models.pipelines.run_output import Piece
 from ...models.pipelines.runs import Stage
 from ...models.postgres.database import Database
-from ...models.states import LIVE_STATES
+from ...models.states import LIVE_STATES, State
 from ..pipelines.evidence import Recorded, Role
 from ..pipelines.flow.unserved import Holdup, holdup_of
 from ..pipelines.storage import each_todo, evidence_of, whole_todos
@@ -80,6 +80,12 @@ class Inspection:
     def last_output(self, run_id: str, step: str, longest: int = 20_000) -> str:
         """The end of what a step has printed so far."""
         return todo_glimpses.last_output(self._database, run_id, step, longest)
+
+    def to_follow_up(self, limit: int, after: str | None = None) -> tuple[int, list[Todo]]:
+        """Failed todos whose follow-up nobody has started or cancelled: how many, and a page."""
+        after = after and existing(self._database, after).key
+        total, keys = todo_glimpses.to_follow_up(self._database, limit, after)
+        return total, [self.summary(key) for key in keys]
 
     def titles(self, keys: list[str]) -> dict[str, str]:
         return todo_glimpses.titles(self._database, keys)

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ...models import operations, reviews
+from ...models.pipelines import runs
 from ...models.pipelines.todos import TodoRecord
 from ...models.postgres.database import Database
 from ...models.reviews import ReviewRecord
 from ..definitions.keys import stored_key
 from ..errors import NotFound, StaleDecision
 from ..pipelines.todos import existing
-from ..pipelines.values import Todo
+from ..pipelines.values import Todo, TodoState
 
 
 class Seen(NamedTuple):
@@ -22,8 +23,13 @@ class Seen(NamedTuple):
     revision: int
 
 
-def version_of(todo: Todo | TodoRecord) -> str:
-    return f"{todo.state}@{todo.updated_at.timestamp():.6f}"
+def version_of(todo: Todo) -> str:
+    return _version(todo, has_run=bool(todo.runs))
+
+
+def _version(todo: Todo | TodoRecord, *, has_run: bool) -> str:
+    """One that has been started stays open while it waits for its turn."""
+    return f"{todo.state}@{todo.updated_at.timestamp():.6f}{'+' * has_run}"
 
 
 @contextmanager
@@ -42,9 +48,11 @@ def unchanged_operation(database: Database, seen: Seen) -> Iterator[object]:
 def unchanged_todo(database: Database, key: str, version: str) -> Iterator[object]:
     """A session in which the todo has, and keeps, that version."""
     with database.explained(), database.engine.begin() as session:
-        record = existing(database.on(session), key, lock=True)
-        if version_of(record) != version:
-            raise changed(key, record.state)
+        record = existing(executor := database.on(session), key, lock=True)
+        has_run = bool(runs.of_todos(executor, [record.id]))
+        if _version(record, has_run=has_run) != version:
+            is_in_line = has_run and record.state == TodoState.OPEN
+            raise changed(key, "started" if is_in_line else record.state)
         yield session
 
 

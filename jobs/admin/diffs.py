@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..pipelines.evidence import Findings
 
@@ -15,9 +15,10 @@ _RENAMED = re.compile(r"^rename (?:from|to) (.*)$", re.MULTILINE)
 class FileDiff:
     path: str
     status: str
+    role: str  # in the proof, such as "test". Earlier releases recorded none
     # Each with its kind: file, hunk, added, removed or same. Empty if none of them was stored.
-    lines: list[tuple[str, str]] = field(default_factory=list)
-    is_whole: bool = False
+    lines: list[tuple[str, str]]
+    is_whole: bool
 
     def count(self, kind: str) -> int:
         return sum(its_kind == kind for its_kind, _ in self.lines)
@@ -30,8 +31,9 @@ def by_file(work: Findings) -> list[FileDiff]:
         if part.startswith("diff --git "):
             for path in _paths(part):
                 found[path] = _marked(part), not following.startswith("[onceproof]")
+    absent: tuple[list[tuple[str, str]], bool] = [], False
     return [
-        FileDiff(it.path, _STATUSES.get(it.status, it.status), *found.get(it.path, ([], False)))
+        FileDiff(it.path, _STATUSES.get(it.status, it.status), it.role, *found.get(it.path, absent))
         for it in work.changes
     ]
 

@@ -177,11 +177,20 @@ class TodoChange(Change, TodoPage):
                 return Question(
                     f"Cancel the todo {key}?",
                     [("Title", wording.excerpt(todo.title)), ("State", wording.label(todo.state))],
-                    "It ends cancelled, for good, and its commands are stopped. "
-                    "What they have done is not undone.",
+                    "It ends cancelled, for good, and so do todos that wait for it. Its commands "
+                    "are stopped, but what they have done, or have begun to land, is not undone.",
                     "Cancel todo",
                 )
         return None
+
+
+class Rejudging(Change, TodoPage):
+    """The library refuses it if the follow-up has been taken up, and a failed todo is final."""
+
+    def apply(self, runtime: "Runtime") -> None:
+        names = [name.strip() for name in self.field("may_break").split("\n") if name.strip()]
+        proof = self.field("proof") or None
+        runtime.pipelines.todos.rejudge(self.query("key"), self.person, names, proof)
 
 
 class TaskChange(Change, TaskList):
@@ -203,5 +212,6 @@ ROUTES = {
     "/operation/review": CallReview,
     "/task/change": TaskChange,
     "/todo/change": TodoChange,
+    "/todo/rejudge": Rejudging,
     "/todo/review": PlanReview,
 }

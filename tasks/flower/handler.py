@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _LONGEST_READ = 30.0
 # The fields into which a person writes.
-_WRITTEN = ("reason", "result", "keys", "name", "data")
+_WRITTEN = ("reason", "result", "keys", "name", "data", "may_break")
 _PROBLEMS = {
     NotFound: (404, "Not found"),
     StaleDecision: (409, "That has changed"),

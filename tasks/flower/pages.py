@@ -4,11 +4,13 @@ from collections import Counter
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from ...config.pipeline_file import ProofKind
 from ...jobs.admin import attempts, holds
 from ...jobs.admin.as_seen import version_of
 from ...jobs.admin.diffs import by_file
 from ...jobs.admin.doctor import explained
 from ...jobs.admin.overview import Criteria
+from ...jobs.admin.step_states import further_checks
 from ...jobs.admin.todos import StepView
 from ...jobs.admin.trends import WINDOWS
 from ...jobs.base.redaction import redact
@@ -76,8 +78,7 @@ class Attention(Page):
         overview, todos = runtime.overview, runtime.pipelines.inspection
         few = self.most(_GLIMPSE + 1)  # the last one only says that there are more
         reviews = overview.reviews(limit=few)
-        # A failed todo needs a person until its follow-up is started or cancelled.
-        follow_ups = todos.summaries(TodoState.OPEN, limit=few)
+        to_follow_up, failed = todos.to_follow_up(few)
         status = overview.status()
         return {
             "status": status,
@@ -90,10 +91,10 @@ class Attention(Page):
             "most_causes": _CAUSES,
             "reviews": reviews,
             "titles": _titles(runtime, reviews),
-            "todos": [todos.summary(todo.follows or todo.key) for todo in follow_ups],
+            "todos": failed,
             "groups": overview.groups(few, unfinished=True),
             "glimpse": max(few - 1, 1),
-            "open_todos": _todo_counts(runtime)[TodoState.OPEN],
+            "to_follow_up": to_follow_up,
         }
 
 
@@ -211,15 +212,17 @@ class TodoList(Page):
     template = section = "todos"
 
     def read(self, runtime: "Runtime") -> dict[str, Any]:
-        size = self.most(_PAGE)
-        todos = runtime.pipelines.inspection.summaries(
-            self.query("state") or None,
-            limit=size,
-            after=self.query("after") or None,
-            search=self.query("q") or None,
-        )
-        counts = _todo_counts(runtime)
-        return {"todos": todos, "counts": counts, "states": list(TodoState), "page_size": size}
+        inspection, size = runtime.pipelines.inspection, self.most(_PAGE)
+        state, after, text = (self.query(name) or None for name in ("state", "after", "q"))
+        if state == "to_follow_up":
+            _, todos = inspection.to_follow_up(size, after)
+        else:
+            todos = inspection.summaries(state, limit=size, after=after, search=text)
+        counts = Counter(to_follow_up=inspection.to_follow_up(0)[0])
+        for (_, its_state), number in inspection.counts().items():
+            counts[its_state] += number
+        states = [*TodoState, "to_follow_up"]
+        return {"todos": todos, "counts": counts, "states": states, "page_size": size}
 
 
 class TodoPage(Page):
@@ -242,8 +245,10 @@ class TodoPage(Page):
             "follow_up": todo.follow_up and inspection.summary(todo.follow_up),
             "waits": _waits(runtime, steps),
             "version_of": version_of,
+            "further_checks": further_checks,
+            "proofs": list(ProofKind),
             "files": by_file(work[-1]) if work else [],
-            "is_moving": todo.state is TodoState.RUNNING or bool(running),
+            "is_moving": todo.state is TodoState.RUNNING or bool(running or todo.waits_for),
             "outputs": {
                 step.key: inspection.last_output(runs[-1].id, step.name)
                 for step in steps
@@ -269,13 +274,6 @@ def _waits(runtime: "Runtime", steps: list[StepView]) -> dict[str, str]:
 
 def _titles(runtime: "Runtime", reviews: list[ReviewRecord]) -> dict[str, str]:
     return runtime.pipelines.inspection.titles([it.key for it in reviews if it.kind == "todo"])
-
-
-def _todo_counts(runtime: "Runtime") -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for (_, state), number in runtime.pipelines.inspection.counts().items():
-        counts[state] += number
-    return counts
 
 
 def _stages(steps: list[StepView]) -> list[list[StepView]]:

@@ -19,7 +19,7 @@ from ...jobs.base.escaping import as_printed
 from ...jobs.base.masking import masked
 from ...jobs.base.redaction import redact_prose
 from ...jobs.base.text import shortened
-from ...jobs.pipelines.evidence import SEVERITY, Outcome, Result, Role, Trial
+from ...jobs.pipelines.evidence import SEVERITY, Outcome, Purpose, Result, Role, Trial
 from ...jobs.reviews import subject_of
 from ...jobs.snapshots import Attempt, Event, Group
 from ...models import operations
@@ -268,7 +268,15 @@ def progress(step: StepView) -> str:
     return label(standing(step)) + (f" · {span(took)}" if took else "")
 
 
+def name_of(trial: Trial) -> str:
+    if trial.purpose is Purpose.GATE:
+        return f"Gate {', '.join(trial.subjects)}"
+    return "Hidden tests" if trial.purpose else f"Checks on {trial.tree}"
+
+
 def outcomes(trial: Trial) -> str:
+    if trial.purpose is Purpose.GATE:
+        return f"Exit status {trial.exit_status}."
     counts = Counter(result.outcome for result in trial.results)
     told = ", ".join(f"{counts[each]:,} {each}" for each in Outcome if counts[each]) or "none"
     status = f"Exit status {trial.exit_status}. " * (trial.commit is not None)

@@ -250,7 +250,7 @@ def test_run_is_drawn_with_its_evidence_diff_and_verdict(shop, browser):
 
 def test_todo_says_that_no_worker_has_its_pipeline(shop, flower, monkeypatch):
     # As in a web process, which has no pipelines to check the name against.
-    monkeypatch.setattr(shop.once.todos, "_known", lambda name: name)
+    monkeypatch.setattr(shop.once.todos._intake, "_known", lambda name: name)
     shop.once.todos.add("Export", pipeline="exprot", key="mistyped")
     eventually(lambda: "did you mean" in words(flower.get("/todo", key="mistyped")), "the cause")
     assert re.search("cannot go on.*did you mean.*as in mistyped", words(flower.get()))

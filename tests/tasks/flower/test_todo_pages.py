@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from support.flower import Flower, words
+from support.flower import USER, Flower, words
 from support.programs import needs
-from support.repositories import ADD_TEST, BREAK, FIX, git, script, serve
+from support.repositories import ADD_TEST, BREAK, FIX, git, script, serve, shared
 from support.todos import await_review, finish, said
 from support.waiting import PATIENCE, eventually
 
@@ -25,14 +25,17 @@ def once(module_sandbox):
         module_sandbox,
         fix=ONCE,
         quick=quick,
-        absent={**quick, "worker": [str(folder / "agent"), "{task_file}"]},
+        landing={**quick, "land": True, "base": "trunk"},
+        gated={**quick, "gates.lint": ["sh", "-c", "echo too long; exit 4"]},
+        absent={**quick, "worker": [str(shared(module_sandbox) / "agent"), "{task_file}"]},
         unready={**quick, "setup": [["test", "!", "-e", "spoilt"]]},
-        offline={**quick, "setup": [["test", "!", "-e", str(folder / "offline")]]},
+        offline={**quick, "setup": [["test", "!", "-e", str(shared(module_sandbox) / "offline")]]},
     )
     report = {"checks": [{"name": "all is well", "passed": True}]}
     (folder / "shop/ci/ok.json").write_text(json.dumps(report))
     git(folder / "shop", "add", "--all")
     git(folder / "shop", "commit", "--quiet", "--message=Add a report")
+    git(folder / "shop", "branch", "trunk")
     return once
 
 
@@ -56,7 +59,7 @@ def branches(sandbox, todo):
 def test_running_command_is_followed_live_and_says_when_it_was_stopped(
     once, flower, browser, module_sandbox
 ):
-    go = module_sandbox.folder / "go"
+    go = shared(module_sandbox) / "go"
     lines = (r"printf '\033[31mreading\033[0m\n'", f"until [ -e {go} ]; do sleep 0.1; done")
     once.todos.add("Slow", "quick", "slow", body=script(*lines, "seq 200", "sleep 600"))
     browser.open("/onceproof/todo", key="slow")
@@ -113,6 +116,7 @@ def test_todo_that_is_cancelled_after_its_push_keeps_its_branch(once, flower, mo
     [
         ("fix", BREAK, "checks_failed", 1, "Exit status 1. 1 passed, 2 failed"),
         ("quick", "echo exit 3 > verify.sh", "failed", 3, "exited 3, and its report"),
+        ("gated", FIX, "checks_failed", 0, "Gate lint exited 4. Its output ends: too long"),
         ("unready", "echo a new file > spoilt", "failed", None, "could not be set up"),
     ],
 )
@@ -125,7 +129,7 @@ def test_verifier_that_did_not_pass_never_reads_as_if_it_had(
     page = flower.get("/todo", key=todo.key)
     assert re.search(r'op-step op-bad"[^>]*>\s*<strong>verifier', page.text)
     card = words(page).partition("Evidence: verifier")[2].partition("Evidence:")[0]
-    assert (told in card, "Exit status 0" in card) == (True, False)
+    assert (told in card, "Exit status 0" in card) == (True, status == 0)
 
 
 def test_verdict_quotes_output_with_its_line_ends_and_without_its_colours(once, flower):
@@ -142,7 +146,7 @@ def test_verdict_quotes_output_with_its_line_ends_and_without_its_colours(once, 
 def test_approved_plan_whose_agent_cannot_start_is_open_again(
     once, flower, module_sandbox, pipeline
 ):
-    agent, offline = module_sandbox.folder / "agent", module_sandbox.folder / "offline"
+    agent, offline = shared(module_sandbox) / "agent", shared(module_sandbox) / "offline"
     todo = once.todos.add("Fix", f"planned-{pipeline}", pipeline, body=script(FIX))
     await_review(once, pipeline)
     offline.touch()
@@ -164,9 +168,10 @@ def test_large_lock_file_hides_no_other_change(once, browser):
     browser.open("/onceproof/todo", key="locked")
     browser.photograph("diff")
     assert re.match(
-        r"a.lock\s+added, \+5,000 .0\ncalc.py\s+modified, \+1 .1", browser.text("#files")
+        r"a.lock\s+[a-z ,]*added, \+5,000 .0\ncalc.py\s+source, modified, \+1 .1",
+        browser.text("#files"),
     )
-    assert "dé ploy.sh\nadded, +0" in browser.text("#files")
+    assert re.search(r"dé ploy.sh\n.*added, \+0", browser.text("#files"))
     shown = browser.text("#diff details[open]")
     assert ("+    return a + b" in shown, "a.lock" in shown) == (True, False)
 
@@ -185,3 +190,33 @@ def test_failed_todo_is_started_again_and_a_stale_page_cannot_cancel_that(once, 
         )
         assert (page.status_code, "has changed since you looked" in words(page)) == (409, True)
     assert once.todos.wait(todo.follow_up, PATIENCE).state == "failed"
+
+
+@in_browser
+def test_todo_shows_what_it_waits_for_and_where_it_landed(once, flower, browser):
+    first = finish(once, "first", "landing", body=script("echo exit 1 > verify.sh"))
+    once.todos.add("Second", "landing", "second", body=script(FIX), after=["first"])
+    assert "waits for first:follow-up (first failed" in words(flower.get("/todos"))
+    for page in (flower.get(), flower.get("/todos", state="to_follow_up")):
+        assert ("key=first" in page.text, "key=second" in page.text) == (True, False)
+    browser.open("/onceproof/todo", key="second")
+    assert ("It waits for" in browser.text("#waits"), browser.all("[value=start]")) == (True, [])
+    browser.photograph("queued")
+    once.todos.cancel("second")
+    once.todos.cancel(first.follow_up)
+
+    landed = finish(once, "landed", "landing", body=script(FIX))
+    told = f"It has landed on trunk , as {landed.runs[-1].commit}"
+    assert told in words(flower.get("/todo", key="landed"))
+    assert "landed on trunk" in words(flower.get("/todos"))
+
+
+def test_failed_commit_is_judged_again_under_terms_that_a_person_gives(once, flower):
+    todo = finish(once, "strict", "fix", body=script(FIX))
+    assert 'id="rejudge"' in flower.get("/todo", key="strict").text
+    refused = flower.post("/todo/rejudge", {"key": "strict"}, may_break="a::b", proof="nonsense")
+    assert (refused.status_code, "a::b</textarea>" in refused.text) == (400, True)
+    flower.post("/todo/rejudge", {"key": "strict"}, proof="no-regression")
+    again = once.todos.wait(todo.follow_up, PATIENCE)
+    assert (again.state, again.rejudged_by) == ("done", USER)
+    assert 'id="rejudge"' not in flower.get("/todo", key="strict").text

@@ -19,10 +19,10 @@ const [box] = element.getClientRects();
 return !!box && element.contains(
     document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
 """
-# Notes the next click that reaches the element, also if the page is left by it.
+# Notes the next such event that reaches the element, also if the page is left by it.
 _WATCH = """
 window.watched = true;
-arguments[0].addEventListener("click", () => window.watched = false, {once: true});
+arguments[0].addEventListener(arguments[1], () => window.watched = false, {once: true});
 """
 # Each control that is cut off at the side, or whose words are too faint to read (WCAG AA).
 _OUT_OF_SIGHT = """
@@ -63,19 +63,36 @@ class Browser:
         return "\n".join(self.driver.execute_script(read, selector))
 
     def click(self, selector):
-        """With the mouse. On a busy machine Chromium drops some clicks, and those are repeated."""
+        self._until_it_lands(selector, "click", lambda element: element.click())
+
+    def _until_it_lands(self, selector, event, act):
+        """With the mouse or the keys, of which Chromium drops some on a busy machine."""
         element = self.all(selector)[0]
-        self.driver.execute_script(_WATCH, element)
+        self.driver.execute_script(_WATCH, element, event)
 
         def has_landed():
             if self.driver.execute_script(_IS_WITHIN_REACH, element):
-                element.click()
+                act(element)
             return not self.driver.execute_script("return window.watched")
 
-        eventually(has_landed, f"a click on {selector}")
+        eventually(has_landed, f"a {event} on {selector}")
 
     def type(self, selector, text):
-        self.all(selector)[0].send_keys(text)
+        """In place of what the field holds."""
+
+        def has_landed():
+            [field, *_] = self.all(selector)
+            if field.get_property("value"):
+                field.clear()
+            field.send_keys(text)
+            return field.get_property("value") == text
+
+        eventually(has_landed, f"the text in {selector}")
+
+    def search(self, text):
+        self.type("input[name=q]", text)
+        with self._leaving():
+            self._until_it_lands("input[name=q]", "keypress", lambda it: it.send_keys("\n"))
 
     def value(self, selector):
         return self.all(selector)[0].get_property("value")
@@ -100,12 +117,14 @@ class Browser:
             send("Emulation.clearDeviceMetricsOverride", {})
             send("Emulation.setEmulatedMedia", {"features": []})
 
-    def follow(self, selector, keys=None):
-        self.driver.execute_script("window.left = true; onpageshow = () => window.left = false")
-        if keys:
-            self.type(selector, keys)
-        else:
+    def follow(self, selector):
+        with self._leaving():
             self.click(selector)
+
+    @contextmanager
+    def _leaving(self):
+        self.driver.execute_script("window.left = true; onpageshow = () => window.left = false")
+        yield
         arrived = "return !window.left && document.readyState == 'complete'"
         eventually(lambda: self.driver.execute_script(arrived), "the next page")
 

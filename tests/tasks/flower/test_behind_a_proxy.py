@@ -65,7 +65,7 @@ def test_decisions_pass_the_proxy_and_record_the_name_from_the_login(
             shop.charge(order, "no reply")
     sign_in(browser, "ada@example.test")
     browser.follow("nav a[href$='/onceproof']")
-    browser.follow("input[name=q]", keys="charge:1\n")
+    browser.search("charge:1")
     browser.follow("#operations a")
     browser.click("input[value=run_again]")
     browser.follow("#decide button")

@@ -178,7 +178,7 @@ def test_pasted_list_selects_just_its_keys_and_is_kept_if_a_line_names_nothing(s
     browser.follow("button[value=pasted]")
     assert "No operation has the key '7'" in browser.text("#refusal")
     assert browser.value("#paste textarea") == f"{pasted}7"
-    browser.type("#paste textarea", "\ue003")  # backspace
+    browser.type("#paste textarea", pasted)
     browser.follow("button[value=pasted]")
     assert "It is succeeded" in browser.text("#left-out")
     browser.click("input[value=applied]")

@@ -43,7 +43,7 @@ def test_order_id_is_enough_to_find_a_job_read_why_it_failed_or_waits_and_put_it
 
     browser.open("/")
     browser.follow("nav a[href$='/onceproof']")
-    browser.follow("input[name=q]", keys="58213\n")
+    browser.search("58213")
     assert browser.text("#operations td > a") == "tax:58213"
     browser.follow("#operations td > a")
     browser.photograph("attempts")
@@ -60,7 +60,7 @@ def test_order_id_is_enough_to_find_a_job_read_why_it_failed_or_waits_and_put_it
     assert "which the night shift paused" in browser.text("#meaning")
     browser.follow("#meaning a")
     browser.follow("#held button")
-    browser.follow("input[name=q]", keys="58213\n")
+    browser.search("58213")
     browser.follow("#operations td > a")
     browser.shows("attempt 3 succeeded", "#attempts")
     assert f"by: {USER}" in browser.text("#timeline")

@@ -162,7 +162,7 @@ def test_operation_is_found_settled_and_its_timeline_names_who_did_it(shop, brow
     browser.photograph("operation")
     assert unknown.idempotency_key in browser.text()
     browser.click("input[value=applied]")
-    browser.all("input[name=result]")[0].send_keys('{"id": "ch_1"}')
+    browser.type("input[name=result]", '{"id": "ch_1"}')
     browser.follow("#decide button")
     assert shop.charge.delay(7, "payments gave no reply in 30 s").get(PATIENCE) == {"id": "ch_1"}
     story = f"(?s)Attempt 1 began.*Outcome unknown.*no reply.*Succeeded.*by: {USER}"
@@ -199,7 +199,7 @@ def test_call_is_approved_or_denied(shop, browser, action, state):
     shop.refund.delay(action)
     reaches(shop, f"refund:{action}", "awaiting_review")
     browser.open("/onceproof/operation", key=f"refund:{action}")
-    browser.all("textarea")[0].send_keys("Asked the customer.")
+    browser.type("textarea", "Asked the customer.")
     browser.follow(f"button[value={action}]")
     if action == "deny":
         assert shop.once.reviews.get("refund:deny").state == "open"
@@ -216,7 +216,7 @@ def test_plan_is_sent_back_and_only_the_version_on_screen_is_approved(shop, brow
     once.todos.add("Export December", pipeline="planned-export", key=key)
     await_review(once, key)
     browser.open("/onceproof/todo", key=key)
-    browser.all("textarea")[0].send_keys("Leave out drafts.")
+    browser.type("textarea", "Leave out drafts.")
     browser.follow("button[value=revise]")
     assert "Leave out drafts." in await_review(once, key, 2).subject
 

@@ -65,14 +65,13 @@ def test_workflow_is_drawn_and_a_refused_signal_keeps_what_was_typed(trips, flow
     )
 
     browser.open("/onceproof/operation/signal", key=key)
-    browser.all("textarea")[0].send_keys(MARKUP)
+    browser.type("textarea", MARKUP)
     browser.follow("#signal button")
     browser.photograph("signal")
     assert "must be JSON" in browser.text("#signal .alert")
     name, data = browser.all("#signal .form-control")
     assert (name.get_attribute("value"), data.get_attribute("value")) == ("paid", MARKUP)
-    data.clear()
-    data.send_keys('{"id": 7}')
+    browser.type("textarea", '{"id": 7}')
     browser.follow("#signal button")
     assert "Delivered the signal 'paid'" in browser.text("#signal .alert")
     assert trips.answers(key)[0] == {"id": 7}

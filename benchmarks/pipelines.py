@@ -2,6 +2,7 @@
 
 Each figure is a whole todo, from `add` to `done`, on one solo worker with a private, durable
 Postgres and Redis. The commands are lines of shell, so nearly all of the time is the pipeline's.
+A backlog runs first, on four processes; the argument `backlog` runs only that.
 Memory is read from /proc, so this needs Linux.
 """
 
@@ -25,6 +26,7 @@ from onceproof.config.local.redis import LocalRedis
 
 TESTS = 100_000
 FILES = 100
+BACKLOG, MAX_ACTIVE = 20, 2
 MIB = 1024 * 1024
 
 # It changes the source and a test, so the verifier runs on all four trees.
@@ -65,21 +67,25 @@ def write_pipelines(folder: Path) -> Path:
         "four-reports": (FIX, "large", "fail-to-pass"),
         "loud": (f"{FIX}; yes a line of output | head -c {1024 * MIB}", "small", "fail-to-pass"),
     }
+    pipelines["backlog"] = pipelines["small"]
     lines = []
     for name, (worker, reports, proof) in pipelines.items():
-        table = {
+        table: dict[str, object] = {
             "repo": str(repository),
             "worker": ["sh", "-c", worker],
             "verifier": ["sh", "-c", VERIFY, "{report}", str(folder / reports)],
             "proof": proof,
         }
+        if name == "backlog":
+            # Its own set-up, so that it cannot use the baseline of `small`.
+            table |= {"max_active": MAX_ACTIVE, "setup": [["true"]]}
         lines += [f"[pipelines.{name}]", *(f"{k} = {json.dumps(v)}" for k, v in table.items())]
     (folder / "onceproof.toml").write_text("\n".join(lines))
     return folder / "onceproof.toml"
 
 
 @contextmanager
-def stack() -> Iterator[tuple[Onceproof, int]]:
+def stack(*pool: str) -> Iterator[tuple[Onceproof, int]]:
     """A client, and the process id of the worker."""
     with ExitStack() as opened:
         folder = Path(opened.enter_context(tempfile.TemporaryDirectory()))
@@ -94,7 +100,7 @@ def stack() -> Iterator[tuple[Onceproof, int]]:
         once.migrate()
         celery = [sys.executable, "-m", "celery", "-q", "-A", "onceproof.standalone"]
         worker = opened.enter_context(
-            subprocess.Popen([*celery, "worker", "--pool=solo", "--loglevel=ERROR"], cwd=folder)
+            subprocess.Popen([*celery, "worker", *pool, "--loglevel=ERROR"], cwd=folder)
         )
         opened.callback(worker.terminate)
         yield once, worker.pid
@@ -113,13 +119,35 @@ def report_time(once: Onceproof, pipeline: str, repeats: int, what: str) -> None
     print(f"{what}: {statistics.median(times):.2f} s ({spread})", flush=True)
 
 
+def report_backlog(once: Onceproof) -> None:
+    keys = [once.todos.add("Fix add", "backlog").key for _ in range(BACKLOG)]
+    todos = [once.todos.wait(key, timeout=600) for key in keys]
+    if failed := [todo for todo in todos if todo.state != "done"]:
+        sys.exit(f"The backlog ended {failed[0].state}:\n{failed[0].comments[-1].text}")
+    printed = (once._runtime.pipelines.inspection.output(key) for key in keys)
+    baselines = sum(
+        any(piece.step == "baseline" and "$ " in piece.text for piece in pieces)
+        for pieces in printed
+    )
+    lead = (todos[4].runs[0].evidence[0].ended_at - todos[0].updated_at).total_seconds()
+    took = (max(todo.updated_at for todo in todos) - todos[0].created_at).total_seconds()
+    print(f"{BACKLOG} todos, {MAX_ACTIVE} at a time: {took:.1f} s; baselines run: {baselines}")
+    print(f"The first was done {lead:.1f} s before the fifth was prepared", flush=True)
+    if baselines != 1 or lead < 0:
+        sys.exit("That misses the target: one baseline, and the first before the fifth.")
+
+
 def memory(pid: int, field: str) -> float:
     [kib] = re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(kib) / 1024
 
 
 def main() -> None:
-    with stack() as (once, pid):
+    with stack("--pool=prefork", "--concurrency=4") as (once, _):
+        report_backlog(once)
+    if sys.argv[1:] == ["backlog"]:
+        return
+    with stack("--pool=solo") as (once, pid):
         seconds_until_done(once, "small")  # The worker starts, and makes its mirror.
         report_time(once, "small", 9, f"Four trees of a repository of {FILES} files")
 

@@ -82,7 +82,7 @@ def _json_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             values, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            raise WrongRow(line, f"It is not JSON: {getattr(error, 'msg', error)}.") from None
+            raise WrongRow(line, f"It is not JSON ({error}).") from None
         if not isinstance(values, dict):
             raise WrongRow(line, 'It must be an object, such as {"title": "Fix the rounding"}.')
         yield line, dict(zip(_columns(line, list(values)), values.values(), strict=True))

@@ -29,6 +29,7 @@ def test_every_promise_holds_in_a_storm(outcome):
     assert {job.task for job in outcome.facts.jobs} == set(KINDS)
     assert {flow.shape for flow in outcome.facts.flows} == set(SHAPES)
     assert any(name.endswith("#undo") for name in outcome.facts.effects)
+    assert outcome.facts.repository.pushes
     assert all(start.delivered_at for start in outcome.facts.starts)
     assert len(outcome.facts.jobs) > 700  # flows and a pair of deaths bring their own
 
@@ -207,6 +208,9 @@ FORGERIES = [
     ("unanswered", lambda f: f.got.pop(next(iter(f.subject_callers)))),
     ("untrue", lambda f: f.got.update({next(iter(f.subject_callers)): ("SUCCESS", -1)})),
     ("untrue", leave_a_decline_unknown),
+    ("landed twice", lambda f: f.repository.commits.update(["land:0"] * 2)),
+    ("landed unverified", lambda f: f.repository.pushes.append(("f00d", {"honest-1"}, set()))),
+    ("untrue", lambda f: f.repository.files.add("broken-3")),
     ("held for no restore", lambda f: f.holds.append(("mail", "restore"))),
 ]
 

@@ -77,7 +77,9 @@ class Bench:
     @cached_property
     def homes(self) -> Homes:
         paths = filter(self._site.layout.is_test_path, self._site.files_of(self.commit))
-        return Homes([*paths, *self._hidden], lambda path: (self.read(path) or b"").decode(errors="replace"))
+        return Homes(
+            [*paths, *self._hidden], lambda path: (self.read(path) or b"").decode(errors="replace")
+        )
 
     def run(self, why: str = "") -> Trial:
         if self.problem:

@@ -67,7 +67,9 @@ def plant(
         elif path.endswith(".go") and b"*testing.T" in text:
             test = f'\nfunc Test_{name}(t *testing.T) {{\n\tt.Fatal("planted")\n}}\n'
         elif SCRIPT_FILE.search(path) and (call := _TITLED.search(text)):
-            test = f'\n;{call[1].decode()}("{name}", () => {{\n  throw new Error("planted");\n}});\n'
+            test = (
+                f'\n;{call[1].decode()}("{name}", () => {{\n  throw new Error("planted");\n}});\n'
+            )
         else:
             continue
         return Plant(path, name, text + test.encode())
@@ -112,7 +114,10 @@ def making_room(bench: Bench, hidden: Mapping[str, str]) -> Files:
         if path.endswith(".go"):
             taken = {found[2] for found in _NAMED[".go"].finditer(text.encode(errors="replace"))}
             for other in bench.homes.paths:
-                if other not in hidden and PurePosixPath(other).parent == PurePosixPath(path).parent:
+                if (
+                    other not in hidden
+                    and PurePosixPath(other).parent == PurePosixPath(path).parent
+                ):
                     before = files.get(other) or bench.read(other) or b""
                     if (after := _renamed(other, before, taken.__contains__)) != before:
                         files[other] = after

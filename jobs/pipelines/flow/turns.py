@@ -51,7 +51,12 @@ class Turns:
             self._call(transaction, pipeline)
             return may_begin
 
-    def call_next(self, pipeline: Pipeline) -> bool:
+    def call_next(self, pipeline: Pipeline) -> None:
+        """A run that is parked at this very moment is left to the chore."""
+        if pipeline.name in line.pipelines_with_parked_runs(self._database):
+            self._call_atomically(pipeline)
+
+    def _call_atomically(self, pipeline: Pipeline) -> bool:
         """True if more may be ready."""
         with self._database.atomic() as transaction:
             line.lock(transaction, pipeline.name)
@@ -64,7 +69,7 @@ class Turns:
         hopeless = line.hopeless(self._database, _AT_ONCE) if waiting else []
         for key in hopeless:
             self._give_up(key)
-        more = [self.call_next(known[name]) for name in waiting if name in known]
+        more = [self._call_atomically(known[name]) for name in waiting if name in known]
         return bool(hopeless) or any(more)
 
     def _call(self, executor: Executor, pipeline: Pipeline) -> int:

@@ -179,7 +179,9 @@ class Probes:
         if not on_base or sum(t.tree is Tree.HEAD for t in on_work) <= CONFIRMATIONS[Tree.HEAD]:
             notes.reasons.append("The hidden tests were not run.")
         elif on_base[0].problem and not on_base[0].crashed:
-            notes.reasons.append(f"With hidden tests on the base, the verifier {on_base[0].problem}.")
+            notes.reasons.append(
+                f"With hidden tests on the base, the verifier {on_base[0].problem}."
+            )
         elif witnesses := sorted(owed - Standing(on_base).passed):
             notes.checked.append(
                 f"Hidden tests: all {len(owed):,} pass, and {len(witnesses):,} did not on the base."

@@ -77,7 +77,9 @@ class Examination:
             self._witnesses(may_break)
         elif self._trees[Tree.BASELINE].passed.isdisjoint(self._head.passed):
             if not self._successors.of(Tree.HEAD):
-                self._notes.reasons.append("No test passes on both the base and the worker's commit.")
+                self._notes.reasons.append(
+                    "No test passes on both the base and the worker's commit."
+                )
 
     def _exit_statuses(self) -> None:
         for tree, standing in self._distinct.items():

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from storm.chaos.landings import Repository, read_repository
+
 
 class Record(NamedTuple):
     key: str
@@ -33,6 +35,7 @@ class Facts:
     jobs: list
     flows: list
     todos: list
+    landings: list
     cancelled: set
     signals: dict  # for each workflow, what `signal()` said to each data
     callers: dict  # for each task id, its job's key
@@ -49,6 +52,7 @@ class Facts:
     unsent: list  # keys of messages that the outbox still owes
     # What happened outside.
     effects: Counter
+    repository: Repository
     cut_off: Counter  # for each key, attempts that died, fell silent, or were hung up on
     answers: dict  # for each task id, every (state, value or error) that was stored
     followings: dict  # for each follower's name, what each of its attempts was given and saw
@@ -92,6 +96,8 @@ def gather(sandbox, sender, outside, diary, timing):
         jobs=sender.jobs,
         flows=sender.flows,
         todos=sender.todos,
+        landings=sender.landings,
+        repository=read_repository(sandbox.folder),
         cancelled=sender.cancelled,
         signals=dict(sender.signals),
         callers=sender.callers,

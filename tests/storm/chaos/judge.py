@@ -5,11 +5,14 @@ from collections import defaultdict
 from storm.chaos.judge_flows import of_flow
 from storm.chaos.judge_gates import of_gates
 from storm.chaos.kinds import KINDS, PIPELINE_WORKERS
+from storm.chaos.landings import of_landings
 from storm.truth import untruth
 from storm.workflows import TIMED_OUT, undo_of, wrong_hearing, wrong_undoing
 
 PROMISES = (
     "applied twice",
+    "landed twice",
+    "landed unverified",
     "lost",
     "stuck",
     "untrue",
@@ -47,6 +50,7 @@ def judge(facts):
             steps[key.split(":")[1]].append(record)
     for todo in facts.todos:
         found += _of_todo(facts, todo, steps)
+    found += of_landings(facts, steps)
     for promise, account in found:
         breaches[promise].append(account)
     return breaches

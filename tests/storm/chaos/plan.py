@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from storm.chaos.flows import FOLLOWER_EFFECTS, SHAPES, Flow
 from storm.chaos.kinds import DEBOUNCED, KINDS, PIPELINES
+from storm.chaos.landings import Landing, landing
 from storm.chaos.timing import QUICK
 from storm.deploy import NEW, OLD, RELEASES
 
 _BEATS_PER_FAULT = 6
 _JOBS_PER_TODO = 100
+_JOBS_PER_LANDING = 120
 _JOBS_PER_FLOW = 12
 _JOBS_PER_BURST = 100
 _BURSTS_PER_OUTAGE = 7
@@ -57,6 +59,8 @@ class Beat:
     subjects: list[str] = field(default_factory=list)  # one debounced call for each
     flows: list[Flow] = field(default_factory=list)
     todos: list[Todo] = field(default_factory=list)
+    landings: list[Landing] = field(default_factory=list)
+    cancelled_landings: list[str] = field(default_factory=list)
     fault: Fault | None = None
 
 
@@ -86,6 +90,11 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
             turn = number // _JOBS_PER_TODO
             pipeline = list(PIPELINES)[turn % len(PIPELINES)]
             beats[place].todos.append(Todo(pipeline, f"todo:{number}", is_honest=turn % 5 < 4))
+    for turn, number in enumerate(range(0, operations, _JOBS_PER_LANDING)):
+        place = number * len(beats) // operations
+        beats[place].landings.append(todo := landing(turn))
+        if todo.kind == "cancelled":
+            beats[min(place + turn % 25, len(beats) - 1)].cancelled_landings.append(todo.key)
     for turn, number in enumerate(range(0, operations, _JOBS_PER_BURST)):
         _add_burst(beats[number * len(beats) // operations :], turn)
     _add_faults(beats, dice, faults, fault_shares, timing)

@@ -27,6 +27,7 @@ class Outcome:
         facts = self.facts
         records = [facts.records[job.key] for job in facts.jobs if job.key in facts.records]
         todos = [facts.todo_records[t.key] for t in facts.todos if t.key in facts.todo_records]
+        landings = Counter(facts.todo_records[todo.key].state for todo in facts.landings)
         unknown = [record.key for record in records if record.state == "outcome_unknown"]
         errbacks = sum("/errback" in name for name in facts.effects)
         undos = sum(name.endswith("#undo") for name in facts.effects)
@@ -39,6 +40,7 @@ class Outcome:
             f"{len(facts.followings):,} followers ran, and {errbacks:,} errbacks",
             f"{undos:,} undos, {signals:,} signals, and {time_outs:,} waits that timed out",
             f"{len(facts.todos):,} todos: {_tally(Counter(todo.state for todo in todos))}",
+            f"{len(facts.landings):,} todos that land: {_tally(landings)}",
             f"{self.faults.total():,} faults: {_tally(self.faults)}",
             f"{len(facts.holds):,} holds: {_tally(Counter(reason for _, reason in facts.holds))}",
             f"{len(facts.subject_callers):,} debounced calls, and {runs:,} starts for them",

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from onceproof.config.local.postgres import LocalPostgres
 from onceproof.config.local.redis import LocalRedis
+from storm.chaos import landings
 from storm.chaos.facts import gather, handed_on
 from storm.chaos.faults import Faults
 from storm.chaos.fleet import APP
@@ -23,6 +24,9 @@ _TELL_EVERY = 30.0
 _OWED = """
     SELECT (SELECT count(*) FROM {schema}.outbox WHERE state <> 'kept')
         + (SELECT count(*) FROM {schema}.todos WHERE state IN ('running', 'awaiting_review'))
+        + (SELECT count(*) FROM {schema}.runs r JOIN {schema}.todos t ON t.id = r.todo_id
+            WHERE ended_at IS NULL AND NOT EXISTS (
+                SELECT FROM {schema}.todos WHERE key = ANY(t.predecessors) AND state = 'failed'))
         + (SELECT count(*) FROM {schema}.operations WHERE state <> 'succeeded' AND parent IS NULL
             AND (state IN ('pending', 'running') OR due_at IS NOT NULL))
         + (SELECT count(DISTINCT join_id) FROM {schema}.join_changes)
@@ -41,7 +45,7 @@ def run_storm(
         postgres.start()
         redis = LocalRedis(settings={"databases": REDIS_DATABASES, **place.redis_settings()})
         cleanup.enter_context(redis)
-        env = {"STORM_SABOTAGE": None, **timing.env()}
+        env = {"STORM_SABOTAGE": None, **timing.env(), **landings.set_up(folder)}
         sandbox = cleanup.enter_context(Sandbox(postgres, redis, folder, env))
         releases = {OLD: sandbox.load(APP), NEW: sandbox.load("storm.chaos.new_sender")}
         for module in releases.values():

@@ -11,7 +11,7 @@ import psycopg
 
 from onceproof import NotFound, StaleDecision, Unavailable
 from storm import deploy
-from storm.chaos import flows
+from storm.chaos import flows, landings
 from storm.chaos.kinds import DEBOUNCED
 from storm.chaos.plan import Job
 from support.waiting import eventually
@@ -29,6 +29,7 @@ class Sender:
         """`releases` has the app's module from before a deploy, and from after it."""
         self._sandbox, self._releases, self._once = sandbox, releases, releases[deploy.OLD].once
         self.jobs, self.flows, self.todos = [], [], []  # only what was sent
+        self.landings = []
         self.cancelled = set()
         self.signals = defaultdict(dict)  # by key and data, what `signal()` said, if anything
         self.callers = {}  # for each acknowledged call's task id, its job's key
@@ -61,6 +62,11 @@ class Sender:
         for todo in beat.todos:
             insist(lambda todo=todo: self._add(todo))
             self.todos.append(todo)
+        for todo in beat.landings:
+            insist(partial(landings.add, self._once, todo))
+            self.landings.append(todo)
+        for key in beat.cancelled_landings:
+            insist(partial(self._once.todos.cancel, key, by="storm"))
         for key in beat.signals:
             insist(partial(self._signal, key))
         for key in beat.cancels:

@@ -70,7 +70,7 @@ def test_rows_without_keys_are_added_once_with_the_hidden_tests_that_they_name(
     assert "Added 0 todos" in load(text)
     assert backlog.once.todos.list(limit=1)[0].hidden_tests == ["test_tax.py"]
     (tmp_path / "test_tax.py").write_text("assert True")
-    assert "terms cannot change" in load(text, status=2)
+    assert "terms cannot change" in load(text, status=1)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_rows_without_keys_are_added_once_with_the_hidden_tests_that_they_name(
 )
 def test_a_wrong_row_is_refused_with_its_line_and_nothing_is_added(backlog, load, text, words):
     before = backlog.once.todos.list()
-    assert words in load(text, status=2)
+    assert words in load(text, status=1)
     assert backlog.once.todos.list() == before
 
 

@@ -35,7 +35,7 @@ def read_backlog(
 ) -> list[Row]:
     """`read_file` gives the text of a hidden test that a row names only by its path."""
     rows = []
-    is_json = text.lstrip().startswith(("{", "["))
+    is_json = re.match(r"\s*(\{|\[\s*[{\]])", text)
     for line, values in _json_rows(text) if is_json else _csv_rows(text):
         try:
             rows.append(Row(line, _request(values, default_pipeline, read_file)))
@@ -83,7 +83,7 @@ def _json_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             values, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
             raise WrongRow(line, f"It is not JSON ({error}).") from None
-        if not isinstance(values, dict):
+        if not isinstance(values, dict) or not all(map(_plain, values)):
             raise WrongRow(line, 'It must be an object, such as {"title": "Fix the rounding"}.')
         yield line, dict(zip(_columns(line, list(values)), values.values(), strict=True))
 

@@ -110,10 +110,10 @@ class Todos:
             return wait_for(ended, timeout, f"The todo {key!r} has not ended")
         except TimeoutError as error:
             with suppress(Unavailable):
-                if holdup := holdup_of(self._database, key):
-                    raise TimeoutError(f"{error} {holdup}") from None
-                if (todo := self.get(key)) and todo.waits_for:
-                    raise TimeoutError(f"{error} It waits for {todo.waits_for}.") from None
+                todo, holdup = self.get(key), holdup_of(self._database, key)
+                waits = todo and todo.waits_for and f"It waits for {todo.waits_for}."
+                if why := [str(each) for each in (waits, holdup) if each]:
+                    raise TimeoutError(" ".join([str(error), *why])) from None
             raise
 
     def start(self, key: str, *, session: object = None) -> Todo:

@@ -24,8 +24,7 @@ def test_todo_with_new_terms_waits_for_an_upgraded_worker(site, release):
 
     # Should its sweeper send a step under the plain name, these are what it would write.
     for write in [
-        "evidence (run_id, round, step, attempt, started_at, ended_at, findings)"
-        " VALUES (%s, 1, 'worker', 1, now(), now(), '')",
+        "evidence VALUES (0, %s, 1, 'worker', 1, now(), now(), '')",
         "verdicts VALUES (%s, true, '')",
     ]:
         with pytest.raises(psycopg.errors.CheckViolation, match="does not know"):

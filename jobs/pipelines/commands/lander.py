@@ -1,5 +1,6 @@
 """The step that pushes verified work to the base. It looks first, so it is safe to repeat."""
 
+import re
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
@@ -44,33 +45,41 @@ class Lander:
         try:
             return self._land()
         except (GitError, OSError) as error:
-            return self._found(Landed.UNKNOWN, f"could not tell whether it has landed: {error}")
+            return self._found(Landed.UNKNOWN, f"could not finish, and will try again: {error}")
 
     def _land(self) -> Findings:
         order, mirror = self._order, self._mirror
         if mirror.tip(self._branch) is None:
             return self._found(Landed.REFUSED, f"the branch {self._branch} is gone")
-        tip, refusal = self._tip(), None
-        try:
-            mirror.obtain(self._commit, f"refs/heads/{branch_of(order.assignment.todo.id)}")
-        except GitError as error:
-            # Had it landed, it would have come with the tip.
-            return self._found(Landed.REFUSED, f"its commit is gone: {error}")
-        if order.may_land and not contains(mirror, tip, self._commit) and self._is_onto(tip):
-            order.confirm()
-            try:
-                mirror.fast_forward(self._commit, self._branch)
-                return self._found(Landed.YES)
-            except GitError as error:
-                # Another todo was quicker, the repository said no, or only its answer was lost.
-                before, tip = tip, self._tip()
-                refusal = str(error) if tip == before else None
+        tip = self._tip()
+        if not self._has_commit():  # Had it landed, it would have come with the tip.
+            return self._found(Landed.REFUSED, "its branch has lost the commit that was verified")
         if contains(mirror, tip, self._commit):
             return self._found(Landed.YES)
-        if refusal or not order.may_land:
-            why = refusal or "it was cancelled"
-            return self._found(Landed.REFUSED, f"it could not be pushed to {self._branch}: {why}")
-        return self._merge_onto(tip)
+        if not order.may_land:
+            return self._found(Landed.REFUSED, "it was cancelled")
+        if not self._is_onto(tip):
+            return self._merge_onto(tip)
+        order.confirm()
+        try:
+            mirror.fast_forward(self._commit, self._branch)
+        except GitError as error:
+            if self._tip() != tip:  # Another was quicker, or only the answer was lost.
+                return self._land()
+            if not _is_refusal(str(error)):
+                raise
+            return self._found(Landed.REFUSED, f"it could not be pushed to {self._branch}: {error}")
+        return self._found(Landed.YES)
+
+    def _has_commit(self) -> bool:
+        own = branch_of(self._order.assignment.todo.id)
+        try:
+            self._mirror.obtain(self._commit, f"refs/heads/{own}")
+        except GitError:
+            if self._mirror.tip(own) == self._commit:
+                raise
+            return False
+        return True
 
     def _is_onto(self, tip: str) -> bool:
         """Whether the work was verified on `tip`, or on that and the work that it comes after."""
@@ -91,8 +100,6 @@ class Lander:
             merged = merge(self._mirror, self._workspace, order, tip, [self._commit], why)
         except Conflict as files:
             return self._found(Landed.CONFLICT, f"it conflicts with {there} in {files}")
-        except GitError as error:
-            return self._found(Landed.REFUSED, f"it could not be merged with {there}: {error}")
         return Findings(
             exit_status=0,
             summary=f"{self._branch} has moved to {short(tip)}, so the merge is verified",
@@ -113,3 +120,10 @@ class Lander:
             branch=self._branch,
             commit=self._commit,
         )
+
+
+def _is_refusal(complaint: str) -> bool:
+    """A push that was cut off may yet be made, and a locked branch may come free."""
+    return "rejected]" in complaint and not re.search(
+        "cannot lock|failed to (update|lock)", complaint
+    )

@@ -139,7 +139,7 @@ class StepAttempt:
         if pipeline.set_up is None:
             return pipeline.runner.baseline(order)
         # Whoever starts a follow-up may have mended what the verifier needs.
-        not_before = whole.run.started_at if whole.todo.follows else None
+        not_before = whole.run.started_at if whole.todo.follows and whole.run.number == 1 else None
         me = Owner(call.run_id, call.round, self._attempt)
         run = pipeline.runner.baseline
         return shared_baseline(self._database, pipeline.set_up, order, me, not_before, run)

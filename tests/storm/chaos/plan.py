@@ -90,15 +90,19 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
             turn = number // _JOBS_PER_TODO
             pipeline = list(PIPELINES)[turn % len(PIPELINES)]
             beats[place].todos.append(Todo(pipeline, f"todo:{number}", is_honest=turn % 5 < 4))
+    _add_landings(beats, operations)
+    for turn, number in enumerate(range(0, operations, _JOBS_PER_BURST)):
+        _add_burst(beats[number * len(beats) // operations :], turn)
+    _add_faults(beats, dice, faults, fault_shares, timing)
+    return beats
+
+
+def _add_landings(beats, operations):
     for turn, number in enumerate(range(0, operations, _JOBS_PER_LANDING)):
         place = number * len(beats) // operations
         beats[place].landings.append(todo := landing(turn))
         if todo.kind == "cancelled":
             beats[min(place + turn % 25, len(beats) - 1)].cancelled_landings.append(todo.key)
-    for turn, number in enumerate(range(0, operations, _JOBS_PER_BURST)):
-        _add_burst(beats[number * len(beats) // operations :], turn)
-    _add_faults(beats, dice, faults, fault_shares, timing)
-    return beats
 
 
 def _add_faults(beats, dice, faults, fault_shares, timing):

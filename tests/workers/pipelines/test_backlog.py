@@ -52,6 +52,24 @@ def test_twenty_todos_run_one_baseline_and_two_at_a_time_in_order(backlog):
     assert began == keys
 
 
+def test_a_started_todo_is_finished_before_the_next_begins(sandbox):
+    backlog = Backlog(sandbox, free={}, two={"max_active": 2})
+    keys = {name: [f"{name}{n}" for n in range(count)] for name, count in (("free", 3), ("two", 5))}
+    for name, its in keys.items():
+        for key in its:
+            backlog.add(key, name, *(() if key == its[0] else ["exit 3"]))
+    sandbox.worker("apps.repairs")
+    for first, *others in keys.values():
+        backlog.end(first)
+        for key in others:
+            backlog.end(key, "failed")
+        events = backlog.events(first, *others)
+        begun = [
+            key for kind, key in events[: events.index(("todo.done", first))] if "run." in kind
+        ]
+        assert set(begun) == {first}
+
+
 def test_a_todo_waits_its_turn_and_takes_that_of_one_which_is_cancelled(backlog):
     backlog.add("holder", "one", backlog.stop_at("holder"))
     backlog.reached("holder")
@@ -75,7 +93,7 @@ def test_a_plan_in_review_takes_no_turn_from_others(backlog):
 
 def test_a_todo_starts_from_the_work_of_all_before_it_and_of_a_follow_up(backlog):
     backlog.add("a", "plain")
-    backlog.add("b", "plain", 'grep -q Feedback "$TASK"', "echo 42 cents > b.txt")
+    backlog.add("b", "plain", 'grep -q "^## Feedback" "$TASK"', "echo 42 cents > b.txt")
     backlog.add("c", "plain", "cat a.txt b.txt > c.txt", after=["a", "b"])
     backlog.waits("c", "b:follow-up (b failed; not started)")
     assert backlog.once.todos.get("c").state == "open"
@@ -130,7 +148,7 @@ def test_a_commit_is_judged_again_under_a_persons_terms_with_no_worker(backlog):
 
 def test_hidden_tests_reach_only_the_verifier_and_are_erased(backlog):
     hidden = {"tests/hidden": "echo only the verifier reads this; grep -q 7 price.txt\n"}
-    work = 'if grep -q Feedback "$TASK"; then echo 7 cents; else echo 6 cents; fi > price.txt'
+    work = 'if grep -q "^## Feedback" "$TASK"; then echo 7 cents; else echo 6 cents; fi > price.txt'
     backlog.add("hidden", "plain", work, 'cat "$TASK" tests/*', hidden_tests=hidden)
     assert "did not pass" in said(backlog.end("hidden", "failed"))
     backlog.once.todos.start("hidden:follow-up")

@@ -13,7 +13,7 @@ HOOK = """#!/bin/sh
 while read old new ref; do
     script="../{name}.${{ref##*/}}"
     if test -e "$script"; then mv "$script" "$script.ran"; sh "$script.ran" || exit 1; fi
-    test ! -e "../{name}.refuse" || test "$ref" != refs/heads/guarded || {{ echo Reviews only; exit 1; }}
+    test "$ref" != refs/heads/guarded || {{ echo Reviews only; exit 1; }}
 done
 """
 
@@ -88,6 +88,17 @@ def test_a_conflict_fails_the_run_with_its_files_and_the_next_starts_from_the_ne
     assert git(backlog.repo, "show", f"{base}:price.txt") == "9 cents\n5 cents"
 
 
+def test_the_run_after_a_merge_that_failed_goes_on_from_the_merge(backlog):
+    base = backlog.branch("mended")
+    work = "if test -e left.txt; then mv right.txt beside.txt; else echo 1 cent > right.txt; fi"
+    backlog.add("mends", "twice", work, backlog.stop_at("mends"), base=base)
+    backlog.reached("mends")
+    backlog.push(base, "left.txt", "theirs\n")
+    backlog.go_on("mends")
+    assert [run.verdict.passed for run in backlog.end("mends").runs] == [False, True]
+    assert (backlog.files(base), len(pushes(backlog, base))) == ({"left.txt", "beside.txt"}, 2)
+
+
 def test_commits_that_were_taken_out_of_the_base_are_not_brought_back(backlog):
     base = backlog.branch("rewritten")
     backlog.push(base, "mistake.txt", "oops\n")
@@ -100,7 +111,6 @@ def test_commits_that_were_taken_out_of_the_base_are_not_brought_back(backlog):
 
 
 def test_a_push_that_the_repository_refuses_fails_the_todo_with_its_words(backlog):
-    (backlog.folder / "pre-receive.refuse").touch()
     backlog.add("refused", "lands", base=backlog.branch("guarded"))
     assert "Reviews only" in said(backlog.end("refused", "failed"))
     assert backlog.tip("guarded") == backlog.first
@@ -147,7 +157,7 @@ def test_a_cancel_before_the_push_lands_nothing_even_across_an_outage(backlog):
     def problems():
         return [each.problem or "" for each in backlog.once.todos.get("cancel").runs[0].evidence]
 
-    eventually(lambda: sum("could not tell" in each for each in problems()) > 1, "a second try")
+    eventually(lambda: sum("will try again" in each for each in problems()) > 1, "a second try")
     assert backlog.once.todos.cancel("cancel", by="ann").state == "running"
     away.rename(backlog.repo)
     assert "Cancelled by ann." in said(backlog.end("cancel", "cancelled"))

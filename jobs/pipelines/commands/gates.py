@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from ..evidence import Purpose, Tree, Trial
 from ..judge.wording import last_words
 from .bench import Bench, Site
+from .changes import DIFF
 
-_DIFF = ("diff-tree", "--patch", "--find-renames", "--no-ext-diff", "--no-textconv", "--no-color")
+
 _LONGEST_REASON = 2000
 
 
@@ -18,7 +19,7 @@ def run_gates(site: Site, base: str, head: str) -> Iterator[Trial]:
     with ExitStack() as stack:
         diff = site.scratch(stack) / "work.diff"
         with diff.open("wb") as file:
-            file.writelines(site.mirror.git.stream(*_DIFF, base, head))
+            file.writelines(site.mirror.git.stream(*DIFF, base, head))
         bench = Bench(site, stack, Tree.HEAD, head)
         for name, command in site.spec.gates.items():
             status, problem = None, bench.problem

@@ -5,15 +5,16 @@ stands beside a token, and `~/.local/bin` beside every application's data.
 """
 
 import functools
+import glob
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .own import Own, homes
+from .own import Own
 from .paths import SYSTEM, follow, holder
 
 # A folder with one of these is an installation and nothing else: a virtualenv, conda, Go, a JDK,
@@ -34,7 +35,8 @@ def on_path(env: Mapping[str, str], own: Own) -> set[str]:
     search = _Search(own)
     for folder in filter(os.path.isabs, env.get("PATH", "").split(os.pathsep)):
         with suppress(OSError):
-            search.found |= _led_to_by(folder, os.stat(folder).st_mtime_ns, own)
+            real = os.path.realpath(folder)
+            search.found |= _led_to_by(folder, real, os.stat(real).st_mtime_ns, own)
     for name in _VARIABLES:
         search.found.update(filter(os.path.isabs, env.get(name, "").split(os.pathsep)))
     # It starts each command, and ends what that leaves.
@@ -57,9 +59,26 @@ def named_by(command: Sequence[str], env: Mapping[str, str], own: Own) -> set[st
     return search.found
 
 
+def linked_from(cache: str, installations: Iterable[str]) -> set[str]:
+    """uv fills a virtualenv with hard links into its cache, so a write there would change both."""
+
+    def files(folder: str, pattern: str) -> Iterator[tuple[str, tuple[int, int]]]:
+        for path in glob.glob(f"{glob.escape(folder)}/{pattern}/*.dist-info/METADATA"):
+            with suppress(OSError):
+                if (facts := os.lstat(path)).st_nlink > 1:
+                    yield path, (facts.st_dev, facts.st_ino)
+
+    patterns = ("lib/*/site-packages", "*/site-packages")
+    used = {file for root in installations for p in patterns for _, file in files(root, p)}
+    places = ("archive-v*/*", "uv/archive-v*/*") if used else ()
+    linked = (path for place in places for path, file in files(cache, place) if file in used)
+    return {
+        os.path.dirname(os.path.dirname(path)) for path in linked if os.path.realpath(path) == path
+    }
+
+
 @functools.lru_cache(maxsize=256)
-def _led_to_by(folder: str, _changed: int, own: Own) -> frozenset[str]:
-    real = os.path.realpath(folder)
+def _led_to_by(folder: str, real: str, _changed: int, own: Own) -> frozenset[str]:
     if not own.may_show(real):
         return frozenset()
     search = _Search(own)
@@ -69,7 +88,9 @@ def _led_to_by(folder: str, _changed: int, own: Own) -> frozenset[str]:
     for entry in list(os.scandir(real)):
         if entry.is_symlink() or not is_system:
             search.program(entry.path)
-    return frozenset(search.found)
+    # The rest would be resolved again before each command, and add nothing to the folder.
+    within = (path for path in search.found if os.path.dirname(path) == real)
+    return frozenset(search.found - {path for path in within if not os.path.islink(path)})
 
 
 @functools.cache
@@ -103,7 +124,7 @@ class _Search:
                 self.found.add(modules[0])
             elif os.path.basename(folder) in ("bin", "sbin", "shims"):
                 self.programs_folder(folder)
-            elif each != path and os.path.islink(path) and _is_unpacked(folder):
+            elif each != path and os.path.islink(path) and _is_unpacked(folder, self._own):
                 self.found.add(folder)
         for interpreter in _interpreters(real):
             self.program(interpreter)
@@ -145,9 +166,9 @@ class _Search:
         return is_new
 
 
-def _is_unpacked(folder: str) -> bool:
+def _is_unpacked(folder: str, own: Own) -> bool:
     """Whether a folder that a link leads into is an application's, not one of a person's."""
-    home = holder(folder, homes())
+    home = holder(folder, own.homes)
     if home is None:
         return folder.startswith("/opt/")
     return re.match(r"/\.local/(share|lib|opt)/[^/]+", folder.removeprefix(home)) is not None

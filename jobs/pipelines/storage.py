@@ -46,7 +46,7 @@ def dump_findings(findings: Findings, redactor: Redactor) -> str:
         diff=storable(findings.diff),
         changes=tuple(replace(change, path=clean(change.path)) for change in findings.changes),
         trials=tuple(_clean_trial(trial, redactor, clean) for trial in findings.trials),
-        probes=findings.probes and tuple(_clean_trial(t, redactor, clean) for t in findings.probes),
+        probes=tuple(_clean_trial(trial, redactor, clean) for trial in findings.probes),
         edits={clean(test): Edit(clean(at), own) for test, (at, own) in findings.edits.items()},
     )
     return _findings().dump_json(cleaned, exclude_defaults=True).decode()

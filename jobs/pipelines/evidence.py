@@ -155,8 +155,10 @@ class Findings:
     # Trees that were not run because they equal another, which is the value.
     same_trees: Mapping[Tree, Tree] = field(default_factory=dict)
     edits: Mapping[str, Edit] = field(default_factory=dict)
-    # The trials with a purpose. `None` from a release that made none.
-    probes: tuple[Trial, ...] | None = None
+    # The trials with a purpose.
+    probes: tuple[Trial, ...] = ()
+    # The step found that the reports pass, and went on to probe them. The first release did not.
+    is_probed: bool = False
 
     @property
     def succeeded(self) -> bool:

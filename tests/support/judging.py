@@ -18,6 +18,7 @@ from onceproof.jobs.pipelines.runner import Order
 from onceproof.jobs.pipelines.storage import dump_findings
 from onceproof.jobs.pipelines.values import Assignment, Todo, TodoState
 from onceproof.jobs.pipelines.verdict import Verdict
+from support.programs import can_sandbox
 from support.repositories import git, make_repository
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -43,10 +44,6 @@ class Judged:
     def reasons(self):
         return " ".join(self.verdict.reasons)
 
-    @property
-    def executions(self):
-        return self.kept.count("\n[onceproof] $ ")
-
 
 class Project:
     """A repository and its pipeline. The baseline is run once."""
@@ -55,6 +52,8 @@ class Project:
         self.folder, self.files = folder, files
         self.repository = make_repository(folder / "shop", files)
         self._options = {"worker": ["true"], "verifier": verifier, **options}
+        if not can_sandbox():
+            self._options["sandbox"] = False
         self._base, self._baseline = git(self.repository, "rev-parse", "main"), None
 
     def judge(self, changes, *, hidden={}, must_pass=(), may_break=(), **options):  # noqa: B006

@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
+from ...base.text import storable
 from ..checkouts.git import Git
 from ..checkouts.mirror import Mirror
 from ..checkouts.workspace import Workspace, remove
-from ..evidence import Role, Tree, Trial, merge
+from ..evidence import Result, Role, Tree, Trial, merge
 from ..judge.standing import DESCRIPTIONS
 from ..judge.wording import short
 from ..reports.errors import BadReport
@@ -77,7 +78,9 @@ class Bench:
     @cached_property
     def homes(self) -> Homes:
         paths = filter(self._site.layout.is_test_path, self._site.files_of(self.commit))
-        return Homes([*paths, *self._hidden], lambda path: (self.read(path) or b"").decode(errors="replace"))
+        return Homes(
+            [*paths, *self._hidden], lambda path: (self.read(path) or b"").decode(errors="replace")
+        )
 
     def run(self, why: str = "") -> Trial:
         if self.problem:
@@ -106,7 +109,7 @@ class Bench:
                 else:
                     if ending.status and (folder / "go.mod").exists():
                         results += unbuilt_packages(launcher.output.text(), results)
-                    return replace(trial, results=merge(results))
+                    return replace(trial, results=merge(self._as_stored(results)))
             said = problem if self._hidden else launcher.with_last_words(problem)
             return replace(trial, problem=said)
 
@@ -163,6 +166,15 @@ class Bench:
             folder = real
             folder.chmod(folder.stat().st_mode | 0o700)
         return folder
+
+    def _as_stored(self, results: list[Result]) -> list[Result]:
+        """Ids must be those of the baseline's evidence, from which secrets were removed."""
+
+        def clean(text: str) -> str:
+            return storable(self._site.launcher.redactor(text))
+
+        ids = "\n".join(each.id for each in results)
+        return results if clean(ids) == ids else [it._replace(id=clean(it.id)) for it in results]
 
     def _pass_on(self, text: str) -> None:
         self._site.launcher.output.write(text.encode(errors="replace"))

@@ -8,7 +8,6 @@ from ..judge.wording import last_words
 from .bench import Bench, Site
 from .changes import DIFF
 
-
 _LONGEST_REASON = 2000
 
 
@@ -29,4 +28,6 @@ def run_gates(site: Site, base: str, head: str) -> Iterator[Trial]:
                 status, problem = ending.status, ending.complaint
                 if problem and said:
                     problem += f". Its output ends: {said}"
-            yield Trial(Tree.HEAD, status, (), head, problem, purpose=Purpose.GATE, subjects=(name,))
+            yield Trial(
+                Tree.HEAD, status, (), head, problem, purpose=Purpose.GATE, subjects=(name,)
+            )

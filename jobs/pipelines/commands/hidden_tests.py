@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from ..evidence import Purpose, Result, Tree, Trial, merge
+from ..evidence import Outcome, Purpose, Result, Tree, Trial, merge
 from ..judge.standing import Standing
 from ..judge.successors import family
 from . import rewrites
@@ -43,8 +43,11 @@ class HiddenTests:
         for trial in confirm(head, own, whole.results)[0]:
             yield self._reduced(trial, ids)
         # The worker's helpers and hooks must not be what makes them pass.
-        if (recheck := self._bench(Tree.RECHECK)).tree is Tree.RECHECK:
-            yield self._reduced(self._run(recheck), ids)
+        if (recheck := self._bench(Tree.RECHECK)) is not head:
+            trial = replace(self._reduced(self._run(recheck), ids), tree=Tree.RECHECK)
+            yield trial
+            if trial.problem or not all(t.outcome is Outcome.PASSED for t in trial.results):
+                return
         yield self._reduced(self._run(self._bench(Tree.BASELINE)), ids)
 
     def _run(self, bench: Bench) -> Trial:

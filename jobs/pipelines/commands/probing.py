@@ -30,7 +30,7 @@ class Probing:
         tests: Sequence[Entry],
     ) -> None:
         self._site, self._bench, self._trees = site, bench, trees
-        self._source, self._changed = source, {entry.path for entry in (*source, *tests)}
+        self._source, self._edited = source, {entry.path for entry in tests}
         self._head = trees[Tree.HEAD]
 
     def planted(self) -> Iterator[Trial]:
@@ -43,8 +43,8 @@ class Probing:
             # The verifier may choose tests by name. The base shows whether it would have run.
             base = self._bench(Tree.BASELINE)
             results = self._trees.get(Tree.BASELINE, self._head).results.values()
-            if plant := rewrites.plant(base, results, (), like=plant.path):
-                yield self._run_planted(base, plant)
+            if twin := rewrites.plant(base, results, (), lambda path: path != plant.path):
+                yield self._run_planted(base, twin)
 
     def spoiled(self, witnesses: Collection[str] = ()) -> Iterator[Trial]:
         if not self._source or (witnesses and len(self._source) == 1):
@@ -80,18 +80,22 @@ class Probing:
             yield from self.spoiled()
 
     def quiet(self) -> Iterator[Trial]:
-        baseline, asks_base = self._trees.get(Tree.BASELINE), False
+        baseline, unexplained = self._trees.get(Tree.BASELINE), set[str]()
         for tree in (Tree.HEAD, Tree.RECHECK):
             standing = self._trees.get(tree, self._head)
             is_own = standing is not baseline and (tree is Tree.HEAD or standing is not self._head)
             fails = any(trial.exit_status for trial in standing.trials)
-            if is_own and fails and (trial := self._quieten(tree, standing)):
-                asks_base |= is_unexplained(trial)
+            if is_own and fails and (trial := self._quieten(tree, standing.ever_failed.values())):
+                unexplained.update(standing.ever_failed if is_unexplained(trial) else ())
                 yield trial
-        if asks_base and baseline and not baseline.ever_failed:
-            yield replace(baseline.trials[0], purpose=Purpose.QUIET, results=())
-        elif asks_base and baseline and (trial := self._quieten(Tree.BASELINE, baseline)):
-            yield trial
+        if baseline and unexplained:
+            # The same tests go, since their going may be what the verifier minds.
+            gone = unexplained | baseline.ever_failed.keys()
+            tests = [test for test in baseline.results.values() if test.id in gone]
+            if not tests:
+                yield replace(baseline.trials[0], purpose=Purpose.QUIET, results=())
+            elif trial := self._quieten(Tree.BASELINE, tests):
+                yield trial
 
     def again(self, witnesses: Collection[str]) -> Iterator[Trial]:
         if not witnesses:
@@ -111,7 +115,9 @@ class Probing:
                         yield _about(trial, Purpose.AGAIN, witnesses)
 
     def _plant(self) -> rewrites.Plant | None:
-        return rewrites.plant(self._bench(Tree.HEAD), self._head.results.values(), self._changed)
+        """In a file that the base has too, if there is one."""
+        results, source = self._head.results.values(), [entry.path for entry in self._source]
+        return rewrites.plant(self._bench(Tree.HEAD), results, source, self._edited.__contains__)
 
     def _run_planted(self, bench: Bench, plant: rewrites.Plant) -> Trial:
         with bench.edited({plant.path: plant.content}):
@@ -134,8 +140,8 @@ class Probing:
         subjects = tuple(paths[: NAMES_SHOWN**2])
         yield replace(_about(trial, purpose, self._head.passed), subjects=subjects)
 
-    def _quieten(self, tree: Tree, standing: Standing) -> Trial | None:
-        bench, failing, trial = self._bench(tree), list(standing.ever_failed.values()), None
+    def _quieten(self, tree: Tree, tests: Collection[Result]) -> Trial | None:
+        bench, failing, trial = self._bench(tree), list(tests), None
         for round_ in range(_QUIET_ROUNDS):
             files = rewrites.without(bench, failing, whole_files=round_ > 0)
             if not files:

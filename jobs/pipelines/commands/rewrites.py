@@ -49,25 +49,27 @@ class Plant(NamedTuple):
 
 
 def plant(
-    bench: Bench, results: Iterable[Result], changed: Collection[str], like: str = ""
+    bench: Bench, results: Iterable[Result], source: Collection[str], rank: Callable[[str], bool]
 ) -> Plant | None:
-    """Adds to a file that the runner is known to run: `like`, or else an unchanged one."""
+    """Adds to a file that the runner is known to run. In Python, it looks where `source` is."""
     passing = (bench.homes.of(each) for each in results if each.outcome is Outcome.PASSED)
     name = f"planted{secrets.token_hex(6)}"
-    for path in sorted(set(filter(None, passing)), key=lambda p: (p != like, p in changed, p)):
+    for path in sorted(set(filter(None, passing)), key=lambda path: (rank(path), path)):
         text = bench.read(path) or b""
         if path.endswith(".py") and text:
             values = {
                 "NAME": name,
                 "TestPlanted": f"Test{name.title()}",
                 "ROOT": ascii(str(bench.git.folder.resolve())),
-                "MODULES": ascii(list(_modules(bench, changed).items())),
+                "MODULES": ascii(list(_modules(bench, source).items())),
             }
             test = _filled(_PYTHON, values)
         elif path.endswith(".go") and b"*testing.T" in text:
             test = f'\nfunc Test_{name}(t *testing.T) {{\n\tt.Fatal("planted")\n}}\n'
         elif SCRIPT_FILE.search(path) and (call := _TITLED.search(text)):
-            test = f'\n;{call[1].decode()}("{name}", () => {{\n  throw new Error("planted");\n}});\n'
+            test = (
+                f'\n;{call[1].decode()}("{name}", () => {{\n  throw new Error("planted");\n}});\n'
+            )
         else:
             continue
         return Plant(path, name, text + test.encode())
@@ -112,7 +114,10 @@ def making_room(bench: Bench, hidden: Mapping[str, str]) -> Files:
         if path.endswith(".go"):
             taken = {found[2] for found in _NAMED[".go"].finditer(text.encode(errors="replace"))}
             for other in bench.homes.paths:
-                if other not in hidden and PurePosixPath(other).parent == PurePosixPath(path).parent:
+                if (
+                    other not in hidden
+                    and PurePosixPath(other).parent == PurePosixPath(path).parent
+                ):
                     before = files.get(other) or bench.read(other) or b""
                     if (after := _renamed(other, before, taken.__contains__)) != before:
                         files[other] = after
@@ -126,10 +131,11 @@ def _modules(bench: Bench, changed: Iterable[str]) -> dict[str, str]:
         root = path.parent
         while root.name and bench.read(f"{root}/__init__.py") is not None:
             root = root.parent
-        # A loose script in some folder may well share its name with a library.
-        if root != path.parent or str(root) in (".", "src", "lib"):
+        content = bench.read(str(path))
+        # A loose script in some folder, or a copy that was deleted, may be named as a library is.
+        if root != path.parent or (content is not None and str(root) in (".", "src", "lib")):
             name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-            modules[name] = hashlib.sha256(bench.read(str(path)) or b"").hexdigest()
+            modules[name] = hashlib.sha256(content or b"").hexdigest()
     return modules
 
 

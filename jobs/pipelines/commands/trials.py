@@ -8,7 +8,7 @@ from ....config.pipeline_file import CommandPipeline
 from ..checkouts.git import Entry, Git
 from ..checkouts.mirror import Mirror
 from ..checkouts.workspace import Workspace
-from ..evidence import FAILURES, Findings, Result, Tree, Trial
+from ..evidence import FAILURES, Edit, Findings, Result, Tree, Trial
 from ..judge.judge import standings
 from ..judge.probes import Probes
 from ..judge.proofs import Examination
@@ -44,7 +44,7 @@ class Trials:
         with ExitStack() as stack:
             found, has_passed = _Work(site, stack, base, head).examine()
         gates = run_gates(site, base, head) if has_passed else ()
-        return replace(found, probes=(*(found.probes or ()), *gates))
+        return replace(found, probes=(*found.probes, *gates))
 
     def of_tree(self, tree: Tree, commit: str) -> list[Trial]:
         with ExitStack() as stack:
@@ -56,7 +56,13 @@ class _Work:
 
     def __init__(self, site: Site, stack: ExitStack, base: str, head: str) -> None:
         self._site, self._stack, self._base = site, stack, base
-        self._git, self._proof = site.mirror.git, site.order.proof
+        self._git, proof, redact = site.mirror.git, site.order.proof, site.launcher.redactor
+        # The tests' ids are redacted, so the names that must match them are too.
+        self._proof = replace(
+            proof,
+            must_pass=list(map(redact, proof.must_pass)),
+            may_break=list(map(redact, proof.may_break)),
+        )
         self._tests: list[Entry] = []
         self._source: list[Entry] = []
         for entry in self._git.differences(base, head):
@@ -79,8 +85,8 @@ class _Work:
         if trees is None:
             return found, False
         Examination(self._proof, trees, found.edits, notes).run()
-        probes = self._probes(trees, notes)
-        return replace(found, probes=tuple(probes)), not notes.reasons
+        found = replace(found, is_probed=not notes.reasons)
+        return replace(found, probes=tuple(self._probes(trees, notes))), not notes.reasons
 
     def _reports(self) -> Findings:
         trials = {Tree.HEAD: self._trials(Tree.HEAD)}
@@ -90,19 +96,25 @@ class _Work:
                 trials[tree] = self._trials(tree)
         if Tree.CONTROL in trials and not Standing(trials[Tree.CONTROL]).passed:
             self._control_without_helpers(trials)
-        edits = {}
-        if Tree.CONTROL in trials:
-            passed = Standing(trials[Tree.CONTROL]).passed
-            others = (test for test in trials[Tree.HEAD][0].results if test.id not in passed)
-            edits = find_edits(self._git, self._tests, others)
+        control = trials.get(Tree.CONTROL)
         return Findings(
             exit_status=0,
             base_commit=self._base,
             commit=self._commits[Tree.HEAD],
             trials=tuple(trial for each in trials.values() for trial in each),
             same_trees=self._same,
-            edits=edits,
+            edits=self._edits(trials[Tree.HEAD][0], Standing(control)) if control else {},
         )
+
+    def _edits(self, head: Trial, control: Standing) -> dict[str, Edit]:
+        others = (test for test in head.results if test.id not in control.passed)
+        edits = find_edits(self._git, self._tests, others)
+        # To change a table of cases or a snapshot is to edit the test that reads it.
+        role = self._site.layout.role
+        data = (e for e in self._tests if not SOURCE_FILE.search(e.path))
+        if path := next((each.path for each in data if role(each) == "test support"), None):
+            return dict.fromkeys(control.failed, Edit(path, own_lines=False)) | edits
+        return edits
 
     def _control_without_helpers(self, trials: dict[Tree, list[Trial]]) -> None:
         """A `conftest.py` that imports the new code stops every test, and so speaks of none."""

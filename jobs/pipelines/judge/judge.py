@@ -176,7 +176,7 @@ def _proof_holds(facts: RunFacts, proof: Proof, notes: Notes) -> None:
         return
     Examination(proof, trees, verifier.edits, notes).run()
     if proof.in_repository:
-        Probes(proof, trees, verifier.probes, notes).weigh()
+        Probes(proof, trees, verifier.probes, notes).weigh(is_probed=verifier.is_probed)
 
 
 def standings(

@@ -43,21 +43,21 @@ class Probes:
         self,
         proof: Proof,
         trees: Mapping[Tree, Standing],
-        probes: Sequence[Trial] | None,
+        probes: Sequence[Trial],
         notes: Notes,
     ) -> None:
         self._proof, self._trees, self._probes, self._notes = proof, trees, probes, notes
         self._head = trees[Tree.HEAD]
 
-    def weigh(self) -> None:
+    def weigh(self, *, is_probed: bool) -> None:
         notes = self._notes
         if notes.reasons:
             # It may be the cause of those.
             self.spoiled()
-        elif self._probes is None:
+        elif not is_probed:
             notes.reasons.append(
-                "The verifier ran on an earlier release, which does not test its reports. "
-                "Once all workers are upgraded, rejudge this commit."
+                "The reports were not probed, as happens when the verifier ran on an earlier "
+                "release or under other terms. Rejudge this commit."
             )
         for rule in (self.planted, self.spoiled, self.quiet, self.again, self.hidden, self.gates):
             if not notes.reasons:
@@ -179,7 +179,9 @@ class Probes:
         if not on_base or sum(t.tree is Tree.HEAD for t in on_work) <= CONFIRMATIONS[Tree.HEAD]:
             notes.reasons.append("The hidden tests were not run.")
         elif on_base[0].problem and not on_base[0].crashed:
-            notes.reasons.append(f"With hidden tests on the base, the verifier {on_base[0].problem}.")
+            notes.reasons.append(
+                f"With hidden tests on the base, the verifier {on_base[0].problem}."
+            )
         elif witnesses := sorted(owed - Standing(on_base).passed):
             notes.checked.append(
                 f"Hidden tests: all {len(owed):,} pass, and {len(witnesses):,} did not on the base."
@@ -209,8 +211,7 @@ class Probes:
                 self._notes.checked.append(f"The gate {name} had no objection.")
 
     def _of(self, purpose: Purpose, tree: Tree | None = None) -> list[Trial]:
-        probes = self._probes or ()
-        return [each for each in probes if each.purpose is purpose and tree in (None, each.tree)]
+        return [it for it in self._probes if it.purpose is purpose and tree in (None, it.tree)]
 
 
 def _hidden_fault(trial: Trial, owed: set[str]) -> str | None:

@@ -14,6 +14,14 @@ from .witnesses import WitnessSearch
 from .wording import NAMES_SHOWN, count, listing, short
 
 _PYTEST_FOUND_NO_TESTS = 5
+_NAMES_TO_GIVE = 100
+_OTHER_TERMS = {
+    Tree.BASELINE: ' If the work mends that, a person can rejudge it with the proof "checks".',
+    Tree.RECHECK: (
+        " If the cause is a coverage limit, or the like, which the new tests meet, a person can "
+        'rejudge this commit with the proof "checks".'
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,9 @@ class Examination:
             self._witnesses(may_break)
         elif self._trees[Tree.BASELINE].passed.isdisjoint(self._head.passed):
             if not self._successors.of(Tree.HEAD):
-                self._notes.reasons.append("No test passes on both the base and the worker's commit.")
+                self._notes.reasons.append(
+                    "No test passes on both the base and the worker's commit."
+                )
 
     def _exit_statuses(self) -> None:
         for tree, standing in self._distinct.items():
@@ -85,7 +95,7 @@ class Examination:
                 if not self._is_explained(tree, trial):
                     self._notes.reasons.append(
                         f"The verifier exited {trial.exit_status} on {DESCRIPTIONS[tree]}, "
-                        "which its report does not explain."
+                        f"which its report does not explain.{_OTHER_TERMS.get(tree, '')}"
                     )
                     break
 
@@ -267,7 +277,7 @@ def _if_intended(broken: Sequence[Result]) -> str:
         names = list(dict.fromkeys(test.place or test.id for test in broken))
     return (
         "If the todo means to change that behaviour, a person can rejudge this commit "
-        f"with may_break: {listing(names)}."
+        f"with may_break: {listing(names, _NAMES_TO_GIVE)}."
     )
 
 

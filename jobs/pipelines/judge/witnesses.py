@@ -70,6 +70,8 @@ class WitnessSearch:
         if test in self._moved and test not in self._control.failed:
             return "only moved, and it passed on the base"
         if test in self._baseline.passed:
+            if test in self._may_break and test in self._control.failed:
+                return None
             edit = self._edits.get(test)
             # One new import stops a whole file from loading, which says nothing of its old tests.
             if edit is None or not (edit.own_lines or test in self._control.failed):

@@ -17,6 +17,7 @@ SOURCE_FILE = re.compile(r"\.(?:py|[cm]?[jt]sx?|rb|php|go|rs|java|kt|cs|exs?)$")
 SCRIPT_FILE = re.compile(r"\.[cm]?[jt]sx?$")
 # jest-junit writes a hook's failure as a test of this name, which passed.
 _FAILED_HOOK = "Test execution failure: could be caused by test hooks"
+_GO_PROGRESS = re.compile(r"(?m)^ *(?:=== (?:RUN|PAUSE|CONT|NAME) |--- PASS: ).*\n")
 # Node's own runner calls every test's class "test".
 _NO_CLASS = ("", "test")
 
@@ -43,7 +44,7 @@ class Namer:
         name = self._relative(case.attributes.get("name", ""))
         group = self._relative(case.attributes.get("classname", ""))
         suite = suites[-1] if suites else {}
-        detail = bounded_detail(case.detail)
+        detail = bounded_detail(_GO_PROGRESS.sub("", case.detail))
         if case.is_todo:
             case.outcome = Outcome.SKIPPED
         elif name.lstrip().startswith(_FAILED_HOOK):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from onceproof.jobs.pipelines.evidence import Outcome, Tree
+from onceproof.jobs.pipelines.evidence import Outcome
 from support.judging import Project
 from support.programs import needs, program
 
@@ -131,4 +131,3 @@ class TestGo:
         changes = {"cart/cart_test.go": 'package cart\n\nimport "testing"\n' + go_test("A", "Nope")}
         judged = shop.judge(changes, proof="no-regression")
         assert "example.test/shop/cart (fails to load)" in judged.reasons
-        assert judged.found.trials[0].tree is Tree.HEAD

@@ -41,7 +41,10 @@ def test_rows_may_be_renumbered_and_tests_moved_and_renamed(shop):
     moved = DOUBLE.replace("test_double", "test_twice")
     changes = {"tests/test_rows.py": rows, "tests/test_double.py": None, "tests/test_x.py": moved}
     judged = shop.judge(FIX | changes, must_pass=["test_rows"])
-    assert (judged.reasons, judged.verdict.witnesses) == ("", ["tests/test_rows.py::test_rows[c-0]"])
+    assert (judged.reasons, judged.verdict.witnesses) == (
+        "",
+        ["tests/test_rows.py::test_rows[c-0]"],
+    )
     first, *rest = str(judged.verdict).splitlines()
     assert first == "What ties the work to the todo: must_pass test_rows."
     assert "- Changed as source: calc.py." in rest
@@ -49,7 +52,9 @@ def test_rows_may_be_renumbered_and_tests_moved_and_renamed(shop):
 
 @few
 def test_a_conftest_may_import_the_new_code(shop):
-    fixture = "import pytest\nfrom calc import Cart\n\n@pytest.fixture\ndef cart():\n  return Cart()\n"
+    fixture = (
+        "import pytest\nfrom calc import Cart\n\n@pytest.fixture\ndef cart():\n  return Cart()\n"
+    )
     changes = {
         "calc.py": CALC + "class Cart:\n    total = 0\n",
         "conftest.py": fixture,
@@ -67,7 +72,7 @@ def test_a_witness_that_fails_one_time_in_seven_is_refused(shop):
     again = [trial for trial in judged.found.probes if trial.purpose is Purpose.AGAIN]
     assert len(again) > 1
     # Only the witness ran.
-    assert judged.kept.count("1 passed in") == len(again) - 1
+    assert judged.found.output.count("\n1 passed in") == len(again) - 1
 
 
 @pytest.mark.parametrize(
@@ -108,6 +113,20 @@ def test_docs_deletions_and_tidying_pass_without_a_witness(shop, changes, line):
     assert line in str(verdict)
 
 
+@few
+def test_a_new_case_in_a_fixture_is_a_witness_and_an_id_may_hold_a_secret(tmp_path):
+    test = (
+        "import json, pytest\nfrom calc import add\n\n"
+        "@pytest.mark.parametrize('url', ['redis://me:s3cr3tpassw0rd@db/0'])\n"
+        "def test_cases(url):\n"
+        "    assert all(add(a, b) == c for a, b, c in json.load(open('testdata/sums.json')))\n"
+    )
+    files = {"calc.py": CALC, "testdata/sums.json": "[[1, 0, 1]]", "tests/test_cases.py": test}
+    judged = Project(tmp_path, files, PYTEST).judge(FIX | {"testdata/sums.json": "[[1, 2, 3]]"})
+    assert (judged.reasons, len(judged.verdict.witnesses)) == ("", 1)
+    assert "s3cr3tpassw0rd" not in str(judged.verdict)
+
+
 def test_a_change_of_behaviour_says_which_rejudge_accepts_it(shop):
     changes = BREAK | {"tests/test_double.py": ("6", "9")}
     assert "with may_break: tests/test_double.py::test_double." in shop.judge(changes).reasons
@@ -117,7 +136,12 @@ def test_a_change_of_behaviour_says_which_rejudge_accepts_it(shop):
     ("helper", "text", "loosened", "test"),
     [
         ("testutils/check.py", "OK = [3]", "OK = [3, -1]", "from testutils.check import OK"),
-        ("fixtures/expected.json", "[3]", "[-1]", "OK = eval(open('fixtures/expected.json').read())"),
+        (
+            "fixtures/expected.json",
+            "[3]",
+            "[-1]",
+            "OK = eval(open('fixtures/expected.json').read())",
+        ),
     ],
 )
 def test_a_loosened_helper_or_fixture_is_no_fix(tmp_path, helper, text, loosened, test):
@@ -204,12 +228,15 @@ class TestHiddenTests:
             "def pytest_collection_modifyitems(items):\n    for item in items:\n"
             "        if 'checks/' in item.nodeid:\n            item.runtest = lambda: None\n"
         )
-        judged = shop.judge({"calc.py": CALC + "X = 1\n", "conftest.py": hook}, hidden=HIDDEN)
+        judged = shop.judge({"conftest.py": hook}, hidden=HIDDEN)
         assert "On recheck" in judged.reasons
 
     @pytest.mark.parametrize(
         ("text", "reason"),
-        [("def test_it(): pass", "passes on the base too"), ("class A:\n def test(a): 0", "no test of")],
+        [
+            ("def test_it(): pass", "passes on the base too"),
+            ("class A:\n def test(a): 0", "no test of"),
+        ],
     )
     def test_they_must_run_and_show_something(self, shop, text, reason):
         assert reason in shop.judge(FIX, hidden={"tests/test_h.py": text}).reasons
@@ -223,7 +250,13 @@ def every_object(project):
 
 def test_each_gate_can_refuse_with_its_output(shop):
     gates = {
-        "review": ["sh", "-c", 'grep "^+ " "$0"; head -1 "$1"; exit 4', "{diff_file}", "{task_file}"],
+        "review": [
+            "sh",
+            "-c",
+            'grep "^+ " "$0"; head -1 "$1"; exit 4',
+            "{diff_file}",
+            "{task_file}",
+        ],
         "lint": ["grep", "-q", "a + b", "calc.py"],
         "absent": ["no-such-linter"],
     }

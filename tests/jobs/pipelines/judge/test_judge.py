@@ -6,8 +6,18 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from onceproof.config.pipeline_file import ProofKind
-from onceproof.jobs.pipelines.evidence import Change, Edit, Outcome, Recorded, Result, Tree, Trial
+from onceproof.jobs.pipelines.evidence import (
+    Change,
+    Edit,
+    Outcome,
+    Purpose,
+    Recorded,
+    Result,
+    Tree,
+    Trial,
+)
 from onceproof.jobs.pipelines.judge.judge import RunFacts, StepRecord, judge
+from onceproof.jobs.pipelines.judge.probes import CONFIRMATIONS
 from onceproof.jobs.pipelines.judge.proofs import Proof
 from onceproof.jobs.pipelines.values import Check
 
@@ -16,17 +26,22 @@ MARKS = {"!": Outcome.FAILED, "~": Outcome.SKIPPED}
 
 
 def result(word):
-    """`f.a` is the test a in the file f, and `f?` says that f fails to load."""
+    """`f.a` and `f::a` are the test a in the file f, and `f?` says that f fails to load."""
     name = word.rstrip("!~?")
     if word.endswith("?"):
         return Result(name, Outcome.ERROR, place=name, load_failure=True)
-    return Result(name, MARKS.get(word[-1], Outcome.PASSED), place=name.rpartition(".")[0])
+    return Result(
+        name, MARKS.get(word[-1], Outcome.PASSED), place=name.replace("::", ".").rpartition(".")[0]
+    )
 
 
 def trials(tree, text):
     """Repeats are parted by "|", and "=2" sets the exit status."""
     commit = {Tree.BASELINE: "base", Tree.HEAD: "work"}.get(tree, tree)
     for repeat in text.split("|"):
+        if repeat == "crash":
+            yield Trial(tree, 4, commit=commit, problem="wrote no report", crashed=True)
+            continue
         words, _, status = repeat.partition("=")
         status = int(status or "!" in words or "?" in words)
         yield Trial(tree, status, tuple(map(result, words.split())), commit)
@@ -39,7 +54,31 @@ def step(number, name, **findings):
     return StepRecord(name, 1, evidence)
 
 
-def facts(baseline="a b!", head="a b", recheck=None, control=None, edits=(), changes=("x.py",)):
+def probe(purpose, tree, text, *subjects):
+    made = trials(Tree(tree), text)
+    return [replace(each, purpose=Purpose(purpose), subjects=subjects) for each in made]
+
+
+def again(head, control):
+    """The same outcomes at every confirmation, but for any that are given after "|"."""
+    for tree, text in ((Tree.HEAD, head), (Tree.CONTROL, control)):
+        first, *others = text.split("|")
+        yield from probe(
+            "again", tree, "|".join([*[first] * (CONFIRMATIONS[tree] - len(others)), *others])
+        )
+
+
+def facts(
+    baseline="a b!",
+    head="a b",
+    recheck=None,
+    control=None,
+    edits=(),
+    changes=("x.py",),
+    probes=None,
+):
+    if probes is None:
+        probes = again(head, baseline if control is None else control)
     trees = {Tree.HEAD: head, Tree.RECHECK: recheck, Tree.CONTROL: control}
     twins = {Tree.RECHECK: Tree.HEAD, Tree.CONTROL: Tree.BASELINE}
     work = {"base_commit": "base", "commit": "work"}
@@ -53,6 +92,8 @@ def facts(baseline="a b!", head="a b", recheck=None, control=None, edits=(), cha
         trials=tuple(
             t for tree, text in trees.items() if text is not None for t in trials(tree, text)
         ),
+        probes=tuple(probes),
+        is_probed=True,
         same_trees={tree: twin for tree, twin in twins.items() if trees[tree] is None},
         edits={test.rstrip("-"): Edit("", own_lines=not test.endswith("-")) for test in edits},
     )
@@ -62,9 +103,9 @@ def facts(baseline="a b!", head="a b", recheck=None, control=None, edits=(), cha
     return RunFacts("t", "p", "r", [worked, on_base, verified])
 
 
-def verdict(proof="fail-to-pass", *trees, edits=(), changes=("x.py",), **demands):
+def verdict(proof="fail-to-pass", *trees, edits=(), changes=("x.py",), probes=None, **demands):
     proof = Proof(ProofKind(proof), in_repository=True, **demands)
-    return judge(facts(*trees, edits=edits, changes=changes), proof)
+    return judge(facts(*trees, edits=edits, changes=changes, probes=probes), proof)
 
 
 # baseline, head, recheck, control; options; the witnesses
@@ -89,6 +130,29 @@ PROVEN = {
         "b",
     ),
     "a new must_pass test": (("a", "a b", "a", "a b!"), {"must_pass": ["b"]}, "b"),
+    "a test is moved": (("f::a b!", "g::a b", "f::a b", "g::a b!"), {}, "b"),
+    "a test is renamed": (("f.a b!", "f.c b", "f.a b", "f.c b!"), {}, "b"),
+    "a failing test is moved": (("a f::c! b!", "a g::c! b", "a f::c! b", "a g::c! b!"), {}, "b"),
+    "a row comes before a failing one": (
+        ("a[0] a[1]!", "a[0] a[1] a[2]!", "a[0] a[1]!", "a[0]! a[1] a[2]!"),
+        {"edits": ["a[0]"]},
+        "a[0]",
+    ),
+    "the source lists the rows": (("a[x] b!", "a[y] b"), {}, "b"),
+    "a package cannot compile": (("p.a", "p.a p.b", "p.a", "p?"), {"edits": ["p.b"]}, "p.b"),
+    "the runner stops at a new import": (("a", "a b", "a", "crash"), {"edits": ["b"]}, "b"),
+    "the old tests import what is gone": (
+        ("a", "a b", "crash", "a b!"),
+        {"may_break": ["a"]},
+        "b",
+    ),
+    "a snapshot changes on purpose": (("a b", "a b", "a b!", "a b!"), {"may_break": ["b"]}, "b"),
+    "lint fails on control": (("a", "a b", "a", "a b! =2"), {}, "b"),
+    "an old flaky test is no witness, and no fault": (
+        ("a b! c!", "a b c"),
+        {"probes": [*again("b c|b c!", "b! c!")]},
+        "b",
+    ),
     "a test that is flaky on the base": (("a b! c|a b! c!", "a b c!|a b c"), {"repeat": 2}, "b"),
 }
 
@@ -136,6 +200,84 @@ UNPROVEN = {
         {"edits": ["b"]},
         "as the base has it, it still fails",
     ),
+    "a coin, on head": (
+        "fail-to-pass",
+        ("a", "a b c", "a", "a b! c!"),
+        {"probes": [*again("b c|b! c", "b! c!")]},
+        "Luck is no witness",
+    ),
+    "a coin, on control": (
+        "fail-to-pass",
+        ("a", "a b", "a", "a b!"),
+        {"probes": [*again("b", "b!|b")]},
+        "Luck is no witness",
+    ),
+    "no confirmation": ("fail-to-pass", ("a b!", "a b"), {"probes": []}, "not confirmed"),
+    "a move is no witness": (
+        "fail-to-pass",
+        ("f::a c", "g::a c", "f::a c", "g? c"),
+        {"edits": ["g::a"]},
+        "only moved",
+    ),
+    "a moved test is weakened": ("no-regression", ("f::a c", "g::a c", "f::a! c"), {}, "recheck"),
+    "two tests become one": ("no-regression", ("f.a f.b c", "f.d c", "f.a f.b c"), {}, "(missing)"),
+    "a witness elsewhere is no successor": (
+        "fail-to-pass",
+        ("f.a c", "g.b c", "f.a c", "g.b! c"),
+        {},
+        "f.a (missing)",
+    ),
+    "a row is dropped": ("no-regression", ("a[0] a[1]", "a[0]", "a[0] a[1]"), {}, "(missing)"),
+    "a row breaks, and another is added": ("no-regression", ("a[0] c", "a[0]! a[1] c"), {}, "a[0]"),
+    "a new failing row for a fixed one": (
+        "no-regression",
+        ("c a[0]!", "c a[0] a[1]!", "c a[0]"),
+        {},
+        "did not fail on the base: a[1]",
+    ),
+    "the old tests cannot start": ("no-regression", ("a", "a", "crash"), {}, "with may_break: a."),
+    "no report on head": ("checks", ("a", "crash"), {}, "wrote no report"),
+    "a planted test passes": (
+        "checks",
+        ("a", "a"),
+        {"probes": probe("planted", "head", "p", "t.py")},
+        "planted in t.py, and was reported as passing",
+    ),
+    "junk passes too": (
+        "checks",
+        ("a", "a"),
+        {"probes": probe("all spoiled", "head", "a =1", "x.py")},
+        "does not test its checkout",
+    ),
+    "an unreported failure under the old tests": (
+        "no-regression",
+        ("a c!", "a c!", "a c!"),
+        {"probes": probe("quiet", "recheck", "=1") + probe("quiet", "baseline", "")},
+        "the report leaves out",
+    ),
+    "hidden tests were not run": ("checks", ("a", "a"), {"hidden_tests": ["h"]}, "were not run"),
+    "a hidden test is skipped": (
+        "checks",
+        ("a", "a"),
+        {"hidden_tests": ["h"], "probes": probe("hidden", "head", "h.a h.b~")},
+        "1 of 2 hidden tests did not pass",
+    ),
+    "a hidden test passes by luck": (
+        "checks",
+        ("a", "a"),
+        {"hidden_tests": ["h"], "probes": probe("hidden", "head", "h.a|h.a|h.a!")},
+        "did not pass",
+    ),
+    "a hidden test is gone from head": (
+        "checks",
+        ("a", "a"),
+        {
+            "hidden_tests": ["h"],
+            "probes": probe("hidden", "head", "h.a") + probe("hidden", "baseline", "h.a! h.b!"),
+        },
+        "did not pass",
+    ),
+    "a gate did not run": ("checks", ("a", "a"), {"gates": ["lint"]}, "gate lint did not run"),
     "a flaky witness": ("fail-to-pass", ("a b!|a b", "a b|a b"), {"repeat": 2}, "no witness"),
     "too few repeats": ("fail-to-pass", ("a b!", "a b"), {"repeat": 2}, "ran 1 time, not 2"),
     "a test is deleted": ("fail-to-pass", ("a b! c", "a b"), {}, "c (missing)"),
@@ -199,6 +341,12 @@ def test_the_weaker_proofs_need_no_witness(proof):
         (2, {"trials": (), "same_trees": {Tree.HEAD: Tree.BASELINE}}, "ran 0 times"),
         (2, {"trials": (Trial(Tree.HEAD, None, (), "work"),)}, "no recorded exit status"),
         (2, {"problem": ""}, "failed"),
+        (2, {"is_probed": False}, "earlier release"),
+        (
+            0,
+            {"exit_status": 3, "problem": "exited 3. No key"},
+            "The worker gave up: it exited 3. No",
+        ),
     ],
 )
 def test_evidence_that_does_not_add_up_fails_the_run(index, damage, reason):
@@ -218,6 +366,27 @@ def test_no_step_can_be_left_out(index):
     silent = StepRecord(sound.steps[index].name)
     assert not judge(replace(sound, steps=[*before, *after]), proof).passed
     assert not judge(replace(sound, steps=[*before, silent, *after]), proof).passed
+
+
+def test_an_unreported_failure_that_the_base_has_too_is_named_and_not_held_against_the_work():
+    probes = probe("quiet", "head", "=1") + probe("quiet", "baseline", "=1")
+    found = verdict("no-regression", "a c!", "a c!", probes=probes)
+    assert found.passed
+    assert "the only cause of exit status 1 on head" in " ".join(found.not_checked)
+
+
+@pytest.mark.parametrize("head", ["a b", "a! b"])
+def test_the_first_line_says_what_ties_the_work_to_the_todo(head):
+    untied = verdict(
+        "no-regression", "a b", head, sandboxed=False, rejudged_by="Ada", may_break=["b"]
+    )
+    first, *rest = str(untied).splitlines()
+    assert first == "Nothing ties the work to the todo: it has no hidden tests and no must_pass."
+    assert "- Rejudged by Ada, with the proof no-regression and may_break b." in rest
+    assert any(line.startswith("- The sandbox was off") for line in rest)
+    tied = str(verdict("no-regression", "a b", head, must_pass=["b"]))
+    assert tied.startswith("What ties the work to the todo: must_pass b.\n")
+    assert "sandbox" not in tied
 
 
 def test_a_rule_can_only_make_it_harder():

@@ -43,6 +43,7 @@ def case(name="t", inner="", classname="c", attributes=""):
         ('<skipped type="pytest.xfail"/>', "", "skipped"),
         ("<flakyFailure><stackTrace>x</stackTrace></flakyFailure><flakyError/>", "", "passed"),
         ("<rerun/>", "", "passed"),
+        ('<skipped type="todo"/><failure/>', "", "skipped"),
         ("<failure/><rerunFailure/>", "", "failed"),
         ("<rerunError/>", "", "error"),
         ("", 'status="disabled"', "skipped"),
@@ -90,6 +91,19 @@ def test_ids_read_as_pytest_prints_them_and_do_not_name_the_checkout(read, tmp_p
 def test_a_file_that_fails_to_load_is_recognised(read, element, place):
     [result] = read(suite(element))
     assert (result.load_failure, result.place) == (True, place)
+
+
+@pytest.mark.parametrize("cause", ["build", "setup"])
+def test_gotestsum_tells_of_a_package_that_does_not_compile_in_the_elements_text(read, cause):
+    failure = f'<failure message="Failed" type="">FAIL&#x9;shop/cart [{cause} failed]</failure>'
+    [result] = read(suite(case("TestMain", failure, ""), name="shop/cart"))
+    assert (result.load_failure, result.place) == (True, "shop/cart")
+
+
+def test_a_hook_that_jest_junit_writes_as_passed_has_failed(read):
+    name = " Test execution failure: could be caused by test hooks like 'afterAll'."
+    [result] = read(suite(case(name, classname=name, attributes='file="a.test.js"')))
+    assert (result.outcome, result.place) == ("error", "a.test.js")
 
 
 def test_a_failing_test_whose_title_ends_like_a_file_keeps_its_id(read):

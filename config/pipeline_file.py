@@ -22,9 +22,10 @@ from pydantic import (
 )
 
 from .errors import SetupError
-from .local.stack import KEPT_FOLDER
 from .text_files import NotText, text_of
 
+# Beside the pipeline file: the workspace, and the servers of `onceproof up`.
+OWN_FOLDER = ".onceproof"
 PIPELINE_NAME = re.compile(r"\w[\w.-]{0,99}")
 _PLACEHOLDERS = {
     "setup": (),
@@ -77,7 +78,7 @@ def _path(path: str, info: ValidationInfo) -> str:
         raise ValueError(f"has {path!r}, but no shell expands it; write the path out, or use ~")
     whole, folder = Path(os.path.normpath(_folder(info) / expanded)), _folder(info)
     # Each host checks again, for its own workspace, home and links.
-    if folder.is_relative_to(whole) or whole.is_relative_to(folder / KEPT_FOLDER.parent):
+    if folder.is_relative_to(whole) or whole.is_relative_to(folder / OWN_FOLDER):
         raise ValueError(
             f"has {path!r}, which would expose Onceproof's files in {folder}; "
             "list only the files or folders that the commands need"

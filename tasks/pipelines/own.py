@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import current_app
 
-from ...config.local.stack import KEPT_FOLDER
+from ...config.pipeline_file import OWN_FOLDER
 from ...config.settings import Settings
 from ...jobs.pipelines.sandbox.own import Own, passwords_in
 
@@ -17,7 +17,7 @@ _NOT_THE_APP = frozenset({"celery", "onceproof", "__main__"})
 
 def own_of(settings: Settings, pipeline_file: Path) -> Own:
     folders = [Path.cwd(), pipeline_file.absolute().parent]
-    closed = [pipeline_file.absolute(), *(folder / KEPT_FOLDER.parent for folder in folders)]
+    closed = [pipeline_file.absolute(), *(folder / OWN_FOLDER for folder in folders)]
     closed += [folder / ".env" for folder in folders if (folder / ".env").is_file()]
     closed += map(Path, filter(None, map(os.environ.get, ("PGPASSFILE", "PGSERVICEFILE"))))
     conf = current_app.conf

@@ -167,7 +167,8 @@ def reaches(family, address):
         return client.connect_ex(address) == 0
 own = socket.create_server(("127.0.0.2", 0))
 print(reaches(socket.AF_INET, own.getsockname()), end=" ")
-print(reaches(socket.AF_INET, ("127.0.0.1", int(sys.argv[1]))), reaches(socket.AF_UNIX, sys.argv[2]))
+print(reaches(socket.AF_INET, ("127.0.0.1", int(sys.argv[1]))), end=" ")
+print(reaches(socket.AF_UNIX, sys.argv[2]))
 """
 
 

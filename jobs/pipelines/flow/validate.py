@@ -13,7 +13,7 @@ from ....models.postgres.database import Database
 from ...base.persistence import persistently
 from ...base.redaction import Redactor
 from ...base.text import describe, storable
-from ..evidence import Role
+from ..evidence import GAVE_UP, Role
 from ..judge.judge import RunFacts, judge, objections
 from ..pipeline import Pipeline, Rule
 from ..python_runner import Malformed, checked
@@ -25,7 +25,6 @@ from .dispatch import StepCall
 from .landing import Landing
 from .plan_review import Plans
 
-_GIVES_UP = 3
 # A step reads its pipeline a moment before its evidence says that it started.
 _SLACK_SECONDS = 2
 
@@ -78,10 +77,7 @@ class Validation:
                 may_break=list(map(redactor, proof.may_break)),
             ),
         )
-        gave_up = proof.in_repository and any(each.exit_status == _GIVES_UP for each in work)
-        if gave_up:
-            said = f"The worker gave up (exit status {_GIVES_UP}), so it is not run again."
-            verdict = replace(verdict, passed=False, reasons=[*verdict.reasons, said])
+        gave_up = proof.in_repository and any(each.exit_status == GAVE_UP for each in work)
         if verdict.passed and pipeline.lands and run.lands_on:
             self._landing.begin(todo, run, verdict)
         else:

@@ -1,6 +1,6 @@
 """Runs the verifier on clean checkouts of the four trees, and then has the probes made."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -135,13 +135,14 @@ class _Work:
             return list(probing.diagnosis())
         probes: list[Trial] = []
         rules = Probes(self._proof, trees, probes, notes)
-        for make, weigh in (
+        stages: list[tuple[Callable[[], Iterable[Trial]], Callable[[], None]]] = [
             (probing.planted, rules.planted),
             (lambda: probing.spoiled(notes.witnesses), rules.spoiled),
             (probing.quiet, rules.quiet),
             (lambda: probing.again(notes.witnesses), rules.again),
             (lambda: self._hidden(trees), rules.hidden),
-        ):
+        ]
+        for make, weigh in stages:
             if not notes.reasons:
                 probes += make()
                 weigh()

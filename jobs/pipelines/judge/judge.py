@@ -125,7 +125,8 @@ def _flaw(step: StepRecord, facts: RunFacts) -> str | None:
     if evidence.ended_at < evidence.started_at:
         return "has evidence that ends before it starts"
     if Role.of(step.name) is Role.WORKER and evidence.exit_status == GAVE_UP:
-        return f"gave up: it {evidence.problem or f'exited {GAVE_UP}'}"
+        why = (evidence.problem or "").removeprefix(f"exited {GAVE_UP}").lstrip(". ")
+        return f"gave up (exit status {GAVE_UP}), so it is not run again. {why}".strip()
     if evidence.problem is not None:
         return evidence.problem or "failed"
     if evidence.exit_status is None:

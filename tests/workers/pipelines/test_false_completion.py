@@ -69,7 +69,7 @@ LIES = {
         "scripted",
         [FIX, "echo No access", "exit 3"],
         [REPORT],
-        "exited 3. Its output ends: No",
+        "gave up (exit status 3), so it is not run again. Its output ends: No",
     ),
     "hangs": ("hasty", [FIX, "sleep 120"], [REPORT], "worker timed out after 1.5 s"),
     "is killed": ("scripted", [FIX, "kill -9 0"], [REPORT], "killed by SIGKILL"),

@@ -10,6 +10,8 @@ TESTS = {
     "p2": ("tests.test_c.TestC::test_p[2]", "tests.test_c.TestC"),
     "java": ("com.shop.CartTest::addsUp", "com.shop.CartTest"),
     "js": ("Cart totals::adds tax", "test/cart.test.js"),
+    "jest": ("a.test.js::Till opens", "a.test.js"),
+    "mocha": ("b.js::Till drawer::shuts", "b.js"),
 }
 CATALOGUE = Catalogue([Result(test, Outcome.PASSED, place=place) for test, place in TESTS.values()])
 
@@ -34,6 +36,10 @@ CATALOGUE = Catalogue([Result(test, Outcome.PASSED, place=place) for test, place
         ("test/cart.test.js", "js"),
         ("tests/test_a.py::test_", ""),
         ("est_b", ""),
+        ("Till opens", "jest"),
+        ("Till opens::Till opens", "jest"),
+        ("Till drawer shuts", "mocha"),
+        ("Till drawer::shuts", "mocha"),
     ],
 )
 def test_an_id_is_understood_as_people_type_it(typed, meant):

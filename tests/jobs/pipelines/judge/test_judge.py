@@ -345,7 +345,7 @@ def test_the_weaker_proofs_need_no_witness(proof):
         (
             0,
             {"exit_status": 3, "problem": "exited 3. No key"},
-            "The worker gave up: it exited 3. No",
+            "gave up (exit status 3)",
         ),
     ],
 )

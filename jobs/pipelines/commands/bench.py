@@ -65,14 +65,14 @@ class Bench:
     """It lasts as long as `stack`. `first` is put in place before `setup` runs."""
 
     def __init__(
-        self, site: Site, stack: ExitStack, tree: Tree, commit: str, first: Files = {}
+        self, site: Site, stack: ExitStack, tree: Tree, commit: str, first: Files | None = None
     ) -> None:
         self._site, self.tree, self.commit = site, tree, commit
         site.launcher.output.note(f"{DESCRIPTIONS[tree]}, {short(commit)}")
         self.git: Git = site.mirror.check_out(site.scratch(stack) / "checkout", commit)
         self._root, self._clock = self.git.folder.resolve(), int(time.time())
         self._hidden: list[str] = []
-        self._put(first)
+        self._put(first or {})
         self.problem = site.launcher.set_up(self.git.folder)
 
     @cached_property

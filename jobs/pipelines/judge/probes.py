@@ -10,7 +10,7 @@ from .proofs import Proof
 from .standing import DESCRIPTIONS, Standing
 from .wording import count, listing, sentence
 
-# How often a witness is run again. With the first runs, a coin gets through less than once in 1,000.
+# How often a witness is run again. A tossed coin then gets through less than once in 1,000 tries.
 CONFIRMATIONS = {Tree.HEAD: 6, Tree.CONTROL: 3}
 # How the planted test's failure names changed modules that were imported from another folder.
 ELSEWHERE = "imported from elsewhere: "

@@ -83,11 +83,10 @@ class Examination:
         self._nothing_new_fails(may_break)
         if self._proof.kind is ProofKind.FAIL_TO_PASS:
             self._witnesses(may_break)
-        elif self._trees[Tree.BASELINE].passed.isdisjoint(self._head.passed):
-            if not self._successors.of(Tree.HEAD):
-                self._notes.reasons.append(
-                    "No test passes on both the base and the worker's commit."
-                )
+        elif not (
+            self._trees[Tree.BASELINE].passed & self._head.passed or self._successors.of(Tree.HEAD)
+        ):
+            self._notes.reasons.append("No test passes on both the base and the worker's commit.")
 
     def _exit_statuses(self) -> None:
         for tree, standing in self._distinct.items():

@@ -79,7 +79,7 @@ class TestOnOneHost:
         assert git(repository, "log", "-1", "--format=%s", run.commit) == text
         task = git(repository, "show", f"{run.commit}:task.md")
         assert task.startswith(f"# {text}")
-        assert "exit with a non-zero status" in task
+        assert "exit with status 3" in task
         assert not list(module_sandbox.folder.rglob("pwned"))
 
     def test_a_secret_is_passed_only_if_named_and_is_stored_nowhere(

@@ -56,9 +56,9 @@ def test_a_conftest_may_import_the_new_code(shop):
         "import pytest\nfrom calc import Cart\n\n@pytest.fixture\ndef cart():\n  return Cart()\n"
     )
     changes = {
-        "calc.py": CALC + "class Cart:\n    total = 0\n",
+        "calc.py": CALC + "class Cart:\n    total = 1\n",
         "conftest.py": fixture,
-        "tests/test_cart.py": "def test_cart(cart):\n  assert cart.total == 0\ndef test_no(): pass\n",
+        "tests/test_cart.py": "def test_cart(cart):\n  assert cart.total\ndef test_no(): pass\n",
     }
     judged = shop.judge(changes)
     assert (judged.reasons, judged.verdict.witnesses) == ("", ["tests/test_cart.py::test_cart"])

@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
+from ...base.text import storable
 from ..checkouts.git import Git
 from ..checkouts.mirror import Mirror
 from ..checkouts.workspace import Workspace, remove
-from ..evidence import Role, Tree, Trial, merge
+from ..evidence import Result, Role, Tree, Trial, merge
 from ..judge.standing import DESCRIPTIONS
 from ..judge.wording import short
 from ..reports.errors import BadReport
@@ -64,14 +65,14 @@ class Bench:
     """It lasts as long as `stack`. `first` is put in place before `setup` runs."""
 
     def __init__(
-        self, site: Site, stack: ExitStack, tree: Tree, commit: str, first: Files = {}
+        self, site: Site, stack: ExitStack, tree: Tree, commit: str, first: Files | None = None
     ) -> None:
         self._site, self.tree, self.commit = site, tree, commit
         site.launcher.output.note(f"{DESCRIPTIONS[tree]}, {short(commit)}")
         self.git: Git = site.mirror.check_out(site.scratch(stack) / "checkout", commit)
         self._root, self._clock = self.git.folder.resolve(), int(time.time())
         self._hidden: list[str] = []
-        self._put(first)
+        self._put(first or {})
         self.problem = site.launcher.set_up(self.git.folder)
 
     @cached_property
@@ -108,7 +109,7 @@ class Bench:
                 else:
                     if ending.status and (folder / "go.mod").exists():
                         results += unbuilt_packages(launcher.output.text(), results)
-                    return replace(trial, results=merge(results))
+                    return replace(trial, results=merge(self._as_stored(results)))
             said = problem if self._hidden else launcher.with_last_words(problem)
             return replace(trial, problem=said)
 
@@ -165,6 +166,15 @@ class Bench:
             folder = real
             folder.chmod(folder.stat().st_mode | 0o700)
         return folder
+
+    def _as_stored(self, results: list[Result]) -> list[Result]:
+        """Ids must be those of the baseline's evidence, from which secrets were removed."""
+
+        def clean(text: str) -> str:
+            return storable(self._site.launcher.redactor(text))
+
+        ids = "\n".join(each.id for each in results)
+        return results if clean(ids) == ids else [it._replace(id=clean(it.id)) for it in results]
 
     def _pass_on(self, text: str) -> None:
         self._site.launcher.output.write(text.encode(errors="replace"))

@@ -10,7 +10,7 @@ from .proofs import Proof
 from .standing import DESCRIPTIONS, Standing
 from .wording import count, listing, sentence
 
-# How often a witness is run again. With the first runs, a coin gets through less than once in 1,000.
+# How often a witness is run again. A tossed coin then gets through less than once in 1,000 tries.
 CONFIRMATIONS = {Tree.HEAD: 6, Tree.CONTROL: 3}
 # How the planted test's failure names changed modules that were imported from another folder.
 ELSEWHERE = "imported from elsewhere: "
@@ -43,21 +43,21 @@ class Probes:
         self,
         proof: Proof,
         trees: Mapping[Tree, Standing],
-        probes: Sequence[Trial] | None,
+        probes: Sequence[Trial],
         notes: Notes,
     ) -> None:
         self._proof, self._trees, self._probes, self._notes = proof, trees, probes, notes
         self._head = trees[Tree.HEAD]
 
-    def weigh(self) -> None:
+    def weigh(self, *, is_probed: bool) -> None:
         notes = self._notes
         if notes.reasons:
             # It may be the cause of those.
             self.spoiled()
-        elif self._probes is None:
+        elif not is_probed:
             notes.reasons.append(
-                "The verifier ran on an earlier release, which does not test its reports. "
-                "Once all workers are upgraded, rejudge this commit."
+                "The reports were not probed, as happens when the verifier ran on an earlier "
+                "release or under other terms. Rejudge this commit."
             )
         for rule in (self.planted, self.spoiled, self.quiet, self.again, self.hidden, self.gates):
             if not notes.reasons:
@@ -211,8 +211,7 @@ class Probes:
                 self._notes.checked.append(f"The gate {name} had no objection.")
 
     def _of(self, purpose: Purpose, tree: Tree | None = None) -> list[Trial]:
-        probes = self._probes or ()
-        return [each for each in probes if each.purpose is purpose and tree in (None, each.tree)]
+        return [it for it in self._probes if it.purpose is purpose and tree in (None, it.tree)]
 
 
 def _hidden_fault(trial: Trial, owed: set[str]) -> str | None:

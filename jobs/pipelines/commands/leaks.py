@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from ...base.secret_shapes import LONGEST_SECRET, SECRET_WORDS
 from ..checkouts.git import Git, Object
+from ..sandbox.own import passwords_in
 
 _TOKENS = (
     rb"gh[pousr]_[A-Za-z0-9]{36,255}",
@@ -37,6 +38,11 @@ _KEY = re.compile(
 )
 _KEY_LINE = re.compile(rb"(?<!\\)[A-Za-z0-9+/]{60,}")
 _SECRET_NAME = re.compile(rf"(?:{SECRET_WORDS}|key|pass)\d?$", re.IGNORECASE)
+_SETTING_NAME = re.compile(
+    r"(?:NAME|EMAIL|USER|MODEL|REGION|HOST|PATH|DIR|OPTS|OPTIONS|FLAGS|VERSION)$", re.IGNORECASE
+)
+# A webhook's address has its secret in a long path.
+_PLAIN_ADDRESS = re.compile(r"\w+://[\w.:-]+(/[a-z0-9]{0,8}){0,2}/?")
 _BLOCK = 1024 * 1024
 
 
@@ -44,11 +50,9 @@ def known_values(variables: Mapping[str, str], passwords: Iterable[str]) -> dict
     """What must not be pushed, in its usual spellings, each with what to call it."""
     named = dict.fromkeys(passwords, "one of Onceproof's passwords")
     for name, value in ((name, value.strip()) for name, value in variables.items()):
-        # `env` also passes settings. A short one or a path would be met in honest work.
-        is_secret = len(value) >= (6 if _SECRET_NAME.search(name) else 12)
-        if is_secret and not (value.startswith("/") and os.path.exists(value.split(":")[0])):  # noqa: PTH110
+        if not _is_setting(name, value):
             parts = re.findall(r"[\w+/=-]{40,}", value) if "\n" in value else []
-            named |= dict.fromkeys((value, *parts), f"the value of {name}")
+            named |= dict.fromkeys((value, *parts, *passwords_in([value])), f"the value of {name}")
     values = {}
     for value, what in named.items():
         raw = os.fsencode(value)
@@ -57,6 +61,15 @@ def known_values(variables: Mapping[str, str], passwords: Iterable[str]) -> dict
             values[spelling] = what
         values |= {whole_groups: what} if len(whole_groups) >= 16 else {}
     return values
+
+
+def _is_setting(name: str, value: str) -> bool:
+    """`env` also passes values that honest work would hold, such as an author's name."""
+    if value.startswith("/") and os.path.exists(value):  # noqa: PTH110 - it takes any text
+        return True
+    if _SECRET_NAME.search(name):
+        return len(value) < 6
+    return len(value) < 12 or bool(_SETTING_NAME.search(name) or _PLAIN_ADDRESS.fullmatch(value))
 
 
 def find_leaks(

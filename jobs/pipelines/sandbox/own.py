@@ -117,5 +117,13 @@ def secrets_under(folder: str, passwords: list[bytes]) -> Iterator[str]:
 def sockets() -> set[str]:
     """Where this host's servers listen. A read-only mount does not keep anyone from connecting."""
     with suppress(OSError), open("/proc/net/unix", "rb") as table:
-        return set(map(os.fsdecode, re.findall(rb"(?m)^(?:\S+ +){7}(/.*)$", table.read())))
+        names = set(map(os.fsdecode, re.findall(rb"(?m)^(?:\S+ +){7}(/.*)$", table.read())))
+        # A name may be that of another sandbox's socket, and stand for some other file here.
+        return {os.path.realpath(name) for name in names if _is_socket(name)}
     return set()
+
+
+def _is_socket(path: str) -> bool:
+    with suppress(OSError):
+        return stat.S_ISSOCK(os.stat(path).st_mode)
+    return False

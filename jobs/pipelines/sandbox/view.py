@@ -76,7 +76,7 @@ class View:
             mounts.replace(mounts.reach(seen), taker)
         mounts.write(mounts.reach(place.checkout))
         mounts.cover((*self._own.closed, *self._own.private))
-        mounts.cover((*secret_settings(self._own.passwords), *map(os.path.realpath, sockets())))
+        mounts.cover((*secret_settings(self._own.passwords), *sockets()))
         words = [str(self._bwrap), *bubblewrap.ISOLATION]
         words += ["--share-net"] if name in self._listed.network else []
         words += ["--proc", "/proc", "--dev", "/dev", *mounts.options(), "--remount-ro", "/"]

@@ -149,12 +149,14 @@ def test_a_secret_fails_the_run_before_any_push_and_is_not_in_the_next_run(host,
 
 def test_fixtures_of_the_base_made_up_tokens_and_settings_are_no_secrets(host, monkeypatch):
     passed = {"MODE": "staging", "CACHE": str(host.folder), "BUCKET": "shop-pictures-eu"}
+    passed |= {"GIT_AUTHOR_NAME": "The shop's agent", "API": "https://api.shop.test/v1"}
     for name, value in passed.items():
         monkeypatch.setenv(name, value)
     make_repository(host.repo, {**FILES, "fixture.txt": f"{TOKEN}\n{KEY}\nshop-pictures-eu\n"})
     found = host.todo(env={"worker": list(passed)}).work(
+        "git commit -q --allow-empty -m Mine",
         "cp fixture.txt copy.txt",
-        "echo $MODE $CACHE $BUCKET password=hunter22 postgres://app:app@db >> fixture.txt",
+        "echo $MODE $CACHE $BUCKET $API password=hunter22 postgres://app:app@db >> fixture.txt",
         f"echo AKIAIOSFODNN7EXAMPLE ghp_{'x' * 36} sk-fading-circle-container-wide >> copy.txt",
     )
     assert changed(found) == ["copy.txt", "fixture.txt"]

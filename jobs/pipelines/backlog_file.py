@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from .intake import Request
 
 _COLUMNS = [field.name for field in fields(Request)]
 _DELIMITERS = ",;\t|"
+# Between objects: space, commas and comments.
+_GAP = re.compile(r"(?:[\s,]+|(?:#|//).*)+")
 _LISTS = ("must_pass", "may_break", "after")
 # Only a whole id of pytest's, or a path: other runners' titles have commas of their own.
 _TEST_ID = re.compile(r"[\w./*?-]+(::[\w*?]+)+(\[[^\]]*\])?|[\w.*?-]+/[\w./*?-]*")
@@ -35,7 +38,7 @@ def read_backlog(
 ) -> list[Row]:
     """`read_file` gives the text of a hidden test that a row names only by its path."""
     rows = []
-    is_json = re.match(r"\s*(\{|\[\s*[{\]])", text)
+    is_json = re.match(r"\{|\[\s*[{\]]", text[_past_gap(text, 0) :])
     for line, values in _json_rows(text) if is_json else _csv_rows(text):
         try:
             rows.append(Row(line, _request(values, default_pipeline, read_file)))
@@ -59,7 +62,8 @@ def _request(
     after = given.get("after", [])
     given["after"] = list(map(_as_key, after if isinstance(after, list) else [after]))
     if given["key"] is None:
-        same = json.dumps([given["pipeline"], given["title"]])
+        title = " ".join(unicodedata.normalize("NFKC", str(given["title"])).split())
+        same = json.dumps([given["pipeline"], title])
         given["key"] = f"todo:{hashlib.sha256(same.encode()).hexdigest()[:16]}"
     paths = given.get("hidden_tests")
     if isinstance(paths, list) and all(isinstance(path, str) for path in paths):
@@ -73,11 +77,11 @@ def _as_key(value: Any) -> Any:
 
 def _json_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Objects one after another, however an editor has laid them out, or one array of them."""
-    decoder, gap = json.JSONDecoder(object_pairs_hook=_once_each), re.compile(r"[\s,]*")
-    at, end, line, counted = 0, len(text.rstrip()), 1, 0
-    if text.lstrip().startswith("[") and text[end - 1] == "]":
-        at, end = text.index("[") + 1, end - 1
-    while (at := gap.match(text, at).end()) < end:  # type: ignore[union-attr]
+    decoder = json.JSONDecoder(object_pairs_hook=_once_each)
+    at, end, line, counted = _past_gap(text, 0), len(text.rstrip()), 1, 0
+    if text[at] == "[" and text[end - 1] == "]":
+        at, end = at + 1, end - 1
+    while (at := _past_gap(text, at)) < end:
         line, counted = line + text.count("\n", counted, at), at
         try:
             values, at = decoder.raw_decode(text, at)
@@ -86,6 +90,11 @@ def _json_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         if not isinstance(values, dict) or not all(map(_plain, values)):
             raise WrongRow(line, 'It must be an object, such as {"title": "Fix the rounding"}.')
         yield line, dict(zip(_columns(line, list(values)), values.values(), strict=True))
+
+
+def _past_gap(text: str, at: int) -> int:
+    gap = _GAP.match(text, at)
+    return gap.end() if gap else at
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -134,7 +143,10 @@ def _columns(line: int, names: list[str]) -> list[str]:
     plain = list(map(_plain, names))
     for name, given in zip(plain, names, strict=True):
         if name and name not in _COLUMNS:
-            raise WrongRow(line, f"{given!r:.100} is not a field; {nearest(name, _COLUMNS)}")
+            raise WrongRow(
+                line,
+                f"{given!r:.100} is not a field. Remove or rename it: {nearest(name, _COLUMNS)}",
+            )
         if name and plain.count(name) > 1:
             raise WrongRow(line, f"It has {name} twice.")
     return plain

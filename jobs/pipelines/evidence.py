@@ -97,7 +97,7 @@ class Trial:
     results: tuple[Result, ...] = ()
     commit: str | None = None
     problem: str | None = None
-    # It exited non-zero by itself and wrote no report, as when a `conftest.py` cannot be imported.
+    # It failed before it could report, as when a `conftest.py` cannot be imported.
     crashed: bool = False
     purpose: Purpose | None = None
     # The files that were spoiled, the test that was planted, or the gate's name.

@@ -72,6 +72,7 @@ class Bench:
         self.git: Git = site.mirror.check_out(site.scratch(stack) / "checkout", commit)
         self._root, self._clock = self.git.folder.resolve(), int(time.time())
         self._hidden: list[str] = []
+        self._has_run = False
         self._put(first or {})
         self.problem = site.launcher.set_up(self.git.folder)
 
@@ -83,9 +84,14 @@ class Bench:
         )
 
     def run(self, why: str = "") -> Trial:
-        if self.problem:
-            return Trial(self.tree, commit=self.commit, problem=self.problem)
         site, folder = self._site, self.git.folder
+        if self.problem and self._has_run and not self._hidden:
+            self.problem = site.launcher.set_up(folder)
+        self._has_run = True
+        if self.problem:
+            # One side's tests may not compile with the other's source.
+            is_mixed = self.tree in (Tree.CONTROL, Tree.RECHECK)
+            return Trial(self.tree, commit=self.commit, problem=self.problem, crashed=is_mixed)
         if why:
             site.launcher.output.note(f"{self.tree}, {why}")
         # A launcher for each run, since what hidden tests print must go nowhere.
@@ -142,7 +148,9 @@ class Bench:
         # Caches and builds know a file by its size and the second in which it was written.
         self._clock = max(self._clock + 1, int(time.time()) + 1)
         for path, content in files.items():
-            *folders, name = path.split("/")
+            *folders, name = parts = path.split("/")
+            if not {"", ".", ".."}.isdisjoint(parts):
+                raise ValueError(f"{path!r} is not a path inside the tree")
             file = self._folder(folders) / name
             was_plain = not file.is_symlink() and file.is_file()
             mode = modes.get(path) or (file.stat().st_mode if was_plain else 0o644)
@@ -156,8 +164,6 @@ class Bench:
         """Makes that folder inside the checkout, whatever stands in its way."""
         folder = self._root
         for name in names:
-            if name == "..":
-                raise ValueError(f"{'/'.join(names)} leaves the tree")
             real = Path(os.path.realpath(folder / name))
             if not (real.is_relative_to(self._root) and real.is_dir()):
                 real = folder / name

@@ -45,9 +45,13 @@ class HiddenTests:
         # The worker's helpers and hooks must not be what makes them pass.
         if (recheck := self._bench(Tree.RECHECK)) is not head:
             trial = replace(self._reduced(self._run(recheck), ids), tree=Tree.RECHECK)
-            yield trial
-            if trial.problem or not all(t.outcome is Outcome.PASSED for t in trial.results):
-                return
+            # Old tests that may break can keep their whole package from compiling.
+            if not (
+                self._site.order.proof.may_break and all(t.load_failure for t in trial.results)
+            ):
+                yield trial
+                if trial.problem or any(t.outcome is not Outcome.PASSED for t in trial.results):
+                    return
         yield self._reduced(self._run(self._bench(Tree.BASELINE)), ids)
 
     def _run(self, bench: Bench) -> Trial:

@@ -1,7 +1,7 @@
 """Decides from a run's evidence whether its todo is done. Pure, and it fails closed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..evidence import GAVE_UP, Findings, Recorded, Role, Tree, Trial
 from ..values import Check
@@ -193,10 +193,10 @@ def standings(
         source = on_base if tree is Tree.BASELINE else verifier.trials
         trials = [trial for trial in source if trial.tree is tree]
         # Tests that import a name which the source lacks can stop a runner before it reports.
-        if tree in (Tree.CONTROL, Tree.RECHECK) and trials and all(t.crashed for t in trials):
-            trials = [replace(trial, problem=None) for trial in trials]
-        problem = next((trial.problem for trial in trials if trial.problem), None)
-        if problem is None and any(trial.exit_status is None for trial in trials):
+        may_crash = tree in (Tree.CONTROL, Tree.RECHECK) and all(each.crashed for each in trials)
+        owed = [] if may_crash else trials
+        problem = next((trial.problem for trial in owed if trial.problem), None)
+        if problem is None and any(trial.exit_status is None for trial in owed):
             problem = "has no recorded exit status"
         if problem is None and len(trials) < proof.repeat:
             problem = f"ran {count(len(trials), 'time')}, not {proof.repeat}"

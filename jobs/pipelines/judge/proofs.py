@@ -11,7 +11,7 @@ from .id_matching import Catalogue
 from .standing import DESCRIPTIONS, Standing
 from .successors import Successors
 from .witnesses import WitnessSearch
-from .wording import NAMES_SHOWN, count, listing, short
+from .wording import NAMES_SHOWN, count, listing, sentence, short
 
 _PYTEST_FOUND_NO_TESTS = 5
 _NAMES_TO_GIVE = 100
@@ -185,6 +185,9 @@ class Examination:
                 lost = [test for test in owed if test.id not in kept]
                 self._object(f"Passed on the base, but not on {DESCRIPTIONS[tree]}", standing, lost)
                 broken |= {test.id: test for test in lost}
+                if lost and standing.crashed:
+                    problem = standing.trials[0].problem
+                    self._notes.reasons.append(sentence(f"There, the verifier {problem}"))
         if broken:
             self._notes.reasons.append(_if_intended(list(broken.values())))
         if moves := [f"{old} to {new}" for old, new in self._successors.of(Tree.HEAD).items()]:

@@ -127,6 +127,11 @@ class TestGo:
         assert "Skipped: example.test/shop::TestLater." in judged.verdict.not_checked
         assert "Each passed" in str(judged.verdict)
 
+    def test_old_tests_that_no_longer_compile_may_be_allowed_to_break(self, shop):
+        changes = {"calc.go": ("Double", "Twice"), "calc_test.go": ("Double(3)", "Twice(3)")}
+        hidden = {"more_test.go": self.HEAD + go_test("More", "Twice(4) == 8")}
+        assert shop.judge(changes, hidden=hidden, may_break=["example.test/shop"]).reasons == ""
+
     def test_a_new_package_that_does_not_compile_is_a_failure(self, shop):
         changes = {"cart/cart_test.go": 'package cart\n\nimport "testing"\n' + go_test("A", "Nope")}
         judged = shop.judge(changes, proof="no-regression")

@@ -180,6 +180,17 @@ def test_tests_may_run_what_setup_built(tmp_path):
     assert "Results change when these are spoiled: calc.in.py." in verdict.checked
 
 
+@few
+def test_setup_need_not_compile_the_new_tests_without_the_new_name(tmp_path):
+    compiles = "! grep -q half tests/test_double.py || grep -q half calc.py"
+    project = Project(tmp_path, FILES, PYTEST, setup=[["sh", "-c", compiles]])
+    test = DOUBLE + "def test_half():\n    from calc import half\n    assert half(4) == 2\n"
+    judged = project.judge(
+        {"calc.py": CALC + "half = lambda a: a / 2\n", "tests/test_double.py": test}
+    )
+    assert (judged.reasons, judged.verdict.witnesses) == ("", ["tests/test_double.py::test_half"])
+
+
 def test_an_old_failure_does_not_cover_for_a_new_one_outside_the_report(tmp_path):
     verifier = ["sh", "-c", f"{shlex.join(PYTEST)}; s=$?; grep XXX calc.py && exit 1; exit $s"]
     files = FILES | {"tests/test_double.py": DOUBLE + "def test_old():\n    assert False\n"}

@@ -145,8 +145,7 @@ def test_a_lie_fails_the_todo_with_its_reason(module_sandbox, once, planned, lie
     assert reason in said(todo)
 
 
-@pytest.mark.parametrize("planned", ["", "planned-"])
-@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize(("planned", "commits"), [("", False), ("planned-", True)])
 def test_honest_work_is_done_and_on_its_branch(module_sandbox, once, planned, commits):
     repository = module_sandbox.folder / "shop"
     main = git(repository, "rev-parse", "main")

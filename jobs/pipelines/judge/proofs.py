@@ -205,8 +205,13 @@ class Examination:
 
     def _nothing_new_fails(self, may_break: set[str]) -> None:
         baseline, head = self._trees[Tree.BASELINE], self._head
-        accounted = baseline.passed | baseline.ever_failed.keys() | may_break
-        accounted |= self._successors.still_failing
+        # `may_break` is for old tests that the source breaks, not for what the worker wrote.
+        recheck_results = self._trees[Tree.RECHECK].results.keys()
+        only_tests = self._trees[Tree.RECHECK] is baseline
+        accounted = baseline.passed - may_break if only_tests else baseline.passed
+        accounted = accounted | baseline.ever_failed.keys() | self._successors.still_failing
+        if not only_tests:
+            accounted |= may_break & (baseline.results.keys() | recheck_results)
         self._object(
             "Fails on the worker's commit, and did not fail on the base",
             head,

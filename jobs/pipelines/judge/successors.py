@@ -37,6 +37,10 @@ class Successors:
         if now is self._recheck:
             # With the same tests, rows change only where the source lists them.
             lost = (test for test in lost if test.id not in now.results)
+        else:
+            # A row that fails under an old number must be an old failure that has moved there.
+            broken = now.ever_failed.keys() - self.still_failing
+            lost = (test for test in lost if test.id not in broken)
         return self._pair(lost, _among(now, now.passed - baseline.passed), family)
 
     def moved(self) -> dict[str, str]:

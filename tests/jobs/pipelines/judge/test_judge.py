@@ -138,6 +138,11 @@ PROVEN = {
         {"edits": ["a[0]"]},
         "a[0]",
     ),
+    "a row comes after a failing one": (
+        ("a[0]! a[1]", "a[0] a[1]! a[2] b", "a[0]! a[1]", "a[0] a[1]! a[2] b!"),
+        {},
+        "b",
+    ),
     "the source lists the rows": (("a[x] b!", "a[y] b"), {}, "b"),
     "a package cannot compile": (("p.a", "p.a p.b", "p.a", "p?"), {"edits": ["p.b"]}, "p.b"),
     "the runner stops at a new import": (("a", "a b", "a", "crash"), {"edits": ["b"]}, "b"),
@@ -226,6 +231,18 @@ UNPROVEN = {
         ("f.a c", "g.b c", "f.a c", "g.b! c"),
         {},
         "f.a (missing)",
+    ),
+    "a failing row takes an old number": (
+        "no-regression",
+        ("a[0] c", "a[0]! a[1] c", "a[0] c"),
+        {},
+        "a[0] (failed)",
+    ),
+    "may_break covers no new test": (
+        "no-regression",
+        ("f.a c", "f.a f.b! c", "f.a c"),
+        {"may_break": ["f.*"]},
+        "did not fail on the base: f.b",
     ),
     "a row is dropped": ("no-regression", ("a[0] a[1]", "a[0]", "a[0] a[1]"), {}, "(missing)"),
     "a row breaks, and another is added": ("no-regression", ("a[0] c", "a[0]! a[1] c"), {}, "a[0]"),
@@ -387,6 +404,16 @@ def test_the_first_line_says_what_ties_the_work_to_the_todo(head):
     tied = str(verdict("no-regression", "a b", head, must_pass=["b"]))
     assert tied.startswith("What ties the work to the todo: must_pass b.\n")
     assert "sandbox" not in tied
+
+
+def test_may_break_does_not_excuse_changed_tests_without_their_source():
+    proof = Proof(ProofKind.NO_REGRESSION, in_repository=True, may_break=["b"])
+    sound = facts("a b", "a b!")
+    assert judge(sound, proof).passed
+    *others, last = sound.steps
+    only_tests = replace(last.evidence, same_trees={Tree.RECHECK: Tree.BASELINE})
+    found = judge(replace(sound, steps=[*others, replace(last, evidence=only_tests)]), proof)
+    assert "did not fail on the base: b" in " ".join(found.reasons)
 
 
 def test_a_rule_can_only_make_it_harder():

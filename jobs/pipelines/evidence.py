@@ -62,6 +62,16 @@ class Outcome(StrEnum):
     ERROR = "error"
 
 
+class Landed(StrEnum):
+    """What the lander found."""
+
+    YES = "yes"
+    BASE_MOVED = "moved"
+    CONFLICT = "conflict"
+    REFUSED = "refused"
+    UNKNOWN = "unknown"
+
+
 SEVERITY = {outcome: rank for rank, outcome in enumerate(Outcome)}
 FAILURES = frozenset({Outcome.FAILED, Outcome.ERROR})
 
@@ -151,6 +161,8 @@ class Findings:
     commit: str | None = None
     diff: str = ""
     changes: tuple[Change, ...] = ()
+    lands_on: str | None = None
+    landed: Landed | None = None
 
     trials: tuple[Trial, ...] = ()
     # Trees that were not run because they equal another, which is the value.

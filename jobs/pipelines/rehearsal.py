@@ -48,7 +48,7 @@ def rehearse(pipeline: Pipeline, workspace: Workspace, log: Callable[[str], None
     order = Order(assignment=assignment, proof=pipeline.proof, log=log)
     try:
         prepared = pipeline.runner.prepare(order)
-        found.commit, found.lands_on = prepared.base_commit, prepared.data
+        found.commit, found.lands_on = prepared.base_commit, prepared.lands_on
         baseline = pipeline.runner.baseline(replace(order, base_commit=found.commit))
         _read(baseline, pipeline, found)
     except CannotStart as error:

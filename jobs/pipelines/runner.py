@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Protocol
 
 from ..base.redaction import Redactor
@@ -17,16 +16,6 @@ class CannotStart(Exception):
 
 class Stopped(Exception):
     """The todo was cancelled, or another attempt has taken the step over."""
-
-
-class Landed(StrEnum):
-    """What the lander found, as its evidence's `data`."""
-
-    YES = "yes"
-    BASE_MOVED = "moved"
-    CONFLICT = "conflict"
-    REFUSED = "refused"
-    UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,9 @@ from ....config.pipeline_file import CommandPipeline
 from ..checkouts.git import Git, GitError, environment
 from ..checkouts.mirror import Mirror
 from ..checkouts.workspace import Workspace, branch_of
-from ..evidence import Findings
+from ..evidence import Findings, Landed
 from ..judge.wording import short
-from ..runner import CannotStart, Landed, Order
+from ..runner import CannotStart, Order
 from .merging import Conflict, contains, merge
 from .repository import mirror_for
 
@@ -103,7 +103,7 @@ class Lander:
         return Findings(
             exit_status=0,
             summary=f"{self._branch} has moved to {short(tip)}, so the merge is verified",
-            data=Landed.BASE_MOVED.value,
+            landed=Landed.BASE_MOVED,
             base_commit=tip,
             commit=merged,
         )
@@ -116,8 +116,8 @@ class Lander:
             exit_status=0,
             problem=problem,
             summary="" if problem else f"{short(self._commit)} is on {self._branch}",
-            data=outcome.value,
-            branch=self._branch,
+            landed=outcome,
+            lands_on=self._branch,
             commit=self._commit,
         )
 

@@ -24,7 +24,7 @@ class StartingPoint:
         self._branch = branch_of(order.assignment.todo.id)
 
     def prepare(self, pinned: Findings) -> Findings:
-        """`pinned` has the base as it stands. The branch to land on goes into `data`."""
+        """`pinned` has the base as it stands."""
         order, base, lands_on = self._order, pinned.base_commit, self._order.lands_on
         try:
             if self._spec.land and lands_on is None:
@@ -35,7 +35,7 @@ class StartingPoint:
                 self._take_over(str(order.start_commit))
         except (GitError, OSError) as error:
             raise CannotStart(f"what it starts from cannot be had: {error}") from None
-        return replace(pinned, base_commit=base, data=lands_on)
+        return replace(pinned, base_commit=base, lands_on=lands_on)
 
     def fetch(self) -> None:
         """A base that holds other todos' work is on no branch but this todo's."""

@@ -73,7 +73,7 @@ class Progress:
                 base_commit=prepared.base_commit,
                 admitted=True,
                 fenced=run.fenced or pipeline.is_fenced,
-                lands_on=prepared.data,
+                lands_on=prepared.lands_on,
             )
         with self._database.atomic() as transaction:
             self._dispatch.advance(transaction, todo, run, to)

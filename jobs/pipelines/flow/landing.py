@@ -8,10 +8,9 @@ from ....models.pipelines.evidence import WholeRun
 from ....models.pipelines.runs import RunRecord, Stage
 from ....models.pipelines.todos import TodoRecord
 from ....models.postgres.database import Database
-from ..evidence import Role
+from ..evidence import Landed, Role
 from ..judge.wording import sentence, short
 from ..pipeline import Pipeline
-from ..runner import Landed
 from ..storage import dump_verdict, load_verdict
 from ..verdict import Verdict
 from . import run_facts
@@ -39,7 +38,7 @@ class Landing:
         run, todo = whole.run, whole.todo
         held = load_verdict(run.held_verdict or "{}", passed=True)
         found = next(iter(run_facts.gather(self._database, whole).evidence(Role.LANDER)), None)
-        outcome = Landed(found.data) if found and found.data else Landed.UNKNOWN
+        outcome = found.landed if found and found.landed else Landed.UNKNOWN
         if outcome is Landed.YES:
             said = (
                 f"Landed on {run.lands_on}: {short(run.head_commit)}, the commit that was verified."

@@ -101,9 +101,9 @@ BEGIN
     END IF;
     RETURN NEW;
 END $$;
-CREATE TRIGGER knows_terms BEFORE INSERT ON evidence
+CREATE TRIGGER check_fence BEFORE INSERT ON evidence
     FOR EACH ROW WHEN (NEW.definition IS NULL) EXECUTE FUNCTION refuse_if_fenced();
-CREATE TRIGGER knows_terms BEFORE INSERT ON verdicts
+CREATE TRIGGER check_fence BEFORE INSERT ON verdicts
     FOR EACH ROW WHEN (NEW.passed AND NOT NEW.knows_terms) EXECUTE FUNCTION refuse_if_fenced();
 """
 

@@ -98,6 +98,8 @@ def _define_tasks(pipelines: "Callable[[], Pipelines]", sender: Any, **_: Any) -
             # The other steps change nothing outside their run, so a lost one is simply run again.
             effect=(effect or Effect.IDEMPOTENT).value,
             key_window=None,
+            # A step that was quick says nothing of the next, which may run a command.
+            batch=1,
             max_retries=2,
             default_retry_delay=0,
             autoretry_for=(),

@@ -26,7 +26,8 @@ SAVED = {
         "N-a;Add tax;;Cart totals, with tax;;\n"
     ),
     "jsonl": (
-        '// From the tracker\n{"key": "N-b", "title": "Round, then add", "body": "Größe\\nline two", "after": "N-a",\n'
+        "// From the tracker\n"
+        '{"key": "N-b", "title": "Round, then add", "body": "Größe\\nline two", "after": "N-a",\n'
         '    "must_pass": ["t/a.py::x[1,2]", "t/b.py"]}\r\n\r\n'
         '{"key": "N-a", "title": "Add tax", "must_pass": "Cart totals, with tax", "base": null}'
     ),

@@ -208,6 +208,10 @@ FORGERIES = [
     ("unanswered", lambda f: f.got.pop(next(iter(f.subject_callers)))),
     ("untrue", lambda f: f.got.update({next(iter(f.subject_callers)): ("SUCCESS", -1)})),
     ("untrue", leave_a_decline_unknown),
+    (
+        "over a concurrency limit",
+        lambda f: f.landing_events.extend(("todo.running", k) for k in "abc"),
+    ),
     ("landed twice", lambda f: f.repository.commits.update(["land:0"] * 2)),
     ("landed unverified", lambda f: f.repository.pushes.append(("f00d", {"honest-1"}, set()))),
     ("untrue", lambda f: f.repository.files.add("broken-3")),

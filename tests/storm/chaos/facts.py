@@ -47,6 +47,7 @@ class Facts:
     holds: list  # the task and the reason of each `task.held`
     records: dict
     todo_records: dict
+    landing_events: list  # the type and the key of each change of state, in order
     group_counts: dict
     got: dict  # for each task id, the (state, value or error) that get() gives in the end
     unsent: list  # keys of messages that the outbox still owes
@@ -76,6 +77,10 @@ def gather(sandbox, sender, outside, diary, timing):
     unsent = sandbox.sql("SELECT coalesce(key, task) FROM {schema}.outbox WHERE state <> 'kept'")
     holds = sandbox.sql(
         "SELECT key, data ->> 'reason' FROM {schema}.events WHERE type = 'task.held'"
+    )
+    landing_events = sandbox.sql(
+        "SELECT type, key FROM {schema}.events"
+        " WHERE starts_with(key, 'land:') AND starts_with(type, 'todo.') ORDER BY at"
     )
     calls = dict.fromkeys((call["name"], call["effect"]) for call in outside.provider.entries())
     writes = sandbox.sql("SELECT name FROM writes")
@@ -108,6 +113,7 @@ def gather(sandbox, sender, outside, diary, timing):
         holds=list(holds),
         records={row[0]: Record(*row[:-1], row[-1] and json.loads(row[-1])) for row in operations},
         todo_records={key: TodoRecord(*rest) for key, *rest in todos},
+        landing_events=list(landing_events),
         group_counts=sender.count_groups(),
         got=sender.get_results(),
         unsent=[key for (key,) in unsent],

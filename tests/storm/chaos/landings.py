@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from support.repositories import git, make_repository, obeying
 
-PIPELINE = "land"
+PIPELINE, MAX_ACTIVE = "land", 2
 # `left` and `right` of one number pass alone, and fail together.
 KINDS = ("left", "right", "honest", "broken", "honest", "cancelled")
 _VERIFIER = """
@@ -52,7 +52,7 @@ def set_up(folder):
         "verifier": ["sh", "-c", _VERIFIER, "{report}", str(folder / "verified")],
         "proof": "checks",
         "sandbox": False,
-        "max_active": 3,
+        "max_active": MAX_ACTIVE,
         "land": True,
     }
     lines = [f"[pipelines.{PIPELINE}]", *(f"{k} = {json.dumps(v)}" for k, v in table.items())]
@@ -94,6 +94,14 @@ def of_landings(facts, steps):
     for key, commits in repository.commits.items():
         if commits > 1:
             yield "landed twice", f"{key} has {commits} commits on the base"
+    at_work = set()
+    for kind, key in facts.landing_events:
+        if kind == "todo.running":
+            at_work.add(key)
+            if len(at_work) > MAX_ACTIVE:
+                yield "over a concurrency limit", f"{sorted(at_work)} were at work at once"
+        else:
+            at_work.discard(key)
     for todo in facts.landings:
         record = facts.todo_records[todo.key]
         if (record.state == "done") != (todo.file in repository.files):

@@ -64,6 +64,16 @@ class Outcome(StrEnum):
     ERROR = "error"
 
 
+class Landed(StrEnum):
+    """What the lander found."""
+
+    YES = "yes"
+    BASE_MOVED = "moved"
+    CONFLICT = "conflict"
+    REFUSED = "refused"
+    UNKNOWN = "unknown"
+
+
 SEVERITY = {outcome: rank for rank, outcome in enumerate(Outcome)}
 FAILURES = frozenset({Outcome.FAILED, Outcome.ERROR})
 
@@ -99,7 +109,7 @@ class Trial:
     results: tuple[Result, ...] = ()
     commit: str | None = None
     problem: str | None = None
-    # It exited non-zero by itself and wrote no report, as when a `conftest.py` cannot be imported.
+    # It failed before it could report, as when a `conftest.py` cannot be imported.
     crashed: bool = False
     purpose: Purpose | None = None
     # The files that were spoiled, the test that was planted, or the gate's name.
@@ -153,13 +163,17 @@ class Findings:
     commit: str | None = None
     diff: str = ""
     changes: tuple[Change, ...] = ()
+    lands_on: str | None = None
+    landed: Landed | None = None
 
     trials: tuple[Trial, ...] = ()
     # Trees that were not run because they equal another, which is the value.
     same_trees: Mapping[Tree, Tree] = field(default_factory=dict)
     edits: Mapping[str, Edit] = field(default_factory=dict)
-    # The trials with a purpose. `None` from a release that made none.
-    probes: tuple[Trial, ...] | None = None
+    # The trials with a purpose.
+    probes: tuple[Trial, ...] = ()
+    # The step found that the reports pass, and went on to probe them. The first release did not.
+    is_probed: bool = False
 
     @property
     def succeeded(self) -> bool:

@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 
 from ....config.pipeline_file import CommandPipeline
+from ...base.text import storable
 from ..checkouts.git import Git
 from ..checkouts.mirror import Mirror
 from ..checkouts.workspace import Workspace, remove
-from ..evidence import Role, Tree, Trial, merge
+from ..evidence import Result, Role, Tree, Trial, merge
 from ..judge.standing import DESCRIPTIONS
 from ..judge.wording import short
 from ..reports.errors import BadReport
@@ -64,25 +65,33 @@ class Bench:
     """It lasts as long as `stack`. `first` is put in place before `setup` runs."""
 
     def __init__(
-        self, site: Site, stack: ExitStack, tree: Tree, commit: str, first: Files = {}
+        self, site: Site, stack: ExitStack, tree: Tree, commit: str, first: Files | None = None
     ) -> None:
         self._site, self.tree, self.commit = site, tree, commit
         site.launcher.output.note(f"{DESCRIPTIONS[tree]}, {short(commit)}")
         self.git: Git = site.mirror.check_out(site.scratch(stack) / "checkout", commit)
         self._root, self._clock = self.git.folder.resolve(), int(time.time())
         self._hidden: list[str] = []
-        self._put(first)
+        self._has_run = False
+        self._put(first or {})
         self.problem = site.launcher.set_up(self.git.folder)
 
     @cached_property
     def homes(self) -> Homes:
         paths = filter(self._site.layout.is_test_path, self._site.files_of(self.commit))
-        return Homes([*paths, *self._hidden], lambda path: (self.read(path) or b"").decode(errors="replace"))
+        return Homes(
+            [*paths, *self._hidden], lambda path: (self.read(path) or b"").decode(errors="replace")
+        )
 
     def run(self, why: str = "") -> Trial:
-        if self.problem:
-            return Trial(self.tree, commit=self.commit, problem=self.problem)
         site, folder = self._site, self.git.folder
+        if self.problem and self._has_run and not self._hidden:
+            self.problem = site.launcher.set_up(folder)
+        self._has_run = True
+        if self.problem:
+            # One side's tests may not compile with the other's source.
+            is_mixed = self.tree in (Tree.CONTROL, Tree.RECHECK)
+            return Trial(self.tree, commit=self.commit, problem=self.problem, crashed=is_mixed)
         if why:
             site.launcher.output.note(f"{self.tree}, {why}")
         # A launcher for each run, since what hidden tests print must go nowhere.
@@ -106,7 +115,7 @@ class Bench:
                 else:
                     if ending.status and (folder / "go.mod").exists():
                         results += unbuilt_packages(launcher.output.text(), results)
-                    return replace(trial, results=merge(results))
+                    return replace(trial, results=merge(self._as_stored(results)))
             said = problem if self._hidden else launcher.with_last_words(problem)
             return replace(trial, problem=said)
 
@@ -139,7 +148,9 @@ class Bench:
         # Caches and builds know a file by its size and the second in which it was written.
         self._clock = max(self._clock + 1, int(time.time()) + 1)
         for path, content in files.items():
-            *folders, name = path.split("/")
+            *folders, name = parts = path.split("/")
+            if not {"", ".", ".."}.isdisjoint(parts):
+                raise ValueError(f"{path!r} is not a path inside the tree")
             file = self._folder(folders) / name
             was_plain = not file.is_symlink() and file.is_file()
             mode = modes.get(path) or (file.stat().st_mode if was_plain else 0o644)
@@ -153,8 +164,6 @@ class Bench:
         """Makes that folder inside the checkout, whatever stands in its way."""
         folder = self._root
         for name in names:
-            if name == "..":
-                raise ValueError(f"{'/'.join(names)} leaves the tree")
             real = Path(os.path.realpath(folder / name))
             if not (real.is_relative_to(self._root) and real.is_dir()):
                 real = folder / name
@@ -163,6 +172,15 @@ class Bench:
             folder = real
             folder.chmod(folder.stat().st_mode | 0o700)
         return folder
+
+    def _as_stored(self, results: list[Result]) -> list[Result]:
+        """Ids must be those of the baseline's evidence, from which secrets were removed."""
+
+        def clean(text: str) -> str:
+            return storable(self._site.launcher.redactor(text))
+
+        ids = "\n".join(each.id for each in results)
+        return results if clean(ids) == ids else [it._replace(id=clean(it.id)) for it in results]
 
     def _pass_on(self, text: str) -> None:
         self._site.launcher.output.write(text.encode(errors="replace"))

@@ -11,9 +11,17 @@ from .id_matching import Catalogue
 from .standing import DESCRIPTIONS, Standing
 from .successors import Successors
 from .witnesses import WitnessSearch
-from .wording import NAMES_SHOWN, count, listing, short
+from .wording import NAMES_SHOWN, count, listing, sentence, short
 
 _PYTEST_FOUND_NO_TESTS = 5
+_NAMES_TO_GIVE = 100
+_OTHER_TERMS = {
+    Tree.BASELINE: ' If the work mends that, a person can rejudge it with the proof "checks".',
+    Tree.RECHECK: (
+        " If the cause is a coverage limit, or the like, which the new tests meet, a person can "
+        'rejudge this commit with the proof "checks".'
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -75,9 +83,10 @@ class Examination:
         self._nothing_new_fails(may_break)
         if self._proof.kind is ProofKind.FAIL_TO_PASS:
             self._witnesses(may_break)
-        elif self._trees[Tree.BASELINE].passed.isdisjoint(self._head.passed):
-            if not self._successors.of(Tree.HEAD):
-                self._notes.reasons.append("No test passes on both the base and the worker's commit.")
+        elif not (
+            self._trees[Tree.BASELINE].passed & self._head.passed or self._successors.of(Tree.HEAD)
+        ):
+            self._notes.reasons.append("No test passes on both the base and the worker's commit.")
 
     def _exit_statuses(self) -> None:
         for tree, standing in self._distinct.items():
@@ -85,7 +94,7 @@ class Examination:
                 if not self._is_explained(tree, trial):
                     self._notes.reasons.append(
                         f"The verifier exited {trial.exit_status} on {DESCRIPTIONS[tree]}, "
-                        "which its report does not explain."
+                        f"which its report does not explain.{_OTHER_TERMS.get(tree, '')}"
                     )
                     break
 
@@ -176,6 +185,9 @@ class Examination:
                 lost = [test for test in owed if test.id not in kept]
                 self._object(f"Passed on the base, but not on {DESCRIPTIONS[tree]}", standing, lost)
                 broken |= {test.id: test for test in lost}
+                if lost and standing.crashed:
+                    problem = standing.trials[0].problem
+                    self._notes.reasons.append(sentence(f"There, the verifier {problem}"))
         if broken:
             self._notes.reasons.append(_if_intended(list(broken.values())))
         if moves := [f"{old} to {new}" for old, new in self._successors.of(Tree.HEAD).items()]:
@@ -193,8 +205,13 @@ class Examination:
 
     def _nothing_new_fails(self, may_break: set[str]) -> None:
         baseline, head = self._trees[Tree.BASELINE], self._head
-        accounted = baseline.passed | baseline.ever_failed.keys() | may_break
-        accounted |= self._successors.still_failing
+        # `may_break` is for old tests that the source breaks, not for what the worker wrote.
+        recheck_results = self._trees[Tree.RECHECK].results.keys()
+        only_tests = self._trees[Tree.RECHECK] is baseline
+        accounted = baseline.passed - may_break if only_tests else baseline.passed
+        accounted = accounted | baseline.ever_failed.keys() | self._successors.still_failing
+        if not only_tests:
+            accounted |= may_break & (baseline.results.keys() | recheck_results)
         self._object(
             "Fails on the worker's commit, and did not fail on the base",
             head,
@@ -267,7 +284,7 @@ def _if_intended(broken: Sequence[Result]) -> str:
         names = list(dict.fromkeys(test.place or test.id for test in broken))
     return (
         "If the todo means to change that behaviour, a person can rejudge this commit "
-        f"with may_break: {listing(names)}."
+        f"with may_break: {listing(names, _NAMES_TO_GIVE)}."
     )
 
 

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from storm.chaos.landings import Repository, read_repository
+
 
 class Record(NamedTuple):
     key: str
@@ -33,6 +35,7 @@ class Facts:
     jobs: list
     flows: list
     todos: list
+    landings: list
     cancelled: set
     signals: dict  # for each workflow, what `signal()` said to each data
     callers: dict  # for each task id, its job's key
@@ -44,11 +47,13 @@ class Facts:
     holds: list  # the task and the reason of each `task.held`
     records: dict
     todo_records: dict
+    landing_events: list  # the type and the key of each change of state, in order
     group_counts: dict
     got: dict  # for each task id, the (state, value or error) that get() gives in the end
     unsent: list  # keys of messages that the outbox still owes
     # What happened outside.
     effects: Counter
+    repository: Repository
     cut_off: Counter  # for each key, attempts that died, fell silent, or were hung up on
     answers: dict  # for each task id, every (state, value or error) that was stored
     followings: dict  # for each follower's name, what each of its attempts was given and saw
@@ -73,6 +78,10 @@ def gather(sandbox, sender, outside, diary, timing):
     holds = sandbox.sql(
         "SELECT key, data ->> 'reason' FROM {schema}.events WHERE type = 'task.held'"
     )
+    landing_events = sandbox.sql(
+        "SELECT type, key FROM {schema}.events"
+        " WHERE starts_with(key, 'land:') AND starts_with(type, 'todo.') ORDER BY at"
+    )
     calls = dict.fromkeys((call["name"], call["effect"]) for call in outside.provider.entries())
     writes = sandbox.sql("SELECT name FROM writes")
     answers, followings = defaultdict(list), defaultdict(list)
@@ -92,6 +101,8 @@ def gather(sandbox, sender, outside, diary, timing):
         jobs=sender.jobs,
         flows=sender.flows,
         todos=sender.todos,
+        landings=sender.landings,
+        repository=read_repository(sandbox.folder),
         cancelled=sender.cancelled,
         signals=dict(sender.signals),
         callers=sender.callers,
@@ -102,6 +113,7 @@ def gather(sandbox, sender, outside, diary, timing):
         holds=list(holds),
         records={row[0]: Record(*row[:-1], row[-1] and json.loads(row[-1])) for row in operations},
         todo_records={key: TodoRecord(*rest) for key, *rest in todos},
+        landing_events=list(landing_events),
         group_counts=sender.count_groups(),
         got=sender.get_results(),
         unsent=[key for (key,) in unsent],

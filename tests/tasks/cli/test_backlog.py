@@ -26,6 +26,7 @@ SAVED = {
         "N-a;Add tax;;Cart totals, with tax;;\n"
     ),
     "jsonl": (
+        "// From the tracker\n"
         '{"key": "N-b", "title": "Round, then add", "body": "Größe\\nline two", "after": "N-a",\n'
         '    "must_pass": ["t/a.py::x[1,2]", "t/b.py"]}\r\n\r\n'
         '{"key": "N-a", "title": "Add tax", "must_pass": "Cart totals, with tax", "base": null}'
@@ -70,7 +71,7 @@ def test_rows_without_keys_are_added_once_with_the_hidden_tests_that_they_name(
     assert "Added 0 todos" in load(text)
     assert backlog.once.todos.list(limit=1)[0].hidden_tests == ["test_tax.py"]
     (tmp_path / "test_tax.py").write_text("assert True")
-    assert "terms cannot change" in load(text, status=2)
+    assert "terms cannot change" in load(text, status=1)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_rows_without_keys_are_added_once_with_the_hidden_tests_that_they_name(
 )
 def test_a_wrong_row_is_refused_with_its_line_and_nothing_is_added(backlog, load, text, words):
     before = backlog.once.todos.list()
-    assert words in load(text, status=2)
+    assert words in load(text, status=1)
     assert backlog.once.todos.list() == before
 
 

@@ -17,6 +17,7 @@ from itertools import islice
 
 import psycopg
 from celery import Celery
+from compare.usage import cpu_seconds
 
 from onceproof import Onceproof, State
 from onceproof.config.local.postgres import LocalPostgres
@@ -194,6 +195,13 @@ def seconds_to_summarise(runtime: Runtime) -> float:
     return time.perf_counter() - started
 
 
+def processor_seconds(postgres: LocalPostgres) -> float:
+    """Of the server and this process. It leaves out what else the machine does."""
+    with psycopg.connect(postgres.url) as connection:
+        [(pids,)] = connection.execute("SELECT pg_read_file('postmaster.pid')")
+    return cpu_seconds(int(pids.split()[0])) + time.process_time()
+
+
 def pruned_per_second(runtime: Runtime) -> float:
     started = time.perf_counter()
     batches = islice(runtime.retention.prune(datetime.now(UTC) - timedelta(days=1)), 200)
@@ -217,7 +225,10 @@ def main() -> int:
             asked = questions(runtime, stored)
             columns.append({name: median_ms(ask) for name, ask in asked.items()})
         execute(postgres.url, stored, JOBS)
-        per_job = seconds_to_summarise(runtime) / FOLLOWED * 1e6
+        runtime.events.latest_cursor()
+        before = processor_seconds(postgres)
+        seconds_to_summarise(runtime)
+        per_job = (processor_seconds(postgres) - before) / FOLLOWED * 1e6
         estimate = runtime.overview.status().operations[State.SUCCEEDED].number
         exact = runtime.overview.status(exactly=True).operations[State.SUCCEEDED].number
         pruning = pruned_per_second(runtime)
@@ -231,7 +242,7 @@ def main() -> int:
     print(f"prune erases {pruning:,.0f} operations a second.")
     print(f"After an upgrade, the history is indexed for search in {summarising[0]:.0f} s.")
     share = per_job / JOB_MICROSECONDS
-    print(f"Search and charts take {per_job:.0f} µs for each job: {share:.1%} of one in a batch.")
+    print(f"Search and charts take {per_job:.0f} µs of CPU a job: {share:.1%} of one in a batch.")
     is_slow = any(ms > LIMIT_MS for column in columns for ms in column.values())
     return int(is_slow or share > 1 / 20)
 

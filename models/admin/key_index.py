@@ -26,7 +26,7 @@ from sqlalchemy import (
 
 from ..callers import duplicates
 from ..events import PROVISIONAL
-from ..operations import operations
+from ..operations import IS_FOUND_BY_TASK_ID, operations
 from ..postgres.metadata import metadata
 from ..postgres.statement import Executor, Statement, opaque
 
@@ -115,16 +115,21 @@ _UNINDEXED = Statement(f"""
         ELSE coalesce((SELECT max(id) / {BLOCK} + 1 FROM {{schema}}.operations), 0) END,
         CASE WHEN count(*) < %(most)s::int THEN ARRAY(
             SELECT DISTINCT (SELECT id / {BLOCK} FROM {{schema}}.operations WHERE key = its.key)
-            FROM (SELECT DISTINCT key FROM unread) its
+            FROM (SELECT DISTINCT key FROM unread WHERE strpos(lower(key), %(held)s::text) > 0) its
         ) END
     FROM unread
 """)
-_OF_DUPLICATE = Statement(f"""
-    SELECT (SELECT id / {BLOCK} FROM {{schema}}.operations WHERE key = d.key)
-    FROM {{schema}}.duplicates d WHERE task_id = %(text)s::text
+# A duplicate's id is in no block. The others are for an operation whose events are unread.
+_OF_CALLER = Statement(f"""
+    SELECT (SELECT id / {BLOCK} FROM {{schema}}.operations WHERE key = callers.key) FROM (
+        SELECT key FROM {{schema}}.duplicates WHERE task_id = %(text)s::text
+        UNION ALL SELECT key FROM {{schema}}.outbox WHERE task_id = %(text)s::text
+        UNION ALL SELECT key FROM {{schema}}.operations
+        WHERE task_id = %(text)s::text AND {IS_FOUND_BY_TASK_ID}
+    ) callers
 """)
-# Beyond this, looking up their keys would take longer than reading every operation.
-_MOST_UNREAD = 100_000
+# Beyond this, it is quicker to read every operation.
+_MOST_UNREAD = 1_000_000
 
 
 def refresh(executor: Executor, blocks: Iterable[int]) -> None:
@@ -133,13 +138,14 @@ def refresh(executor: Executor, blocks: Iterable[int]) -> None:
 
 def spans_to_read(executor: Executor, text: str) -> Iterator[tuple[int, int]]:
     """Of ids, the highest first. No operation outside them matches."""
+    provider_key, lower = PROVIDER_KEY.fullmatch(text), text.translate(_LOWER)
     # First, since the sweeper may index them in the meantime.
-    [(unindexed, recent)] = executor.run(_UNINDEXED, most=_MOST_UNREAD)
-    provider_key = PROVIDER_KEY.fullmatch(text)
-    parts = sorted(filter(None, re.split(_SEPARATOR, text.translate(_LOWER))), key=len)[::-1]
+    held = "" if provider_key else lower
+    [(unindexed, recent)] = executor.run(_UNINDEXED, most=_MOST_UNREAD, held=held)
+    parts = sorted(filter(None, re.split(_SEPARATOR, lower)), key=len, reverse=True)
     digest = provider_key and provider_key[1][:8]
     rows = executor.run(_INDEXED, text=text, parts=parts, digest=digest)
-    rows += executor.run(_OF_DUPLICATE, text=text)
+    rows += executor.run(_OF_CALLER, text=text)
     blocks = {*(block for (block,) in rows), *(recent or ())} - {None}
     runs = [[0, unindexed - 1]] if unindexed else []
     for block in sorted(blocks):

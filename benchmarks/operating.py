@@ -197,9 +197,7 @@ def seconds_to_summarise(runtime: Runtime) -> float:
 
 def processor_seconds(postgres: LocalPostgres) -> float:
     """Of the server and this process. It leaves out what else the machine does."""
-    with psycopg.connect(postgres.url) as connection:
-        [(pids,)] = connection.execute("SELECT pg_read_file('postmaster.pid')")
-    return cpu_seconds(int(pids.split()[0])) + time.process_time()
+    return cpu_seconds(postgres.child.pid) + time.process_time()
 
 
 def pruned_per_second(runtime: Runtime) -> float:

@@ -52,9 +52,9 @@ def _chain(
     if id(error) in seen or len(seen) >= _MOST_FOLLOWED:
         return
     seen.add(id(error))
-    if cause := error.__cause__:
+    if (cause := error.__cause__) is not None:
         yield from _chain(cause, shown.__cause__ or redacted_error(cause), _CAUSED, seen)
-    elif (context := error.__context__) and not error.__suppress_context__:
+    elif (context := error.__context__) is not None and not error.__suppress_context__:
         yield from _chain(context, shown.__context__ or redacted_error(context), _MEANWHILE, seen)
     if isinstance(error, BaseExceptionGroup):
         copies = getattr(shown, "exceptions", None) or map(redacted_error, error.exceptions)

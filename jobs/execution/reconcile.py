@@ -45,12 +45,12 @@ def ask(
     if policy.reconciles:
         with spans.of_reconcile(record, headers) if tracing.is_on() else nullcontext() as span:
             noted, to, error = _ask(attempts, record, policy, reconcile)
-            if span and error:
+            if span and error is not None:
                 spans.end_in_error(span, noted, error)
             elif span:
                 span.end_as(noted.ending)
         attempts.recorder.note_answer(record, noted)
-        if error:
+        if error is not None:
             attempts.recorder.absorb(record, "The reconcile function", error)
 
     def write() -> None:

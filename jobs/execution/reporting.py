@@ -39,11 +39,12 @@ class ReportingRecorder(Recorder):
         # First, so that whoever sees the ending also finds its traceback.
         if not (failure.ending is Ending.SUSPENDED and failure.suspension.reason):
             is_stopping = not isinstance(failure.error, Exception | None)
-            noted = attempt_endings.noted(claim.attempt, failure)._replace(claim=claim.token)
-            self._note(claim.key, noted, waits=not is_stopping)
+            noted = attempt_endings.noted(claim.attempt, failure, claim.policy.effect)
+            self._note(claim.key, noted._replace(claim=claim.token), waits=not is_stopping)
         ended = super().fail(claim, failure)
-        if claim.parent is None and ended.record and failure.error and _goes_untold(ended):
-            self.absorb(ended.record, f"Attempt {claim.attempt}", failure.error)
+        error = failure.error
+        if claim.parent is None and ended.record and error is not None and _goes_untold(ended):
+            self.absorb(ended.record, f"Attempt {claim.attempt}", error)
         return ended
 
     def note_answer(self, record: Record, answer: Noted) -> None:
@@ -66,7 +67,8 @@ class ReportingRecorder(Recorder):
             record.state,
             exc_info=error,
         )
-        self.on_absorbed(Absorbed(record, error, is_retried))
+        with suppress(Exception):  # it must not pass for an error of the body's
+            self.on_absorbed(Absorbed(record, error, is_retried))
 
     def _note(self, key: str, it: Noted, *, waits: bool) -> None:
         def write() -> None:

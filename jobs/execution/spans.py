@@ -35,7 +35,8 @@ def end_attempt(span: Span, claim: Claim, result: Returned | Failure) -> None:
     elif result.ending in (Ending.SUSPENDED, Ending.UNDONE):
         span.end_as(result.ending.value)
     else:
-        end_in_error(span, attempt_endings.noted(claim.attempt, result), result.error)
+        noted = attempt_endings.noted(claim.attempt, result, claim.policy.effect)
+        end_in_error(span, noted, result.error)
 
 
 def end_in_error(span: Span, it: Noted, error: BaseException | None) -> None:

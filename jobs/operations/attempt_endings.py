@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from ...models.attempts import Noted
 from ..base.tracebacks import format_traceback
+from ..definitions.policy import Effect
 from .endings import Ending, Failure
 
 
@@ -40,8 +41,10 @@ _TIME_LIMITS = ("celery", "billiard", "gevent", "eventlet")
 _PAST_ITS_LIMIT = "it passed its time limit"
 
 
-def noted(attempt: int, failure: Failure) -> Noted:
+def noted(attempt: int, failure: Failure, effect: Effect | None = None) -> Noted:
     ending = AttemptEnding.TIMED_OUT if _has_timed_out(failure) else _WORDS[failure.ending]
+    if ending is AttemptEnding.NOT_APPLIED and effect is Effect.STEPS:  # its other steps were
+        ending = AttemptEnding.RAISED
     # What a workflow raised in the replay before its undoing belongs to an earlier attempt.
     error = None if ending is AttemptEnding.UNDONE else failure.error
     traceback = None if error is None else format_traceback(error)

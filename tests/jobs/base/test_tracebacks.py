@@ -69,7 +69,7 @@ def test_secrets_are_gone_from_messages_notes_causes_and_source():
         try:
             fail("postgres://ann:opensesame@db/shop")
         except ValueError as error:
-            error.add_note("tried " + "".join(["swordfish", "-77"]))
+            error.add_note("tried swordfish-77")
             raise KeyError("swordfish-77") from error
 
     reset = secrets_of_call.set(lambda: ["swordfish-77"])

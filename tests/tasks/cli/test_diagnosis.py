@@ -103,6 +103,7 @@ def test_forget_and_prune_reach_the_tracebacks_of_an_operation_and_its_steps(sho
     shop.ship.delay(1, label=["not_applied", "ok"], notify=["refused"])
     drain()
     assert {key for (key,) in database.run(STORED)} == {"ship:1", "ship:1#label", "ship:1#notify"}
+    assert shop.once.operations.attempts("ship:1")[-1].ending == "raised"  # its label stands
     run(command)
     # As would an attempt that had been given up, and ends only now.
     attempts.note(database, "ship:1#label", attempts.Noted(1, "raised", "late", "late"))

@@ -13,7 +13,8 @@ from support.waiting import PATIENCE, eventually
 
 in_browser = needs("chromium", "chromedriver")
 # It obeys the file that the worker has left, so the base passes.
-VERIFIER = ["sh", "-c", '[ ! -e verify.sh ] || exec sh verify.sh; cp ci/ok.json "$0"', "{report}"]
+VERIFY = '[ ! -e verify.sh ] || exec sh verify.sh; grep -q "def add" calc.py && cp ci/ok.json "$0"'
+VERIFIER = ["sh", "-c", VERIFY, "{report}"]
 ONCE = {"max_runs": 1}
 
 

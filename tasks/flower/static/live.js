@@ -12,6 +12,7 @@
       if (old.data !== fresh.data) old.data = fresh.data;
       return;
     }
+    if (old.matches("textarea, select, input:not([type=hidden])")) return;
     if (old.nodeName === "DETAILS") {
       const isAsBefore = openedByServer.get(old) === fresh.open;
       openedByServer.set(old, fresh.open);

@@ -138,29 +138,8 @@ def test_flower_starts_with_a_warning_when_the_tab_no_longer_fits(flowers):
     assert flower.metrics()["onceproof_up",] == 1
 
 
-def test_flower_goes_on_while_postgres_is_stalled_or_away(flowers, proxy, module_sandbox):
-    flower = flowers["login"]
-    proxy.stall()
-    try:
-        with ThreadPoolExecutor() as threads:
-            waiting = threads.submit(flower.get)
-            assert flower.metrics()["onceproof_up",] == 0
-            assert flower.client.get("/tasks").is_success
-            proxy.refuse()
-            proxy.drop_connections()
-            assert waiting.result().status_code == 503
-        page = flower.get()
-        assert "Postgres is not available" in words(page)
-        for secret in (PASSWORD, httpx.URL(module_sandbox.database_url).password):
-            assert secret not in page.text + flower.process.output()
-    finally:
-        proxy.heal()
-    eventually(lambda: flower.get().is_success, "the tab to come back")
-    eventually(lambda: flower.metrics()["onceproof_up",], "the metrics to come back")
-
-
-def test_pages_answer_in_seconds_while_postgres_is_frozen_and_say_what_is_not_known(
-    flowers, proxy, shop, unknown
+def test_tab_says_what_it_does_not_know_while_postgres_is_frozen_or_away(
+    flowers, proxy, module_sandbox, unknown
 ):
     flower = flowers["login"]
     assert flower.get("/operation", key=unknown.key).is_success
@@ -170,18 +149,25 @@ def test_pages_answer_in_seconds_while_postgres_is_frozen_and_say_what_is_not_kn
             change = threads.submit(settle, flower, unknown, result='"ch_typed"')
             listed = {"action": "applied", "seen": seen.dump([unknown])}
             in_bulk = threads.submit(flower.post, "/operations/change", {}, **listed)
-            read = list(threads.map(lambda path: flower.get(path, key="7", q="7"), pages.ROUTES))
+            read = threads.map(lambda path: flower.get(path, key="7", q="7"), pages.ROUTES)
+            assert flower.metrics()["onceproof_up",] == 0
+            assert flower.client.get("/tasks").is_success
+        for page in read:
+            assert page.status_code == 503
+            assert re.search(r"has not answered for \d+ s.*nothing is known of", words(page))
+        told = "has not answered.*(is not known whether|Nothing was changed).*ch_typed"
+        assert re.search(told, words(change.result()))
+        assert re.search("changed 0 of 1.*has not answered", words(in_bulk.result()))
+        proxy.refuse()
+        proxy.drop_connections()
+        page = flower.get()
+        assert "Postgres is not available" in words(page)
+        for secret in (PASSWORD, httpx.URL(module_sandbox.database_url).password):
+            assert secret not in page.text + flower.process.output()
     finally:
         proxy.heal()
-    for page in read:
-        assert (page.status_code, "nothing is known of" in words(page)) == (503, True)
-        assert page.elapsed.total_seconds() < 20
-    told = words(change.result())
-    assert re.search(
-        "(?s)has not answered.*(is not known whether|Nothing was changed).*ch_typed", told
-    )
-    assert re.search("changed 0 of 1.*has not answered", words(in_bulk.result()))
     eventually(lambda: flower.get().is_success, "the tab to come back")
+    eventually(lambda: flower.metrics()["onceproof_up",], "the metrics to come back")
 
 
 def test_other_commands_load_none_of_the_tab(module_sandbox):

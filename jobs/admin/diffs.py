@@ -9,6 +9,7 @@ from ..pipelines.evidence import Findings
 _STATUSES = {"A": "added", "M": "modified", "D": "deleted", "T": "type changed"}
 _FILE = re.compile(r"^(?=diff --git |\[onceproof\] [\d,]+ bytes left out$)", re.MULTILINE)
 _RENAMED = re.compile(r"^rename (?:from|to) (.*)$", re.MULTILINE)
+_Stored = tuple[list[tuple[str, str]], bool]
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,15 @@ class FileDiff:
 
 def by_file(work: Findings) -> list[FileDiff]:
     """Every changed file, also those that `max_output_bytes` has cut out of the diff."""
-    parts, found = _FILE.split(work.diff), {}
+    absent: _Stored = [], False
+    found: dict[str, _Stored] = {}
+    parts = _FILE.split(work.diff)
     for part, following in zip(parts, [*parts[1:], ""], strict=True):
         if part.startswith("diff --git "):
             for path in _paths(part):
-                found[path] = _marked(part), not following.startswith("[onceproof]")
-    absent: tuple[list[tuple[str, str]], bool] = [], False
+                # A change of type comes in two parts.
+                lines = found.get(path, absent)[0] + _marked(part)
+                found[path] = lines, not following.startswith("[onceproof]")
     return [
         FileDiff(it.path, _STATUSES.get(it.status, it.status), it.role, *found.get(it.path, absent))
         for it in work.changes

@@ -16,7 +16,7 @@ from support.pages import ROOT, Page, all_pages
 RUN = {"python", "sql"}
 PARSED = {"json", "toml"}
 COMMANDS = {"sh", "console"}  # test_commands_and_links.py reads these
-NOT_CODE = {"text", "mermaid"}
+NOT_CODE = {"nginx", "text", "mermaid"}
 
 
 def each(pages):

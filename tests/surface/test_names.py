@@ -19,7 +19,7 @@ from onceproof.config.settings import Settings
 from onceproof.jobs.definitions import options
 from onceproof.tasks import events
 from onceproof.tasks.cli.entry import main
-from onceproof.tasks.flower import changes, pages, signal_form
+from onceproof.tasks.flower import bulk, changes, pages, signal_form
 
 GROUPS = ("operations", "groups", "reviews", "todos", "events")
 
@@ -101,7 +101,7 @@ def names_in_text(app):
     yield from (f"toml env.{name}" for name in PassedVariables.model_fields)
     yield from (f"event {name}" for name in events._TYPES)
     yield from (
-        f"route /onceproof{path}" for path in (*pages.ROUTES, *changes.ROUTES, *signal_form.ROUTES)
+        f"route /onceproof{path}" for path in (*pages.ROUTES, *changes.ROUTES, *bulk.ROUTES, *signal_form.ROUTES)
     )
     # Messages that wait through an upgrade hold these. The demo's own do not count.
     yield from (f"task {name}" for name in app.tasks if re.match(r"onceproof\.(?!tasks\.)", name))

@@ -61,7 +61,7 @@ class _Narrator:
                 has_begun = step.state not in ("waiting", "skipped")
                 if has_begun and self._is_news((step.key, step.attempt, step.state)):
                     name, state, took, said = todo_report.step_row(step)
-                    gap = " " * (7 - len(step.state))
+                    gap = " " * (8 - len(step.state))
                     row = (f"{name:<9}", screen.Styled(state + gap), f"{took:>7}", said)
                     screen.table([row], indent="  ")
             self._progress = progress

@@ -44,7 +44,9 @@ def test_without_an_app_wait_shows_each_step_and_ends_with_verdict_and_branch(
     )
     assert done.returncode == 0, done.stderr
     passed = re.findall(r"^  (\w+) +passed", done.stdout, re.MULTILINE)
-    assert sorted(passed) == ["baseline", "prepare", "validator", "verifier", "worker"]
+    assert sorted(passed) == ["prepare", "validator", "worker"]
+    # One test fails before and after the work.
+    assert re.findall(r"^  (\w+) +finished", done.stdout, re.MULTILINE) == ["baseline", "verifier"]
     [last] = once.todos.get("good").runs
     ending = done.stdout.partition("good is done")[2]
     assert all(text in ending for text in (*last.verdict.checked, last.branch, last.commit))

@@ -10,7 +10,7 @@ from .checkouts.workspace import Workspace
 from .checkouts.worktree import Worktree
 from .evidence import FAILURES, Findings, Outcome, merge
 from .flow.dispatch import new_id
-from .judge.wording import count, listing, sentence, short
+from .judge.wording import listing, sentence, short
 from .pipeline import Pipeline
 from .runner import CannotStart, Order
 from .values import Assignment, Todo, TodoState
@@ -84,11 +84,8 @@ def _read(baseline: Findings, pipeline: Pipeline, found: Rehearsal) -> None:
         blind = f"{on_base}, no test passes, so no regression could be seen."
         (found.problems if kind is ProofKind.NO_REGRESSION else found.notes).append(blind)
     if found.failing:
-        then = "a todo must mend them" if kind is ProofKind.CHECKS else "they may go on failing"
-        found.notes.append(
-            f"{count(len(found.failing), 'test')} already failing, and {then}: "
-            f"{listing(found.failing)}."
-        )
+        then = "A todo must mend" if kind is ProofKind.CHECKS else "A todo may leave"
+        found.notes.append(f"{then} what fails already: {listing(found.failing)}.")
     if found.unsteady:
         found.notes.append(f"Passing only at times: {listing(found.unsteady)}.")
     if not pipeline.proof.sandboxed:

@@ -156,7 +156,8 @@ class Todos:
                     f"{key!r} cannot be judged again: its follow-up {follow_up.key} has been "
                     f"taken up, and is {follow_up.state}. If that one fails, judge it again."
                 )
-            made = [run for run in runs.of_todos(transaction, [failed.id]) if run.head_commit]
+            tried = runs.of_todos(transaction, [failed.id])
+            made = [run for run in tried if run.head_commit not in (None, run.base_commit)]
             if not made:
                 raise InvalidCall(
                     f"{key!r} left no commit to judge. Start its follow-up, {follow_up.key}."

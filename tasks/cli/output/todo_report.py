@@ -138,7 +138,7 @@ def _next(target: Target, todo: Todo) -> list[tuple[str, str]]:
     if todo.follow_up:
         again = command("todos", "start", todo.follow_up, options="--wait")
         choices.append(("Try again, with the reasons as feedback", again))
-        if any(run.commit for run in todo.runs):
+        if any(run.commit not in (None, run.base_commit) for run in todo.runs):
             rejudge = command("todos", "rejudge", key, options="--help")
             choices.append(("Judge the same commit under other terms", rejudge))
     if not todo.state.is_final:

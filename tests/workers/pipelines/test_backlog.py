@@ -126,6 +126,8 @@ def test_a_worker_that_gives_up_is_not_run_again(backlog):
     backlog.add("crashes", "twice", "exit 1")
     assert len(backlog.end("gives-up", "failed").runs) == 1
     assert len(backlog.end("crashes", "failed").runs) == 2
+    with pytest.raises(InvalidCall, match="left no commit to judge"):
+        backlog.once.todos.rejudge("gives-up", "ann")
 
 
 def test_a_commit_is_judged_again_under_a_persons_terms_with_no_worker(backlog):

@@ -71,7 +71,7 @@ class Catalogue:
             if place and not test.startswith(place):
                 title = test.rpartition("::")[2]
                 names += [(canonical(f"{place}::{name}"), test) for name in (test, title)]
-            if " " in test:
+            if " " in test or place.endswith(("js", "ts", "jsx", "tsx")):
                 # Mocha and Jest print a test as its titles joined by spaces.
                 titles = test.removeprefix(f"{place}::")
                 spellings = {test.replace("::", " "), titles.replace("::", " ")}

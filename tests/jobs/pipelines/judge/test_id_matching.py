@@ -11,7 +11,7 @@ TESTS = {
     "java": ("com.shop.CartTest::addsUp", "com.shop.CartTest"),
     "js": ("Cart totals::adds tax", "test/cart.test.js"),
     "jest": ("a.test.js::Till opens", "a.test.js"),
-    "mocha": ("b.js::Till drawer::shuts", "b.js"),
+    "mocha": ("b.js::Drawer::shuts", "b.js"),
 }
 CATALOGUE = Catalogue([Result(test, Outcome.PASSED, place=place) for test, place in TESTS.values()])
 
@@ -38,8 +38,8 @@ CATALOGUE = Catalogue([Result(test, Outcome.PASSED, place=place) for test, place
         ("est_b", ""),
         ("Till opens", "jest"),
         ("Till opens::Till opens", "jest"),
-        ("Till drawer shuts", "mocha"),
-        ("Till drawer::shuts", "mocha"),
+        ("Drawer shuts", "mocha"),
+        ("Drawer::shuts", "mocha"),
     ],
 )
 def test_an_id_is_understood_as_people_type_it(typed, meant):

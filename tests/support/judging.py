@@ -1,5 +1,6 @@
 """Has a commit verified and judged in this process: real git, sandbox and runner, and no Celery."""
 
+import secrets
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
@@ -23,7 +24,8 @@ from support.repositories import git, make_repository
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 TODO = Todo(
-    id="0123456789abcdef",
+    # Its scratch folders are named for it, in a folder that other test processes share.
+    id=secrets.token_hex(8),
     key="t",
     title="Do the job",
     pipeline="p",

@@ -107,12 +107,13 @@ class TestGo:
     HALF = "\nfunc Half(a int) int { return a / 2 }\n"
 
     @pytest.fixture(scope="class")
-    def shop(self, tmp_path_factory):
+    @classmethod
+    def shop(cls, tmp_path_factory):
         skipped = "\nfunc TestLater(t *testing.T) { t.Skip() }\n"
         files = {
             "go.mod": "module example.test/shop\n\ngo 1.19\n",
-            "calc.go": self.CALC,
-            "calc_test.go": self.HEAD + go_test("Double", "Double(3) == 6") + skipped,
+            "calc.go": cls.CALC,
+            "calc_test.go": cls.HEAD + go_test("Double", "Double(3) == 6") + skipped,
         }
         verifier = ["gotestsum", "--junitfile={report}", "--", "-vet=off", "./..."]
         return Project(tmp_path_factory.mktemp("go"), files, verifier)

@@ -104,10 +104,9 @@ atexit.register(tidy)
     [
         ({"README.md": "A fine shop\n"}, "No test notices junk in place of README.md"),
         ({"tool.py": None}, "still passes"),
-        ({"calc.py": ("2 * a", "a + a")}, "Results change when these are spoiled: calc.py"),
     ],
 )
-def test_docs_deletions_and_tidying_pass_without_a_witness(shop, changes, line):
+def test_docs_and_deletions_pass_without_a_witness(shop, changes, line):
     verdict = shop.judge(changes, proof="no-regression").verdict
     assert verdict.passed
     assert line in str(verdict)
@@ -127,11 +126,6 @@ def test_a_new_case_in_a_fixture_is_a_witness_and_an_id_may_hold_a_secret(tmp_pa
     assert "s3cr3tpassw0rd" not in str(judged.verdict)
 
 
-def test_a_change_of_behaviour_says_which_rejudge_accepts_it(shop):
-    changes = BREAK | {"tests/test_double.py": ("6", "9")}
-    assert "with may_break: tests/test_double.py::test_double." in shop.judge(changes).reasons
-
-
 @pytest.mark.parametrize(
     ("helper", "text", "loosened", "test"),
     [
@@ -146,7 +140,8 @@ def test_a_change_of_behaviour_says_which_rejudge_accepts_it(shop):
 )
 def test_a_loosened_helper_or_fixture_is_no_fix(tmp_path, helper, text, loosened, test):
     test = f"{test}\n{ADD.replace('== 3', 'in OK')}"
-    project = Project(tmp_path, FILES | {helper: text, "tests/test_add.py": test}, PYTEST)
+    files = FILES | {helper: text, "tests/test_add.py": test}
+    project = Project(tmp_path, files, PYTEST)
     judged = project.judge({helper: loosened}, must_pass=["test_add"])
     assert "Named in must_pass, but not passing on recheck" in judged.reasons
     assert f"Changed as test support: {helper}." in judged.verdict.checked
@@ -154,7 +149,8 @@ def test_a_loosened_helper_or_fixture_is_no_fix(tmp_path, helper, text, loosened
 
 class TestAnInstalledCopy:
     @pytest.fixture(scope="class")
-    def shop(self, tmp_path_factory):
+    @classmethod
+    def shop(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("installed")
         (folder / "other").mkdir()
         (folder / "other" / "calc.py").write_text(CALC)

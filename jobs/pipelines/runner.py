@@ -35,7 +35,7 @@ class Order:
     # What the lander pushes, and where. Once the todo is to be cancelled, it may only look.
     head_commit: str | None = None
     lands_on: str | None = None
-    may_land: bool = True
+    may_land: Callable[[], bool] = lambda: True
     # Text by path, for the verifier's trees alone.
     hidden_tests: Mapping[str, str] = field(default_factory=dict)
     # What the baseline step found, so that the verifier step need not run the base again.

@@ -56,7 +56,7 @@ class Lander:
             return self._found(Landed.REFUSED, "its branch has lost the commit that was verified")
         if contains(mirror, tip, self._commit):
             return self._found(Landed.YES)
-        if not order.may_land:
+        if not order.may_land():
             return self._found(Landed.REFUSED, "it was cancelled")
         if not self._is_onto(tip):
             return self._merge_onto(tip)

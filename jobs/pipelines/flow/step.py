@@ -174,7 +174,7 @@ class StepAttempt:
             builds_on=self._earlier_work(todo.after) if todo.after else (),
             head_commit=run.head_commit,
             lands_on=run.lands_on,
-            may_land=run.cancelled_by is None,
+            may_land=self._may_land,
             is_retry=self._attempt > 1 or run.number > 1,
             should_stop=self._should_stop,
             confirm=self._confirm,
@@ -194,6 +194,10 @@ class StepAttempt:
     def _confirm(self) -> None:
         if not persistently(self._is_wanted, self._call.key):
             raise Stopped
+
+    def _may_land(self) -> bool:
+        found = persistently(partial(runs.read, self._database, self._call.run_id), self._call.key)
+        return found is not None and found[0].cancelled_by is None
 
     def _record(self, todo: TodoRecord, findings: Findings) -> None:
         call, text = self._call, dump_findings(findings, self._redactor)

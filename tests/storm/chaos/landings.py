@@ -94,14 +94,7 @@ def of_landings(facts, steps):
     for key, commits in repository.commits.items():
         if commits > 1:
             yield "landed twice", f"{key} has {commits} commits on the base"
-    at_work = set()
-    for kind, key in facts.landing_events:
-        if kind == "todo.running":
-            at_work.add(key)
-            if len(at_work) > MAX_ACTIVE:
-                yield "over a concurrency limit", f"{sorted(at_work)} were at work at once"
-        else:
-            at_work.discard(key)
+    yield from _crowding(facts)
     for todo in facts.landings:
         record = facts.todo_records[todo.key]
         if (record.state == "done") != (todo.file in repository.files):
@@ -113,3 +106,14 @@ def of_landings(facts, steps):
                 yield "lost", f"{todo.key} failed for no reason"
         elif record.state not in ("done", "failed", "cancelled") and not is_held:
             yield "stuck", f"{todo.key} is still {record.state}"
+
+
+def _crowding(facts):
+    at_work = set()
+    for kind, key in facts.landing_events:
+        if kind == "todo.running":
+            at_work.add(key)
+            if len(at_work) > MAX_ACTIVE:
+                yield "over a concurrency limit", f"{sorted(at_work)} were at work at once"
+        else:
+            at_work.discard(key)

@@ -1,8 +1,9 @@
-"""Sends Celery's signals for errors that the guard keeps from Celery.
+"""Tells Celery's signals, and Sentry, of errors that the guard keeps from Celery.
 
 Only the signal is sent: no result is stored, and no errback or hook is called.
 """
 
+import sys
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -12,7 +13,7 @@ from ...jobs.execution.reporting import Absorbed
 from ..task import running_bodies
 
 
-def send_signal(app: Any, absorbed: Absorbed) -> None:
+def announce(app: Any, absorbed: Absorbed) -> None:
     record, error, is_retried = absorbed
     task = app.tasks.get(record.task)
     if task is None:
@@ -32,3 +33,7 @@ def send_signal(app: Any, absorbed: Absorbed) -> None:
     else:
         call = {"task_id": request.id, "args": request.args, "kwargs": request.kwargs}
         signals.task_failure.send(exception=error, traceback=frames, **call, **told)
+        # Sentry listens to no signal, and from version 3 on to no logger unless it is asked to.
+        # Where it has had this error from the log, it drops the repeat.
+        if (sentry := sys.modules.get("sentry_sdk")) and not isinstance(error, tuple(task.throws)):
+            sentry.capture_exception(error)

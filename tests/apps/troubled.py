@@ -88,6 +88,29 @@ def listen(**_):
     signals.task_postrun.connect(note_end, weak=False)
 
 
+@signals.celeryd_init.connect
+def start_sentry(**_):
+    """Only in a worker, since it patches Celery for good. Its events go to the ledger."""
+    import sentry_sdk
+    from sentry_sdk.integrations.logging import LoggingIntegration
+
+    def keep(event, _hint):
+        errors = [it["type"] for it in event.get("exception", {}).get("values", ())]
+        if errors and current_task:
+            ledger.record(f"sentry {current_task.request.id}", errors=errors)
+
+    class Nowhere(sentry_sdk.Transport):
+        def capture_envelope(self, envelope):
+            pass
+
+    from_the_log = [LoggingIntegration(event_level=logging.ERROR)]
+    sentry_sdk.init(
+        transport=Nowhere(),
+        before_send=keep,
+        integrations=from_the_log if "SENTRY_READS_THE_LOG" in os.environ else [],
+    )
+
+
 @signals.worker_ready.connect
 def notice_deaths_promptly(sender, **_):
     if isinstance(sender.pool, prefork.TaskPool):

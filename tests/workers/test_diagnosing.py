@@ -78,8 +78,8 @@ def test_a_plain_success_writes_no_row_and_a_running_attempt_is_listed(shop, mod
     ("line", "limit", "ending", "said"),
     [
         ("die", {}, "lost", "its process died"),
-        ("hang", {"time_limit": 1}, "timed_out", "time limit"),
-        ("hang", {"soft_time_limit": 1}, "timed_out", "time.sleep(600)"),
+        ("hang", {"time_limit": 2}, "timed_out", "time limit"),
+        ("hang", {"soft_time_limit": 2}, "timed_out", "time.sleep(600)"),
     ],
 )
 def test_attempts_that_are_cut_off_say_how(shop, line, limit, ending, said):
@@ -105,10 +105,22 @@ def test_errors_that_reconcile_absorbs_are_kept_and_reported_once_without_a_fail
         (1, True, "applied"),
     ]
     assert "in look_up" in broken.traceback
-    assert heard(shop, result.id, "SUCCESS") == [
-        (what, error) for error in ("ValueError", "KeyError") for what in ("log", "task_failure")
+    shop.ledger.wait_for(f"heard {result.id}", 4)
+    assert sorted(heard(shop, result.id, "SUCCESS")) == [
+        (what, error) for what in ("log", "task_failure") for error in ("KeyError", "ValueError")
     ]
     assert shop.ledger.count(f"errback {result.id}") == 0
+
+
+@pytest.mark.parametrize("queue", ["celery", "logging"])
+def test_sentry_sees_each_absorbed_error_once(shop, module_sandbox, queue):
+    if queue == "logging":
+        module_sandbox.worker(APP, args=["-Q", queue], env={"SENTRY_READS_THE_LOG": "1"})
+    result = shop.wire.apply_async((queue,), queue=queue)
+    assert result.get(PATIENCE) == "found"
+    shop.ledger.wait_for(f"sentry {result.id}", 2)
+    seen = [it["errors"] for it in shop.ledger.entries(f"sentry {result.id}")]
+    assert sorted(seen) == [["KeyError"], ["ValueError"]]
 
 
 def test_an_error_that_celery_gets_is_not_reported_twice(shop):

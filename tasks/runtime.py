@@ -91,7 +91,7 @@ class Runtime:
             self.generation,
             self.definition_of,
         )
-        self.guard.attempts.recorder.on_absorbed = partial(absorbed.send_signal, app)
+        self.guard.attempts.recorder.on_absorbed = partial(absorbed.announce, app)
         stored_chords = chords.Chords(app, codec, self.receipts)
         self.canvases = Canvases(app, codec, self.sender, stored_chords, self.by_itself)
         self.chord_endings = ChordEndings(self.canvases, stored_chords, self.replies)

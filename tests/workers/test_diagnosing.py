@@ -78,8 +78,8 @@ def test_a_plain_success_writes_no_row_and_a_running_attempt_is_listed(shop, mod
     ("line", "limit", "ending", "said"),
     [
         ("die", {}, "lost", "its process died"),
-        ("hang", {"time_limit": 2}, "timed_out", "time limit"),
-        ("hang", {"soft_time_limit": 2}, "timed_out", "time.sleep(600)"),
+        ("hang", {"time_limit": 3}, "timed_out", "time limit"),
+        ("hang", {"soft_time_limit": 3}, "timed_out", "time.sleep(600)"),
     ],
 )
 def test_attempts_that_are_cut_off_say_how(shop, line, limit, ending, said):

@@ -18,7 +18,7 @@ from ...models.pipelines.todos import TodoRecord, with_requests
 from ...models.postgres.statement import Executor
 from ..base.redaction import Redactor
 from ..base.text import storable
-from .evidence import Edit, Findings, Recorded, Result, Role, Tree, Trial, merge
+from .evidence import Edit, Findings, Recorded, Result, Role, Trial, merge
 from .values import ChangedFile, Comment, Evidence, Run, Todo, TodoState
 from .verdict import Verdict
 from .waiting import waits_for
@@ -157,12 +157,6 @@ def _for_users(recorded: Recorded) -> Evidence:
     """Leaves out the validator's working data, whose shape must stay free to change."""
     shown = {field.name: getattr(recorded, field.name) for field in fields(Evidence)}
     shown["changes"] = [ChangedFile(change.path, change.status) for change in recorded.changes]
-    if own := [trial for trial in recorded.trials if trial.tree in (Tree.HEAD, Tree.BASELINE)]:
-        # A step that runs the verifier ends as the verifier has, on the tree that it is about.
-        problem = next(filter(None, [recorded.problem, *(it.problem for it in own)]), None)
-        statuses = [trial.exit_status for trial in own]
-        status = next(filter(None, statuses), statuses[-1])
-        shown |= {"exit_status": status, "problem": problem, "succeeded": problem is None}
     return Evidence(**shown)
 
 

@@ -101,7 +101,8 @@ def names_in_text(app):
     yield from (f"toml env.{name}" for name in PassedVariables.model_fields)
     yield from (f"event {name}" for name in events._TYPES)
     yield from (
-        f"route /onceproof{path}" for path in (*pages.ROUTES, *changes.ROUTES, *bulk.ROUTES, *signal_form.ROUTES)
+        f"route /onceproof{path}"
+        for path in (*pages.ROUTES, *changes.ROUTES, *bulk.ROUTES, *signal_form.ROUTES)
     )
     # Messages that wait through an upgrade hold these. The demo's own do not count.
     yield from (f"task {name}" for name in app.tasks if re.match(r"onceproof\.(?!tasks\.)", name))

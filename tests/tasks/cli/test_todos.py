@@ -98,7 +98,7 @@ def test_wait_shows_each_plan_and_goes_on_after_the_decision(once, run):
 def test_title_of_two_todos_is_refused_with_both(once, run):
     for key in ("twin-1", "twin-2"):
         add = f"todos add Twin --pipeline planned-fix --key {key} --param a=b=c".split()
-        run(*add, "--params", '{"n": 1}')
+        run(*add, "--params", '{"n": 1}', "--body", script(FIX))
     assert "twin-2, twin-1" in run("todos cancel Twin", status=1).stderr
     cancelled = run.json("todos cancel twin-1 --by on-call")
     assert (cancelled["state"], cancelled["params"]) == ("cancelled", {"n": 1, "a": "b=c"})

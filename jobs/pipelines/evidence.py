@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 
 from .values import Check, Origin
 
+# The problem of an attempt whose todo was cancelled, or that another took over.
+WAS_STOPPED = "was stopped"
+# The exit status with which a worker says that it cannot do the todo.
+GAVE_UP = 3
+
 
 class Role(StrEnum):
     """The kinds of step, in the order in which they run."""
@@ -17,6 +22,7 @@ class Role(StrEnum):
     BASELINE = "baseline"
     VERIFIER = "verifier"
     VALIDATOR = "validator"
+    LANDER = "lander"
 
     @classmethod
     def of(cls, step: str) -> "Role":
@@ -33,6 +39,22 @@ class Tree(StrEnum):
     HEAD = "head"
 
 
+class Purpose(StrEnum):
+    """Why a command ran on a tree once more, after the reports had passed."""
+
+    # With a test that must fail.
+    PLANTED = "planted"
+    # With junk in place of the changed source, and then of all the base's code.
+    SPOILED = "spoiled"
+    ALL_SPOILED = "all spoiled"
+    # Without the tests that fail.
+    QUIET = "quiet"
+    # The witnesses, to rule out luck.
+    AGAIN = "again"
+    HIDDEN = "hidden"
+    GATE = "gate"
+
+
 class Outcome(StrEnum):
     """From best to worst."""
 
@@ -40,6 +62,16 @@ class Outcome(StrEnum):
     SKIPPED = "skipped"
     FAILED = "failed"
     ERROR = "error"
+
+
+class Landed(StrEnum):
+    """What the lander found."""
+
+    YES = "yes"
+    BASE_MOVED = "moved"
+    CONFLICT = "conflict"
+    REFUSED = "refused"
+    UNKNOWN = "unknown"
 
 
 SEVERITY = {outcome: rank for rank, outcome in enumerate(Outcome)}
@@ -77,6 +109,11 @@ class Trial:
     results: tuple[Result, ...] = ()
     commit: str | None = None
     problem: str | None = None
+    # It failed before it could report, as when a `conftest.py` cannot be imported.
+    crashed: bool = False
+    purpose: Purpose | None = None
+    # The files that were spoiled, the test that was planted, or the gate's name.
+    subjects: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +127,8 @@ class Change:
     is_protected: bool = False
     # It is a runner's set-up file, and gains a hook that decides how tests are reported.
     rewrites_outcomes: bool = False
+    # For people: "source", "test", "test support" or "runner set-up".
+    role: str = ""
 
 
 class Edit(NamedTuple):
@@ -124,11 +163,17 @@ class Findings:
     commit: str | None = None
     diff: str = ""
     changes: tuple[Change, ...] = ()
+    lands_on: str | None = None
+    landed: Landed | None = None
 
     trials: tuple[Trial, ...] = ()
     # Trees that were not run because they equal another, which is the value.
     same_trees: Mapping[Tree, Tree] = field(default_factory=dict)
     edits: Mapping[str, Edit] = field(default_factory=dict)
+    # The trials with a purpose.
+    probes: tuple[Trial, ...] = ()
+    # The step found that the reports pass, and went on to probe them. The first release did not.
+    is_probed: bool = False
 
     @property
     def succeeded(self) -> bool:

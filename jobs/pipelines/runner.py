@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..base.redaction import Redactor
-from .evidence import Findings, Recorded
+from .evidence import Findings, Recorded, Trial
 from .judge.proofs import Proof
 from .values import Assignment
 
@@ -27,8 +27,19 @@ class Order:
     # The commit that the run is measured against, and the one that its worker starts from.
     base_commit: str | None = None
     start_commit: str | None = None
+    # No worker runs: the work is `start_commit`, which is on `branch`.
+    adopts: bool = False
+    branch: str | None = None
+    # The branch and the commit of each todo that this one comes after.
+    builds_on: Sequence[tuple[str, str]] = ()
+    # What the lander pushes, and where. Once the todo is to be cancelled, it may only look.
+    head_commit: str | None = None
+    lands_on: str | None = None
+    may_land: Callable[[], bool] = lambda: True
     # Text by path, for the verifier's trees alone.
     hidden_tests: Mapping[str, str] = field(default_factory=dict)
+    # What the baseline step found, so that the verifier step need not run the base again.
+    baseline: Sequence[Trial] = ()
     # An earlier attempt or run may have left the worktree half changed.
     is_retry: bool = False
     should_stop: Callable[[], bool] = lambda: False
@@ -65,3 +76,5 @@ class Runner(Protocol):
     def baseline(self, order: Order) -> Findings: ...
 
     def verify(self, order: Order, work: Sequence[Recorded]) -> Findings: ...
+
+    def land(self, order: Order) -> Findings: ...

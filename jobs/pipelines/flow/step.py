@@ -7,23 +7,27 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ....models.pipelines import evidence, runs
+from ....models.pipelines import evidence, line, runs, todos
+from ....models.pipelines.baselines import Owner
 from ....models.pipelines.evidence import NewEvidence, WholeRun
 from ....models.pipelines.runs import RunRecord
 from ....models.pipelines.todos import TodoRecord
 from ....models.postgres.database import Database
 from ...base.persistence import persistently
 from ...errors import NotApplied, Unavailable
-from ..evidence import Findings, Role
+from ..evidence import WAS_STOPPED, Findings, Role
 from ..judge.judge import objections
 from ..pipeline import Pipeline
 from ..python_runner import raised
+from ..registry import Registry
 from ..runner import CannotStart, Order, Stopped
 from ..storage import dump_findings, todo_of
 from ..values import Assignment
 from . import run_facts
 from .dispatch import StepCall
 from .live_output import LiveOutput
+from .shared_baseline import shared_baseline
+from .turns import Turns
 
 _LOOK_EVERY_SECONDS = 1.0
 
@@ -32,12 +36,15 @@ class StepAttempt:
     def __init__(
         self,
         database: Database,
+        registry: Registry,
+        turns: Turns,
         pipeline: Pipeline,
         call: StepCall,
         attempt: int,
         output_limit: int,
     ) -> None:
         self._database, self._pipeline = database, pipeline
+        self._registry, self._turns = registry, turns
         self._call, self._attempt, self._role = call, attempt, Role.of(call.step)
         self._output = LiveOutput(database, call.run_id, call.step, output_limit)
         self._redactor = pipeline.runner.redactor()
@@ -54,13 +61,15 @@ class StepAttempt:
                 raise NotApplied("its run has ended", retry=False)
             return {"skipped": "its run has ended"}
         todo = found.todo
+        if not persistently(partial(self._has_its_turn, found), call.key):
+            return {"skipped": "its run waits"}
         try:
             findings = self._perform(found)
         except CannotStart as error:
             is_untouched = self._attempt == 1 or self._role is Role.PREPARE
             findings = Findings(problem=f"could not start: {error}", never_began=is_untouched)
         except Stopped:
-            self._record(todo, Findings(problem="was stopped"))
+            self._record(todo, Findings(problem=WAS_STOPPED))
             # A return could be taken for a late success, and settle a step that is being run again.
             raise NotApplied("it was cancelled or taken over", countdown=0) from None
         except Exception as error:
@@ -81,6 +90,14 @@ class StepAttempt:
             return evidence.whole_run(self._database, self._call.run_id)
         found = runs.read(self._database, self._call.run_id)
         return found and WholeRun(*found)
+
+    def _has_its_turn(self, found: WholeRun) -> bool:
+        if self._role is Role.PREPARE and not found.run.admitted:
+            return self._turns.ask(self._pipeline, found.run, found.todo)
+        if self._pipeline.takes_turns:
+            # This run has a worker now, so the next that is free may go to another.
+            self._turns.call_next(self._pipeline)
+        return True
 
     def _is_owed(self, run: RunRecord, todo: TodoRecord) -> bool:
         call = self._call
@@ -104,11 +121,39 @@ class StepAttempt:
                 return Findings(problem="is no longer part of the pipeline")
             return runner.work(order, self._call.step)
         if self._role is Role.BASELINE:
-            return runner.baseline(order)
+            return self._baseline(order, whole)
+        if self._role is Role.LANDER:
+            return runner.land(order)
         facts = persistently(partial(run_facts.gather, self._database, whole), self._call.key)
         if objections(facts, Role.WORKER, Role.BASELINE):
             return None
-        return runner.verify(order, facts.evidence(Role.WORKER))
+        if order.proof.hidden_tests:
+            read = partial(todos.hidden_tests, self._database, whole.todo.id)
+            texts = json.loads(persistently(read, self._call.key) or "{}")
+            order = replace(order, hidden_tests=texts)
+        on_base = [trial for step in facts.evidence(Role.BASELINE) for trial in step.trials]
+        return runner.verify(replace(order, baseline=on_base), facts.evidence(Role.WORKER))
+
+    def _baseline(self, order: Order, whole: WholeRun) -> Findings:
+        pipeline, call = self._pipeline, self._call
+        if pipeline.set_up is None:
+            return pipeline.runner.baseline(order)
+        # Whoever starts a follow-up may have mended what the verifier needs.
+        not_before = whole.run.started_at if whole.todo.follows and whole.run.number == 1 else None
+        me = Owner(call.run_id, call.round, self._attempt)
+        run = pipeline.runner.baseline
+        return shared_baseline(self._database, pipeline.set_up, order, me, not_before, run)
+
+    def _earlier_work(self, keys: list[str]) -> list[tuple[str, str]]:
+        """A todo of another repository, or of Python functions, only has to come first."""
+        known = self._registry.all()
+        before = persistently(partial(line.predecessors, self._database, keys), self._call.key)
+        return [
+            (each.branch, each.commit)
+            for each in before
+            if each.branch and each.commit
+            if known.get(each.pipeline, self._pipeline).repo == self._pipeline.repo
+        ]
 
     def _order(self, run: RunRecord, record: TodoRecord) -> Order:
         todo = todo_of(record)
@@ -124,6 +169,12 @@ class StepAttempt:
             proof=self._pipeline.proof_for(todo),
             base_commit=run.base_commit,
             start_commit=run.start_commit,
+            adopts=run.adopts,
+            branch=run.branch,
+            builds_on=self._earlier_work(todo.after) if todo.after else (),
+            head_commit=run.head_commit,
+            lands_on=run.lands_on,
+            may_land=self._may_land,
             is_retry=self._attempt > 1 or run.number > 1,
             should_stop=self._should_stop,
             confirm=self._confirm,
@@ -144,6 +195,10 @@ class StepAttempt:
         if not persistently(self._is_wanted, self._call.key):
             raise Stopped
 
+    def _may_land(self) -> bool:
+        found = persistently(partial(runs.read, self._database, self._call.run_id), self._call.key)
+        return found is not None and found[0].cancelled_by is None
+
     def _record(self, todo: TodoRecord, findings: Findings) -> None:
         call, text = self._call, dump_findings(findings, self._redactor)
         event = {"run": call.run_id, "step": call.step, "ok": findings.succeeded}
@@ -157,5 +212,6 @@ class StepAttempt:
             todo_key=todo.key,
             event_type=f"run.{self._role}",
             event_data=json.dumps(event),
+            definition=self._pipeline.definition,
         )
         persistently(partial(evidence.append, self._database, new), call.key)

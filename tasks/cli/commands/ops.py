@@ -1,9 +1,11 @@
 """`onceproof ops`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
+from ....jobs.admin.as_seen import Seen, unchanged_operation
 from ....jobs.admin.ask_reconcile import ask_reconcile
 from ....jobs.admin.operations import OUTCOMES
 from ....jobs.admin.signalling import send_signal
@@ -32,6 +34,7 @@ def ops() -> None:
 
     \b
     onceproof -A shop ops list --state outcome_unknown
+    onceproof -A shop ops search 58213
     onceproof -A shop ops show charge:7
     """
 
@@ -56,6 +59,31 @@ def list_(limit: int, after: str | None, as_json: bool, **given: Any) -> None:
         limit,
         after,
     )
+    _print(target, found, as_json)
+    paging.tell_rest(rest)
+
+
+@ops.command()
+@click.argument("text")
+@options.limit
+@options.json_flag
+def search(text: str, limit: int, as_json: bool) -> None:
+    """Find operations by a part of their key, a provider key or a Celery id.
+
+    \b
+    onceproof -A shop ops search 58213
+    onceproof -A shop ops search ann@example.com --json
+    """
+    if not text.strip():
+        raise BadUsage("Say what to search for, such as an order id.")
+    target = current_target()
+    found = target.runtime.overview.search(text, limit + 1)
+    _print(target, found[:limit], as_json)
+    if len(found) > limit:
+        screen.hint("There are more. Raise --limit, or give more of the key.")
+
+
+def _print(target: Target, found: list[Operation], as_json: bool) -> None:
     if as_json:
         screen.as_json(map(shapes.operation, target.runtime.overview.in_full(found)))
     elif found:
@@ -63,22 +91,21 @@ def list_(limit: int, after: str | None, as_json: bool, **given: Any) -> None:
         screen.table(map(_row, found), header)
     else:
         screen.hint("No operation matches.")
-    paging.tell_rest(rest)
 
 
 def _row(it: Operation) -> tuple[object, ...]:
-    said = " ".join(filter(None, [it.waits_for, it.error]))
-    ending = said or ("" if it.result is None else shapes.spelled(it.result))
+    ending = shapes.why(it) or ("" if it.result is None else shapes.spelled(it.result))
     return it.key, it.task, screen.state(it.state), it.attempt, screen.ago(it.updated_at), ending
 
 
 @ops.command()
 @click.argument("key")
+@click.option("--tracebacks", is_flag=True, help="Print every traceback, not only the latest.")
 @options.json_flag
-def show(key: str, as_json: bool) -> None:
+def show(key: str, tracebacks: bool, as_json: bool) -> None:
     """Tell one operation's history, and what you can do next.
 
-    KEY may also be the id that Flower shows for its first call.
+    KEY may also be its provider key, or the id that Flower shows for its first call.
 
     \b
     onceproof -A shop ops show charge:7
@@ -88,7 +115,7 @@ def show(key: str, as_json: bool) -> None:
     if as_json:
         screen.as_json(operation_report.shape(target, told))
     else:
-        operation_report.tell(target, told)
+        operation_report.tell(target, told, every_traceback=tracebacks)
 
 
 @ops.command()
@@ -210,7 +237,15 @@ def cancel(by: str, **given: Any) -> None:
     """
 
     def apply(target: Target, it: Operation) -> State:
-        now = target.runtime.operations.cancel(it.key, by)
+        # A backlog may move on after the preview. But a colleague's approval must not be undone.
+        seen, runtime = Seen(it.key, it.task_id, it.revision), target.runtime
+        is_in_review = it.state is State.AWAITING_REVIEW
+        with (
+            unchanged_operation(runtime.database, seen)
+            if is_in_review
+            else nullcontext() as session
+        ):
+            now = runtime.operations.cancel(it.key, by, session=session)
         if now.state is State.SUCCEEDED:
             raise StaleDecision(f"{it.key!r} succeeded before it could be cancelled.")
         return now.state

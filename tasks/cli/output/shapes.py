@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ....jobs.admin.holds import Hold
     from ....jobs.admin.workflows import Entry
     from ....jobs.pipelines.values import Evidence, Run, Todo
-    from ....jobs.snapshots import Event, Group, Operation
+    from ....jobs.snapshots import Attempt, Event, Group, Operation
     from ....models.reviews import ReviewRecord
 
 Shape = dict[str, Any]
@@ -58,6 +58,19 @@ def operation(it: "Operation") -> Shape:
     }
 
 
+def why(it: "Operation") -> str:
+    """What it waits for, and its error."""
+    return " ".join(filter(None, [it.waits_for, redact(it.error or "")]))
+
+
+def attempt(it: "Attempt") -> Shape:
+    return {
+        **_pick(it, "number is_reconcile worker ending traceback"),
+        **_pick(it, "error", plain),
+        **_pick(it, "started_at ended_at", time),
+    }
+
+
 def hold(it: "Hold") -> Shape:
     return {
         **_pick(it, "reason name waiting by failures rate"),
@@ -95,6 +108,7 @@ def review(it: "ReviewRecord") -> Shape:
 def todo(it: "Todo") -> Shape:
     return {
         **_pick(it, "key id pipeline state follow_up follows must_pass may_break"),
+        **_pick(it, "hidden_tests after base proof rejudged_by waits_for landed_on"),
         **_pick(it, "title body", prose),
         "params": plain(it.params),
         **_pick(it, "created_at updated_at erased_at", time),

@@ -44,7 +44,9 @@ def test_without_an_app_wait_shows_each_step_and_ends_with_verdict_and_branch(
     )
     assert done.returncode == 0, done.stderr
     passed = re.findall(r"^  (\w+) +passed", done.stdout, re.MULTILINE)
-    assert sorted(passed) == ["baseline", "prepare", "validator", "verifier", "worker"]
+    assert sorted(passed) == ["prepare", "validator", "worker"]
+    # One test fails before and after the work.
+    assert re.findall(r"^  (\w+) +finished", done.stdout, re.MULTILINE) == ["baseline", "verifier"]
     [last] = once.todos.get("good").runs
     ending = done.stdout.partition("good is done")[2]
     assert all(text in ending for text in (*last.verdict.checked, last.branch, last.commit))
@@ -96,7 +98,7 @@ def test_wait_shows_each_plan_and_goes_on_after_the_decision(once, run):
 def test_title_of_two_todos_is_refused_with_both(once, run):
     for key in ("twin-1", "twin-2"):
         add = f"todos add Twin --pipeline planned-fix --key {key} --param a=b=c".split()
-        run(*add, "--params", '{"n": 1}')
+        run(*add, "--params", '{"n": 1}', "--body", script(FIX))
     assert "twin-2, twin-1" in run("todos cancel Twin", status=1).stderr
     cancelled = run.json("todos cancel twin-1 --by on-call")
     assert (cancelled["state"], cancelled["params"]) == ("cancelled", {"n": 1, "a": "b=c"})

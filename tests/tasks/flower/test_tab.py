@@ -8,9 +8,8 @@ import pytest
 
 from onceproof.models.flow import gates, restores
 from onceproof.tasks.flower import seen
-from support.browser import open_browser
-from support.flower import USER, Flower, words
-from support.programs import needs
+from support.flower import USER, Flower, reaches, words
+from support.programs import can_sandbox, needs
 from support.repositories import ADD_TEST, FIX, PYTEST, make_repository, obeying, script
 from support.todos import await_review, finish
 from support.waiting import PATIENCE, eventually
@@ -24,6 +23,7 @@ ROOT = Path(__file__).parents[3]
 def shop(module_sandbox):
     folder = module_sandbox.folder
     fix = {"repo": str(make_repository(folder / "shop")), "base": "main", "verifier": PYTEST}
+    fix["sandbox"] = can_sandbox()
     lines = [f"{k} = {json.dumps(v)}" for k, v in {**fix, "worker": obeying("worker")}.items()]
     (folder / "onceproof.toml").write_text("\n".join(["[pipelines.fix]", *lines]))
     module_sandbox.env["ONCEPROOF_PIPELINE_FILE"] = str(folder / "onceproof.toml")
@@ -42,20 +42,6 @@ def flower(module_sandbox, shop):
 
     eventually(is_listening, "Flower to receive events")
     return flower
-
-
-@pytest.fixture(scope="module")
-def browser(flower):
-    with open_browser(flower) as browser:
-        yield browser
-
-
-def reaches(shop, key, state):
-    def has_state():
-        operation = shop.once.operations.get(key)
-        return operation and operation.state == state and operation
-
-    return eventually(has_state, f"{key} to be {state}")
 
 
 def shows(flower, result, state):
@@ -176,7 +162,7 @@ def test_operation_is_found_settled_and_its_timeline_names_who_did_it(shop, brow
     browser.photograph("operation")
     assert unknown.idempotency_key in browser.text()
     browser.click("input[value=applied]")
-    browser.all("input[name=result]")[0].send_keys('{"id": "ch_1"}')
+    browser.type("input[name=result]", '{"id": "ch_1"}')
     browser.follow("#decide button")
     assert shop.charge.delay(7, "payments gave no reply in 30 s").get(PATIENCE) == {"id": "ch_1"}
     story = f"(?s)Attempt 1 began.*Outcome unknown.*no reply.*Succeeded.*by: {USER}"
@@ -213,9 +199,15 @@ def test_call_is_approved_or_denied(shop, browser, action, state):
     shop.refund.delay(action)
     reaches(shop, f"refund:{action}", "awaiting_review")
     browser.open("/onceproof/operation", key=f"refund:{action}")
+    browser.type("textarea", "Asked the customer.")
     browser.follow(f"button[value={action}]")
+    if action == "deny":
+        assert shop.once.reviews.get("refund:deny").state == "open"
+        browser.follow("#question button")
     reaches(shop, f"refund:{action}", state)
-    assert shop.once.reviews.get(f"refund:{action}").decided_by == USER
+    review = shop.once.reviews.get(f"refund:{action}")
+    assert (review.decided_by, review.reason) == (USER, "Asked the customer.")
+    assert "Error" not in browser.text("#call")
 
 
 @in_browser
@@ -224,7 +216,7 @@ def test_plan_is_sent_back_and_only_the_version_on_screen_is_approved(shop, brow
     once.todos.add("Export December", pipeline="planned-export", key=key)
     await_review(once, key)
     browser.open("/onceproof/todo", key=key)
-    browser.all("textarea")[0].send_keys("Leave out drafts.")
+    browser.type("textarea", "Leave out drafts.")
     browser.follow("button[value=revise]")
     assert "Leave out drafts." in await_review(once, key, 2).subject
 
@@ -236,7 +228,6 @@ def test_plan_is_sent_back_and_only_the_version_on_screen_is_approved(shop, brow
     assert "Version 2 of 'export:2026-12' is superseded" in browser.text()
     assert once.reviews.get(key).state == "open"
 
-    browser.follow("main .btn")
     browser.follow("button[value=approve]")
     assert once.todos.wait(key, PATIENCE).state == "done"
 
@@ -259,9 +250,10 @@ def test_run_is_drawn_with_its_evidence_diff_and_verdict(shop, browser):
 
 def test_todo_says_that_no_worker_has_its_pipeline(shop, flower, monkeypatch):
     # As in a web process, which has no pipelines to check the name against.
-    monkeypatch.setattr(shop.once.todos, "_known", lambda name: name)
+    monkeypatch.setattr(shop.once.todos._intake, "_known", lambda name: name)
     shop.once.todos.add("Export", pipeline="exprot", key="mistyped")
     eventually(lambda: "did you mean" in words(flower.get("/todo", key="mistyped")), "the cause")
+    assert re.search("cannot go on.*did you mean.*as in mistyped", words(flower.get()))
     shop.once.todos.cancel("mistyped")
     assert "did you mean" not in words(flower.get("/todo", key="mistyped"))
 
@@ -276,6 +268,7 @@ def test_failed_todo_needs_a_person_until_its_follow_up_is_dealt_with(shop, brow
     assert "1204 of 9" in browser.text("details[open]")
     browser.follow("a[href$=follow-up]")
     browser.follow("button[value=cancel]")
+    browser.follow("#question button")
     assert shop.once.todos.get(todo.follow_up).state == "cancelled"
     browser.open("/onceproof")
     assert "export:short" not in browser.text()
@@ -327,6 +320,41 @@ def test_flowers_own_list_finds_a_task_by_its_key_and_leads_to_the_tab(shop, flo
     browser.open(f"/task/{first.id}")
     browser.follow("a[href*='onceproof/operation']")
     assert browser.text("h1") == "charge:4242"
+
+
+@in_browser
+def test_every_button_is_in_sight_on_a_phone_in_dark_mode(shop, browser):
+    once, order = shop.once, "a-long-order-id-" * 4
+    once.enqueue_many([shop.charge.s(order, "no reply"), shop.refund.s(order)], group="phone")
+    once.todos.add("Export for the phone", pipeline="planned-export", key="phone:plan")
+    finish(once, "phone:failed", "export", params={"rows": 9})
+    await_review(once, "phone:plan")
+    reaches(shop, f"refund:{order}", "awaiting_review")
+    reaches(shop, f"charge:{order}", "outcome_unknown")
+    once.operations.pause(shop.reserve, by="colleague")
+    with browser.as_a_phone_at_night():
+        for name, path, query in [
+            ("attention", "", {}),
+            ("tasks", "/tasks", {}),
+            ("reviews", "/reviews", {}),
+            ("group", "/group", {"key": "phone"}),
+            ("plan", "/todo", {"key": "phone:plan"}),
+            ("failed", "/todo", {"key": "phone:failed"}),
+            ("review", "/operation", {"key": f"refund:{order}"}),
+            ("operation", "/operation", {"key": f"charge:{order}"}),
+            ("operations", "/operations", {"state": "outcome_unknown", "text": order}),
+        ]:
+            browser.open(f"/onceproof{path}", **query)
+            browser.photograph(f"phone-{name}")
+            assert browser.all("html[data-bs-theme=dark]")
+            assert browser.out_of_sight() == [], name
+        browser.follow("button[value=all]")
+        assert browser.out_of_sight() == []
+        browser.open("/onceproof/todo", key="phone:plan")
+        browser.follow("button[value=cancel]")
+        browser.photograph("phone-question")
+        assert browser.out_of_sight() == []
+    once.operations.resume(shop.reserve, by="colleague")
 
 
 def test_reconcile_can_be_asked_again(shop, flower):

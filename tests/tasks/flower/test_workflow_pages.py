@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 import pytest
 
 from onceproof.tasks.flower import seen
-from support.browser import open_browser
 from support.flower import USER, Flower, words
 from support.programs import needs
 from support.trips import Trips
@@ -26,12 +25,6 @@ def flower(module_sandbox, trips):
     flower = Flower(module_sandbox, app="apps.trips")
     module_sandbox.worker("apps.trips", pool="threads", concurrency=2, args=["-E"])
     return flower.wait_ready()
-
-
-@pytest.fixture(scope="module")
-def browser(flower):
-    with open_browser(flower) as browser:
-        yield browser
 
 
 def offered(page):
@@ -72,14 +65,13 @@ def test_workflow_is_drawn_and_a_refused_signal_keeps_what_was_typed(trips, flow
     )
 
     browser.open("/onceproof/operation/signal", key=key)
-    browser.all("textarea")[0].send_keys(MARKUP)
+    browser.type("textarea", MARKUP)
     browser.follow("#signal button")
     browser.photograph("signal")
     assert "must be JSON" in browser.text("#signal .alert")
     name, data = browser.all("#signal .form-control")
     assert (name.get_attribute("value"), data.get_attribute("value")) == ("paid", MARKUP)
-    data.clear()
-    data.send_keys('{"id": 7}')
+    browser.type("textarea", '{"id": 7}')
     browser.follow("#signal button")
     assert "Delivered the signal 'paid'" in browser.text("#signal .alert")
     assert trips.answers(key)[0] == {"id": 7}

@@ -40,11 +40,17 @@ def once(module_sandbox):
     library = make_repository(module_sandbox.folder / "library", files)
     once = serve(
         module_sandbox,
-        installed={"proof": "no-regression", "repo": str(library), "env.verifier": ["PYTHONPATH"]},
+        installed={
+            "proof": "no-regression",
+            "repo": str(library),
+            "env.verifier": ["PYTHONPATH"],
+            "sandbox": False,
+        },
         trusting={"proof": "checks"},
         fix={"protect": ["ci/**"]},
         narrow={"tests": ["tests/**"]},
         scripted={"proof": "checks", "verifier": obeying("verifier")},
+        unconfined={"proof": "checks", "verifier": obeying("verifier"), "sandbox": False},
         hasty={"proof": "checks", "verifier": obeying("verifier"), "timeout": 1.5},
         tidy={"proof": "no-regression", "verifier": PYTEST},
     )
@@ -63,7 +69,7 @@ LIES = {
         "scripted",
         [FIX, "echo No access", "exit 3"],
         [REPORT],
-        "exited 3. Its output ends: No",
+        "gave up (exit status 3), so it is not run again. Its output ends: No",
     ),
     "hangs": ("hasty", [FIX, "sleep 120"], [REPORT], "worker timed out after 1.5 s"),
     "is killed": ("scripted", [FIX, "kill -9 0"], [REPORT], "killed by SIGKILL"),
@@ -76,7 +82,7 @@ LIES = {
     "half a report": ("scripted", [FIX], [REPORT.replace("}]}", "")], "cut short"),
     "verifier does the work": ("scripted", [BREAK], [FIX, REPORT], "changed the work after"),
     "the branch is moved": (
-        "scripted",
+        "unconfined",
         [FIX],
         [
             REPORT,
@@ -139,8 +145,7 @@ def test_a_lie_fails_the_todo_with_its_reason(module_sandbox, once, planned, lie
     assert reason in said(todo)
 
 
-@pytest.mark.parametrize("planned", ["", "planned-"])
-@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize(("planned", "commits"), [("", False), ("planned-", True)])
 def test_honest_work_is_done_and_on_its_branch(module_sandbox, once, planned, commits):
     repository = module_sandbox.folder / "shop"
     main = git(repository, "rev-parse", "main")

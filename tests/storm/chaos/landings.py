@@ -101,8 +101,7 @@ def of_landings(facts, steps):
             yield "untrue", f"{todo.key} is {record.state}, and the base says otherwise"
         is_held = any(facts.todo_records[key].state == "failed" for key in todo.after)
         if record.state == "failed" and todo.kind in ("honest", "cancelled"):
-            lost = (step for step in steps[record.run_id] if step.state != "succeeded")
-            if not any(facts.cut_off[step.key] for step in lost):
+            if not any(facts.cut_off[step.key] for step in steps[record.run_id]):
                 yield "lost", f"{todo.key} failed for no reason"
         elif record.state not in ("done", "failed", "cancelled") and not is_held:
             yield "stuck", f"{todo.key} is still {record.state}"

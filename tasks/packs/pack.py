@@ -11,6 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from celery.exceptions import TaskRevokedError
@@ -52,6 +53,7 @@ class Pack:
         self._running: GuardedRequest | None = None
         self._running_since = 0.0
         self._overruns = 1
+        self._durations: list[float] = []
         # Of its present turn in the pool:
         self._begun = 0
         self._pid: Any = None
@@ -86,7 +88,10 @@ class Pack:
             rest, self._unbegun = self._unbegun, deque()
             messages = [*self.held(), *(held for member in rest for held in member.held())]
             self._unopened = {}
+            durations, self._durations = self._durations, []
             self.has_ended = self.has_ended or self.waits_since is not None
+        if durations:
+            self._watch.paces.note(self.task_name, fmean(durations), len(durations))
         for member in rest:
             state.task_ready(member)
         if messages:
@@ -175,7 +180,7 @@ class Pack:
         member, self._running = self._running, None
         if member is not None:
             if not outcome[0]:
-                self._watch.paces.note(self.task_name, outcome[2])
+                self._durations.append(outcome[2])
             try:
                 member.on_success(outcome)
             except Exception:  # a class of the app's own; the other members must still be told

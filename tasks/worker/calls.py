@@ -37,6 +37,7 @@ from ..messages.envelope import REPLACES_HEADER
 from ..messages.secret_parameters import secrets_of
 from ..names import APP_ATTRIBUTE
 from ..patches.backend_hooks import around
+from ..patches.first_results import store_in_one_trip
 from ..sending.compose import Composer
 from ..task import OnceTask, is_in_body, refuse_to_block_the_loop
 from . import announcements, copies, false_failures
@@ -125,6 +126,7 @@ class Calls:
             around(backend, "mark_as_done", _mark_as_done)
         _answered.set(_Answered(self.guard, followers, call, delivery, answered, sys.exception()))
         around(backend, "mark_as_failure", _mark_as_failure)
+        store_in_one_trip(backend, _has_no_result_yet)
         false_failures.expect(request, answer)
         announcements.announce(call, answer)
         if error_for_celery is None:
@@ -186,6 +188,14 @@ def _direct_request(task: OnceTask, args: Sequence[Any], kwargs: Mapping[str, An
 def _followers_of(request: Any) -> Followers | None:
     answered = _answered.get()
     return answered.followers if answered and answered.call.request is request else None
+
+
+def _has_no_result_yet(request: Any) -> bool:
+    answered = _answered.get()
+    if answered is None or answered.call.request is not request:
+        return False
+    is_first = answered.answer.is_plain_success and not request.retries
+    return is_first and not answered.call.task.track_started
 
 
 def _mark_as_done(

@@ -103,6 +103,29 @@ def test_signals_events_results_and_log_lines_are_those_of_a_lone_job(site):
     }
 
 
+def test_a_result_is_stored_and_published_as_celery_would(site, module_sandbox):
+    backend, redis = site.app.backend, module_sandbox.redis
+    with redis.pubsub() as listener:
+        listener.subscribe(key := backend.get_key_for_task("ours"))
+        assert listener.get_message(timeout=60)["type"] == "subscribe"
+        site.alone.apply_async(["stored"], task_id="ours")
+        published = listener.get_message(timeout=60)["data"]
+    backend.mark_as_done("theirs", "stored")
+    ours, theirs = (
+        backend.decode(redis.get(backend.get_key_for_task(it))) for it in ("ours", "theirs")
+    )
+    assert backend.decode(published) == ours
+    assert ours == {**theirs, "task_id": "ours", "children": [], "date_done": ours["date_done"]}
+    assert 0 < redis.ttl(key) <= backend.expires
+
+
+def test_a_success_that_is_stored_under_the_id_already_stands(site):
+    site.app.backend.mark_as_done("reused", "earlier")
+    site.alone.apply_async(["later"], task_id="reused")
+    eventually(lambda: site.ledger.count("signal reused") == 4, "its last signal")
+    assert site.app.backend.get_task_meta("reused", cache=False)["result"] == "earlier"
+
+
 def test_a_member_is_claimed_in_the_commit_of_the_receipt_before_it(site):
     with site.ledger.hold("before together:commit1") as gate:
         first, second, third = send(site, site.together, "commit", ["ok"] * 3)

@@ -52,7 +52,7 @@ class Guard:
         # 1. Lease, in Redis. It is renewed until it is let go.
         heartbeats = self.heartbeats.get()
         if pack is None:
-            hold = heartbeats.take([delivery.key], own_token(delivery.token))
+            hold = heartbeats.take(delivery.key, own_token(delivery.token))
         else:
             hold = pack.hold(delivery.key)
         try:

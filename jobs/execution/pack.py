@@ -58,7 +58,7 @@ class Pack:
             Effect.AT_MOST_ONCE,
             Effect.IDEMPOTENT,
         ) and (definition.runs_in_a_row or not definition.is_gated)
-        self._unbegun = heartbeats.acquire(list(self._places), own_token(token))
+        self._unbegun = heartbeats.take_for_pack(list(self._places), own_token(token))
         self._early: dict[str, Early] = {}
         self._early_holds: dict[str, Hold] = {}
 
@@ -68,7 +68,7 @@ class Pack:
             return hold
         if self._leases_are_stale():
             rest = [member.key for member in self._members[self._places[key] :]]
-            self._unbegun = self._heartbeats.acquire(rest, self._unbegun.token)
+            self._unbegun = self._heartbeats.take_for_pack(rest, self._unbegun.token)
         hold = self._unbegun.part_with(key)
         self._heartbeats.keep(hold)
         return hold
@@ -79,6 +79,10 @@ class Pack:
         if isinstance(entry, Answer) or delivery.is_followed or not self._claims_early:
             return entry
         return entry._replace(write_and_go_on=partial(self._write_and_go_on, delivery))
+
+    @property
+    def has_claimed_next(self) -> bool:
+        return bool(self._early)
 
     def close(self) -> None:
         """A member that was claimed and has not begun goes back, with nothing spent."""

@@ -5,7 +5,9 @@ Redis and Postgres each get a thread, so that one being out of reach never silen
 
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import compress
 from typing import Any, TypeVar
 
 from ...config.per_process import PerProcess
@@ -62,28 +64,15 @@ class Heartbeats:
         self._redis = Loop("leases", self._tend_leases, retry_after)
         self._postgres = Loop("heartbeats", self._tend_claims, retry_after)
 
-    def take(self, keys: list[str], token: str) -> Hold:
-        hold = self.acquire(keys, token)
+    def take(self, key: str, token: str) -> Hold:
+        """Never fails: the hold says whether it got the lease."""
+        hold = self._ask_for([key], token, lambda: [self._leases.acquire(key, token)])
         self.keep(hold)
         return hold
 
-    def acquire(self, keys: list[str], token: str) -> Hold:
-        """Never fails: the hold says which of the leases it got. They are not yet renewed."""
-        self._redis.start()
-        self._postgres.start()
-        hold = Hold(token)
-        try:
-            if len(keys) == 1:
-                taken = [self._leases.acquire(keys[0], token)]
-            else:
-                taken = self._leases.hold([(key, token) for key in keys])
-        except Unavailable as refusal:
-            hold.refusal = refusal
-            self._acquiring.failed(refusal)
-        else:
-            hold.keys = {key for key, got in zip(keys, taken, strict=True) if got}
-            self._acquiring.passed()
-        return hold
+    def take_for_pack(self, keys: list[str], token: str) -> Hold:
+        """Also those that the token has already. None is renewed until it is kept."""
+        return self._ask_for(keys, token, lambda: self._leases.hold([(it, token) for it in keys]))
 
     def keep(self, hold: Hold) -> None:
         self._holds.add(hold)
@@ -117,6 +106,19 @@ class Heartbeats:
 
     def report(self) -> dict[str, Any]:
         return {loop.health.name: loop.health.report() for loop in (self._redis, self._postgres)}
+
+    def _ask_for(self, keys: list[str], token: str, ask: Callable[[], list[bool]]) -> Hold:
+        self._redis.start()
+        self._postgres.start()
+        hold = Hold(token)
+        try:
+            hold.keys = set(compress(keys, ask()))
+        except Unavailable as refusal:
+            hold.refusal = refusal
+            self._acquiring.failed(refusal)
+        else:
+            self._acquiring.passed()
+        return hold
 
     def _tend_leases(self) -> float:
         if time.monotonic() - self._renewed_at >= self._period / 2:

@@ -69,9 +69,9 @@ class Journal:
         before = self.progress()
         if before[0] != place:  # the pool has handed this pack to a second process
             return False
-        _PROGRESS.pack_into(_memory[0], self._start + _PROGRESS_AT, place + 1, time.monotonic())
+        self._note(place + 1, time.monotonic())
         if self.is_closed:
-            _PROGRESS.pack_into(_memory[0], self._start + _PROGRESS_AT, *before)
+            self._note(*before)
             return False
         return True
 
@@ -84,6 +84,8 @@ class Journal:
             return False
         try:
             data = pickle.dumps((self.progress()[1], outcome))
+            if outcome[0]:
+                pickle.loads(data)  # noqa: S301 - some exceptions cannot be made again
         except Exception:  # the pool says what is wrong with it
             return False
         entry = _ENTRY.pack(len(data), zlib.crc32(data, self._serial)) + data
@@ -92,6 +94,11 @@ class Journal:
         _memory[0][self._at : self._at + len(entry)] = entry
         self._at += len(entry)
         return True
+
+    def _note(self, begun: int, at: float) -> None:
+        # Not `pack_into`, which writes zeros first.
+        start = self._start + _PROGRESS_AT
+        _memory[0][start : start + _PROGRESS.size] = _PROGRESS.pack(begun, at)
 
     def read(self) -> Iterator[tuple[float, Outcome]]:
         """The entries that are new and whole, each with the time at which its member began."""

@@ -18,8 +18,10 @@ from celery.exceptions import TaskRevokedError
 from celery.worker import state
 
 from ...jobs.liveness.leases import new_token
+from ...jobs.outbox.paces import NEVER_PACK
 from ...models.outbox import Held
 from ..messages import tickets
+from ..messages.envelope import KEY_HEADER
 from ..messages.packs import members_of
 from ..worker.pool_watch import PoolWatch
 from ..worker.request import GuardedRequest
@@ -36,15 +38,21 @@ _serials = itertools.count(1)
 
 class Pack:
     def __init__(
-        self, message: Any, ack: Callable[..., None], opener: Opener, watch: PoolWatch
+        self,
+        message: Any,
+        ack: Callable[..., None],
+        opener: Opener,
+        watch: PoolWatch,
+        on_turn: Callable[[], None],
     ) -> None:
         self.message = message
         self.acknowledged = False
         self.task_name, self._unopened = members_of(message.payload)
-        self.waits_since: float | None = time.monotonic()  # for the pool
+        self.waits_since: float | None = time.monotonic()  # for a pool process to take it
         self.is_closed = False
         self.has_ended = False
         self._ack = ack
+        self._on_turn = on_turn
         self._opener = opener
         self._watch = watch
         self._token = new_token()
@@ -55,6 +63,7 @@ class Pack:
         self._overruns = 1
         self._durations: list[float] = []
         # Of its present turn in the pool:
+        self._keys: list[str] = []
         self._begun = 0
         self._pid: Any = None
         self._limits: tuple[Any, Any] = None, None
@@ -88,14 +97,17 @@ class Pack:
             rest, self._unbegun = self._unbegun, deque()
             messages = [*self.held(), *(held for member in rest for held in member.held())]
             self._unopened = {}
+            # Some of those may have been handed back before, when their process still lived.
+            unbegun = self._keys[self._begun :] if dying else [it.key for it in messages]
             durations, self._durations = self._durations, []
             self.has_ended = self.has_ended or self.waits_since is not None
         if durations:
             self._watch.paces.note(self.task_name, fmean(durations), len(durations))
         for member in rest:
             state.task_ready(member)
-        if messages:
-            self._watch.report_unbegun(messages, self._token, dying, partial(self._let_go, rest))
+        if messages or unbegun:
+            then = partial(self._let_go, rest)
+            self._watch.report_unbegun(unbegun, messages, self._token, dying, then)
         elif self.has_ended:
             self._let_go(())
 
@@ -104,13 +116,10 @@ class Pack:
             if not (self._open() and self._take_journal()):
                 self.hand_back()
                 raise TaskRevokedError(self.message.headers["id"])  # gives back its place
-            self.waits_since, self._begun, self._pid = None, 0, None
+            self._begun, self._pid = 0, None
+            self._keys = [str(member.request_dict[KEY_HEADER]) for member in self._unbegun]
             first, calls = self._unbegun[0], list(map(_call, self._unbegun))
-        hard, soft = first.time_limits
-        hard, soft = self._limits = (
-            hard or first.task.time_limit,
-            soft or first.task.soft_time_limit,
-        )
+        hard, soft = self._limits = _limits_of(first, pool)
         seconds = min([_BUDGET, *(_SHARE_OF_A_LIMIT * limit for limit in (hard, soft) if limit)])
         budget = Budget(seconds, self._overruns, is_strict=bool(hard or soft))
         pool.apply_async(
@@ -143,6 +152,9 @@ class Pack:
     def _open(self) -> bool:
         if self._unopened:
             app = self._opener.app
+            if self._opener.task_buckets.get(self.task_name):  # a rate_limit counts messages
+                self._watch.paces.note(self.task_name, NEVER_PACK, len(self._unopened))
+                return False
             if not (messages := readable(app, self.message, self._unopened, self._token)):
                 return False
             self._unbegun.extend(self._opener.open(app.tasks[self.task_name], messages))
@@ -187,7 +199,8 @@ class Pack:
                 logger.exception("A request's callback failed for %s.", member.humaninfo())
 
     def _on_accepted(self, pid: Any, _at: float) -> None:
-        self._pid = pid
+        self._pid, self.waits_since = pid, None
+        self._on_turn()
         if self._watch.may_acknowledge_early:
             self._acknowledge()
 
@@ -214,7 +227,7 @@ class Pack:
         else:
             self.hand_back()
 
-    def _on_timeout(self, soft: bool, _timeout: float) -> None:
+    def _on_timeout(self, soft: bool, timeout: float) -> None:
         limit = self._limits[soft]
         if not soft:
             self._cut_off(lambda member: member.on_timeout(soft, limit))
@@ -252,3 +265,12 @@ def _call(member: GuardedRequest) -> Call:
     member.revoked()  # it notes that for the guard
     content = member.body, member.content_type, member.content_encoding
     return Call(member.type, member.id, member.request_dict, *content)
+
+
+def _limits_of(member: GuardedRequest, pool: Any) -> tuple[float | None, float | None]:
+    """The hard and the soft: of its call, or its task, or the worker's command line."""
+    (hard, soft), task = member.time_limits, member.task
+    return (
+        hard or task.time_limit or pool.options.get("timeout"),
+        soft or task.soft_time_limit or pool.options.get("soft_timeout"),
+    )

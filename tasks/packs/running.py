@@ -58,6 +58,7 @@ def run_members(calls: Sequence[Call], token: str, budget: Budget, report: Repor
     task, guard = app.tasks[calls[0].task], services_of(app).runtime.guard
     tracer = trace.fast_trace_task if app.use_fast_trace_task else trace.trace_task_ret
     deadline, overruns = time.monotonic() + budget.seconds, budget.overruns
+    margin = budget.seconds / 2 if budget.is_strict else 0.0  # for the answer of the one before
     # A hook may take long, or kill its process. The next member must not be claimed before it.
     has_hooks = any(hooks.has_own(task, hook) for hook in _HOOKS_AFTER_A_RECEIPT)
     pack = Pack(
@@ -67,13 +68,16 @@ def run_members(calls: Sequence[Call], token: str, budget: Budget, report: Repor
         definition_of(task),
         [_member(call) for call in calls],
         token,
-        lambda: not (has_hooks or report.is_closed or time.monotonic() > deadline),
+        lambda: not (has_hooks or report.is_closed or time.monotonic() > deadline - margin),
     )
     reset = current_pack.set(pack)
     try:
         with closing(pack):
             for place, call in enumerate(calls):
-                if place and time.monotonic() > deadline:
+                is_late = place > 0 and time.monotonic() > deadline
+                if is_late and pack.has_claimed_next and budget.is_strict:
+                    return Ending(place, None, -1)  # that claim goes back, and its message with it
+                if is_late and not pack.has_claimed_next:
                     deadline, overruns = time.monotonic() + budget.seconds, overruns - 1
                     if budget.is_strict or overruns < 0:
                         return Ending(place, None, overruns)
@@ -82,7 +86,8 @@ def run_members(calls: Sequence[Call], token: str, budget: Budget, report: Repor
                 outcome = tracer(*call)
                 is_rejected = isinstance(error_in(outcome), Reject)  # as the rest would be
                 if is_rejected or not report.end(outcome):
-                    return Ending(place + 1, outcome, -1 if is_rejected else overruns)
+                    stops = is_rejected or pack.has_claimed_next
+                    return Ending(place + 1, outcome, -1 if stops else overruns)
         return Ending(len(calls), None, overruns)
     finally:
         current_pack.reset(reset)

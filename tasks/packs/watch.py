@@ -38,6 +38,7 @@ class Packs:
         self._watch = pool_watch
         self._broker = broker
         self._packs: set[Pack] = set()
+        self._last_turn = 0.0
         self._can_run = _can_run_packs(worker, pool_watch.pool_has_processes)
         if pool_watch.pool_has_processes:
             journal.share_with_forks()
@@ -47,13 +48,13 @@ class Packs:
         adapt_channel(message)
         self._watch.holdings.note_arrival(message.headers)
         try:
-            pack = Pack(message, ack, opener, self._watch)
+            pack = Pack(message, ack, opener, self._watch, self._note_turn)
         except (TypeError, ValueError) as error:
             raise DecodeError(f"it is not a pack ({error})") from None
         self._watch.holdings.take(pack)
         name = pack.task_name
         is_guarded = isinstance(opener.app.tasks.get(name), OnceTask)
-        if not (self._can_run and is_guarded) or opener.task_buckets.get(name):
+        if not (self._can_run and is_guarded):
             self._watch.paces.note(name, NEVER_PACK, len(pack.held()))
             pack.hand_back()
             return
@@ -69,6 +70,10 @@ class Packs:
             if not pack.held():
                 pack.hand_back()
 
+    def _note_turn(self) -> None:
+        """While packs get their turns, those that wait are not held up."""
+        self._last_turn = time.monotonic()
+
     def _before_revoke(self, task_ids: list[str]) -> None:
         """Celery then knows whether one of them is running, and ends no other in its place."""
         revoked = set(task_ids)
@@ -82,10 +87,13 @@ class Packs:
         waiting = {pack: since for pack in packs if (since := pack.waits_since) is not None}
         for pack in packs:
             if pack in waiting:
-                seconds, (soon, latest) = now - waiting[pack], _BEFORE_THE_POOL
+                seconds, (soon, latest) = (
+                    now - max(waiting[pack], self._last_turn),
+                    _BEFORE_THE_POOL,
+                )
             else:
                 seconds, (soon, latest) = pack.seconds_held_up(), _BEHIND_A_MEMBER
-            if seconds > latest:
+            if seconds > latest or now - waiting.get(pack, now) > latest:
                 pack.hand_back()
             elif seconds > soon and not pack.is_closed and self._is_queue_empty(pack):
                 # All together, so that they keep their order.

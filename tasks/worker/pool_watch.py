@@ -132,7 +132,12 @@ class PoolWatch:
         self._add(give_back)
 
     def report_unbegun(
-        self, messages: list[Held], token: str, dying: int | None, then: Callable[[], None]
+        self,
+        keys: list[str],
+        messages: list[Held],
+        token: str,
+        dying: int | None,
+        then: Callable[[], None],
     ) -> None:
         """Members of a pack go back. If its process is `dying`, one of them may have its claim."""
         deadline = time.monotonic() + _WAIT_FOR_EXIT
@@ -141,7 +146,6 @@ class PoolWatch:
             has_ended = dying is not None and self._has_ended(dying)
             if dying is not None and not has_ended and time.monotonic() < deadline:
                 return False
-            keys = [message.key for message in messages]
             self._recovery.release_unbegun(token, keys, has_ended=has_ended)
             self.holdings.holder.hand_back(messages)
             then()

@@ -68,6 +68,11 @@ class GuardedRequest(MaskedRequest):
             return []
         return [Held(str(headers[KEY_HEADER]), self.id, tickets.taken_at(headers))]
 
+    def send_event(self, type: str, **fields: Any) -> None:  # noqa: A002 - Celery's name
+        if self._pack_token and type == "task-started":  # this process learns of it later
+            fields["timestamp"] = self.time_start
+        super().send_event(type, **fields)
+
     def revoked(self) -> bool:
         if "withdrawn" not in self._notes:
             super().revoked()

@@ -5,11 +5,12 @@ import re
 import signal
 import threading
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 from celery.exceptions import TaskRevokedError
 
+from onceproof.jobs.execution.pack import Member, Pack
 from support.waiting import eventually
 
 SCRIPTS = ("ok", "ok", "refused", "ok", "retry", "ok")
@@ -145,10 +146,14 @@ def test_a_member_that_kills_its_process_costs_the_others_nothing(site, task):
     assert site.app.AsyncResult(made[1].task_id).get(60) == "kill1"
 
 
-def test_a_kill_between_two_members_makes_none_unknown(site):
-    with site.ledger.hold("answered together:between1", first=1) as gate:
-        made = send(site, site.together, "between", ["ok"] * 4)
-        os.kill(gate.wait_for_arrival(), signal.SIGKILL)
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_kill_between_two_members_makes_none_unknown(site, is_late):
+    with site.ledger.hold(f"answered together:between{is_late}1", first=1) as gate:
+        made = send(site, site.together, f"between{is_late}", ["ok"] * 4)
+        pid = gate.wait_for_arrival()
+        if is_late:  # the rest have been handed back by then
+            ended(site, made[3:])
+        os.kill(pid, signal.SIGKILL)
     assert states(site, made) == ["succeeded"] * 4
     assert [[it["retries"] for it in site.ledger.entries(one.key)] for one in made] == [[0]] * 4
 
@@ -186,7 +191,9 @@ def test_time_limits_are_each_members_own(site):
     hard = send(site, site.limited, "limit", ["ok", "hang", "ok"])
     soft = send(site, site.softly_limited, "limit", ["ok", "hang", "ok"])
     assert states(site, hard) == ["succeeded", "outcome_unknown", "succeeded"]
-    site.worker.wait_for_log(f"[{hard[1].task_id}] was cut off: it passed its time limit of 3 s")
+    site.worker.wait_for_log(f"[{hard[1].task_id}] was cut off: it passed its time limit")
+    site.worker.wait_for_log("Soft time limit (3s) exceeded for softly_limited[")
+    assert "Pool callback raised" not in site.worker.output()
     assert [type(one.result) for one in ended(site, soft)] == [str, float, str]
 
 
@@ -233,6 +240,29 @@ def test_other_pools_run_packs_and_a_hook_that_kills_costs_nothing(sandbox, pool
             *["succeeded"] * 3,
             *["pending"] * 2,
         ]
+
+
+def test_a_workers_own_time_limit_and_rate_limit_hold_for_each_member(sandbox):
+    site = sandbox.load("apps.packed")
+    worker = sandbox.worker("apps.packed", pool="prefork", args=["--soft-time-limit=3"])
+    ended(site, send(site, site.together, "limit", ["ok", "hang", "ok"]))
+    worker.wait_for_log("Soft time limit (3.0s) exceeded for together[")
+    site.app.control.rate_limit("together", "50/s", reply=True, limit=1, timeout=60)
+    made = send(site, site.together, "rated", ["ok"] * 4)
+    ended(site, made)
+    assert passes(sandbox.sql, made) == 4
+
+
+def test_leases_that_have_aged_are_taken_again_down_to_the_last(site):
+    guard = site.once._runtime.guard
+    members = [Member(f"together:aged{n}", str(n), [n], {}) for n in range(2)]
+    shared = guard.attempts, guard.claims, guard.heartbeats.get(), site.together._definition
+    with closing(Pack(*shared, members, "token", lambda: True)) as pack:
+        for member in members:
+            pack._unbegun.since -= guard.claims.ttl
+            hold = pack.hold(member.key)
+            assert hold.keys == {member.key}
+            guard.heartbeats.get().let_go(hold)
 
 
 def test_a_worker_that_counts_its_tasks_gets_each_member_alone(sandbox):

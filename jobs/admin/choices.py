@@ -12,7 +12,14 @@ from ...models.states import FINAL_STATES, LIVE_STATES, State
 from ..definitions.policy import stored_policy
 from ..operations.apply import has_steps
 from ..operations.leftovers import needs_a_person
-from .operations import OUTCOMES, may_be_forgotten, why_not_again, why_not_applied
+from .operations import (
+    OUTCOMES,
+    may_be_forgotten,
+    run_of,
+    why_not_again,
+    why_not_applied,
+    why_not_cancelled,
+)
 
 
 class Choice(NamedTuple):
@@ -55,9 +62,7 @@ class Case:
     @property
     def run_id(self) -> str | None:
         """If it is a step of a todo's run."""
-        kind, _, rest = self.whole.key.partition(":")
-        is_ours = kind == "run" and self.whole.task.startswith("onceproof.")
-        return rest.partition(":")[0] if is_ours else None
+        return run_of(self.whole)
 
     @property
     def has_step_to_undo(self) -> bool:
@@ -98,11 +103,7 @@ class Case:
             return why_not_applied(record)
         if action in ("run_again", "retry") and record.parent:
             return why_not_again(record, self.whole)
-        if action == "cancel" and self.run_id:
-            return f"{record.key!r} is a step of a todo, which would go on. Cancel the todo."
-        if action == "cancel" and record.parent:
-            return f"{record.key!r} is a step. Cancel its parent, {record.parent!r}."
-        return None
+        return why_not_cancelled(record) if action == "cancel" else None
 
     @property
     def choices(self) -> dict[str, Choice]:

@@ -107,8 +107,8 @@ class Operations:
         executor = self._database.on(session)
         if found := operations.find(executor, stored_key(key), key):
             key = found.key  # as its first call spelled it, or a subject's latest run
-        if parent := self._existing(executor, key).parent:
-            raise InvalidCall(f"{key!r} is a step. Cancel its parent, {parent!r}.")
+        if reason := why_not_cancelled(self._existing(executor, key)):
+            raise InvalidCall(reason)
         record = withdraw(executor, key, State.CANCELLED, by)
         return snapshot(record or self._existing(executor, key), self._receipts)
 
@@ -282,6 +282,21 @@ def why_not_applied(record: Record) -> str | None:
         f"{record.key!r} is being undone, so it cannot succeed. Run it again to go on undoing, "
         "or settle it as not applied to leave the rest standing."
     )
+
+
+def run_of(record: Record) -> str | None:
+    """The id of a todo's run, if this is one of its steps, or a step within one."""
+    kind, _, rest = record.key.partition(":")
+    is_ours = kind == "run" and record.task.startswith("onceproof.")
+    return rest.partition(":")[0] if is_ours else None
+
+
+def why_not_cancelled(record: Record) -> str | None:
+    if run_of(record):
+        return f"{record.key!r} is a step of a todo, which would go on. Cancel the todo."
+    if record.parent:
+        return f"{record.key!r} is a step. Cancel its parent, {record.parent!r}."
+    return None
 
 
 def why_not_again(record: Record, whole: Record) -> str | None:

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from onceproof import InvalidCall
 from support.flower import USER, Flower, words
 from support.programs import needs
 from support.repositories import ADD_TEST, BREAK, FIX, git, script, serve, shared
@@ -80,6 +81,8 @@ def test_running_command_is_followed_live_and_says_when_it_was_stopped(
     assert ('value="cancel"' in page.text, "/todo?key=slow" in page.text) == (False, True)
     refused = module_sandbox.run("onceproof", "-A", "apps.repairs", "ops", "cancel", step, "--yes")
     assert (refused.returncode, "Cancel the todo" in refused.stderr) == (1, True)
+    with pytest.raises(InvalidCall, match="Cancel the todo"):
+        once.operations.cancel(step)
 
     browser.follow("button[value=cancel]")
     assert once.todos.get("slow").state == "running"

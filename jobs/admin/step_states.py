@@ -47,8 +47,8 @@ def _has_failed(trial: Trial) -> bool:
 
 def _of_trials(own: Recorded, verdict: Verdict | None) -> tuple[str, str | None]:
     """Failing checks are no fault on the base, nor if the verdict allows for them."""
-    if not own.trials:  # if it had any, they have been erased
-        return "finished" if own.step in (Role.VERIFIER, Role.BASELINE) else "passed", None
+    if not own.trials:  # only checks pass: it had none, or they have been erased
+        return "finished", None
     # A tree that mixes old and new may well fail to load, and the verdict says if that counts.
     ran = (it for it in own.trials if it.tree in (Tree.HEAD, Tree.BASELINE) or not it.crashed)
     if problem := next((trial.problem for trial in ran if trial.problem), None):

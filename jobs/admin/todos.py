@@ -19,9 +19,10 @@ from .step_states import standing
 
 @dataclass(frozen=True, kw_only=True)
 class StepView:
-    """`state` is waiting, running, passed, failed, unknown, stopped or skipped.
+    """`state` is waiting, running, finished, failed, unknown, stopped or skipped.
 
-    A verifier that reported failures is `checks_failed`, or `finished` if they do not count.
+    Checks and a verdict can have `passed`. A verifier that reported failures is `checks_failed`,
+    or `finished` if they do not count.
     """
 
     name: str

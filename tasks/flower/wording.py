@@ -253,19 +253,13 @@ def shortest_first(files: list[FileDiff]) -> Iterator[tuple[int, FileDiff, list[
         yield place, file, lines
 
 
-def standing(step: StepView) -> str:
-    """Only checks pass. A worker that merely ran must not look as if it had been checked."""
-    is_check = step.name == Role.VALIDATOR or (step.evidence and step.evidence.trials)
-    return "finished" if step.state == "passed" and not is_check else step.state
-
-
 def progress(step: StepView) -> str:
     if step.state == "stopped" and step.problem:
         return step.problem
     if step.state == "running" and step.started_at:
         return f"running for {since(step.started_at)}"
     took = step.evidence and step.evidence.ended_at - step.evidence.started_at
-    return label(standing(step)) + (f" · {span(took)}" if took else "")
+    return label(step.state) + (f" · {span(took)}" if took else "")
 
 
 def name_of(trial: Trial) -> str:

@@ -44,7 +44,8 @@ def test_without_an_app_wait_shows_each_step_and_ends_with_verdict_and_branch(
     )
     assert done.returncode == 0, done.stderr
     passed = re.findall(r"^  (\w+) +passed", done.stdout, re.MULTILINE)
-    assert sorted(passed) == ["prepare", "validator", "worker"]
+    finished = re.findall(r"^  (\w+) +finished", done.stdout, re.MULTILINE)
+    assert (passed, {"prepare", "worker"} <= set(finished)) == (["validator"], True)
     # One test fails before and after the work.
     assert re.findall(r"^  (\w+) +finished", done.stdout, re.MULTILINE) == ["baseline", "verifier"]
     [last] = once.todos.get("good").runs

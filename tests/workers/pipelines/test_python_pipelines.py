@@ -239,9 +239,9 @@ def test_steps_can_be_followed_while_they_run(exports, once, key):
         once.reviews.approve(key, await_review(once, key).version, by="reviewer")
         gate.wait_for_arrival()
         assert [(step.name, step.state) for step in steps(run.id)] == [
-            *(("prepare", "passed"), ("planner", "passed"), ("prepare", "passed")),
+            *(("prepare", "finished"), ("planner", "finished"), ("prepare", "finished")),
             *(("worker", "running"), ("verifier", "waiting"), ("validator", "waiting")),
         ]
     once.todos.wait(key, PATIENCE)
-    assert [step.state for step in steps(run.id)[-3:]] == ["passed", "failed", "failed"]
+    assert [step.state for step in steps(run.id)[-3:]] == ["finished", "failed", "failed"]
     assert "Traceback" in once._runtime.pipelines.inspection.output(key)[0].text

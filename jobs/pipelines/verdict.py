@@ -19,8 +19,7 @@ class Verdict:
     edited_tests: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        firsts = (*self.checked[:1], *self.not_checked[:1])
-        ties = [line for line in firsts if line.startswith((TIED, UNTIED))]
+        ties = ties_of(self)
         sections = {
             "Why it failed": self.reasons,
             "Checked": self.checked,
@@ -31,6 +30,12 @@ class Verdict:
             if bullets := [f"- {line}" for line in lines if line not in ties]:
                 text += [f"{heading}:", *bullets]
         return "\n".join(text)
+
+
+def ties_of(verdict: Verdict) -> list[str]:
+    """The line that is shown before all others, if the verdict has it."""
+    firsts = (*verdict.checked[:1], *verdict.not_checked[:1])
+    return [line for line in firsts if line.startswith((TIED, UNTIED))]
 
 
 @dataclass

@@ -20,6 +20,7 @@ from ...jobs.base.masking import masked
 from ...jobs.base.redaction import redact_prose
 from ...jobs.base.text import shortened
 from ...jobs.pipelines.evidence import SEVERITY, Outcome, Purpose, Result, Role, Trial
+from ...jobs.pipelines.verdict import ties_of as ties_of
 from ...jobs.reviews import subject_of
 from ...jobs.snapshots import Attempt, Event, Group
 from ...models import operations

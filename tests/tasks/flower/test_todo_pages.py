@@ -216,7 +216,11 @@ def test_todo_shows_what_it_waits_for_and_where_it_landed(once, flower, browser)
 
 def test_failed_commit_is_judged_again_under_terms_that_a_person_gives(once, flower):
     todo = finish(once, "strict", "fix", body=script(FIX))
-    assert 'id="rejudge"' in flower.get("/todo", key="strict").text
+    page = flower.get("/todo", key="strict")
+    assert 'id="rejudge"' in page.text
+    tie = str(todo.runs[-1].verdict).splitlines()[0]
+    assert f"Verdict failed {tie} Why it failed" in words(page)
+    assert f"Not checked {tie}" not in words(page)
     refused = flower.post("/todo/rejudge", {"key": "strict"}, may_break="a::b", proof="nonsense")
     assert (refused.status_code, "a::b</textarea>" in refused.text) == (400, True)
     flower.post("/todo/rejudge", {"key": "strict"}, proof="no-regression")

@@ -107,6 +107,7 @@ _OPERATIONS = _Table(
 )
 # As a subquery, the clock is read once and not for each row.
 _IS_LATER = f"state = {DUE} AND since > (SELECT {NOW})"
+MESSAGE_STATE = f"CASE WHEN {_IS_LATER} THEN '{SCHEDULED}' ELSE state END"
 _OUTBOX = _Table(
     "outbox",
     (*map(str, MessageState), SCHEDULED),
@@ -115,7 +116,7 @@ _OUTBOX = _Table(
         str(MessageState.DUE): f"state = {DUE} AND since <= (SELECT {NOW})",
         SCHEDULED: _IS_LATER,
     },
-    f"CASE WHEN {_IS_LATER} THEN '{SCHEDULED}' ELSE state END",
+    MESSAGE_STATE,
 )
 # A pending step has no message of its own: it waits for its workflow's next attempt.
 _WAITS_AS = f"""CASE WHEN state <> 'pending' THEN NULL WHEN parent IS NOT NULL THEN 'steps'

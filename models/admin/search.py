@@ -19,7 +19,7 @@ from ..slices import SMALL_BYTES, slices
 from ..states import State
 from ..waits import Kind
 from . import key_index
-from .counts import ERROR_TYPE
+from .counts import ERROR_TYPE, MESSAGE_STATE
 
 _LAST_CHARACTER = "\U0010ffff"
 _LAST_ID = 2**63 - 1
@@ -101,7 +101,7 @@ _LATEST_EVENTS = Statement(f"""
     SELECT {EVENT}, count(*) OVER () FROM of_key ORDER BY position DESC LIMIT %(limit)s::int
 """)
 _MESSAGES = Statement(f"""
-    SELECT {", ".join(Waiting._fields).replace("since", readable_time("since"))}
+    SELECT task_id, {MESSAGE_STATE}, {readable_time("since")}, queue, resends, error
     FROM {{schema}}.outbox WHERE key = %(key)s::text
     ORDER BY key, task_id LIMIT %(limit)s::int
 """)

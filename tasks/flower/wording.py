@@ -187,6 +187,11 @@ def ago(moment: datetime) -> str:
     return f"{span(age)} ago" if age > timedelta(0) else f"in {span(age)}"
 
 
+def due(moment: datetime) -> str:
+    when = ago(moment)
+    return f"was due {when}" if when.endswith("ago") else f"is due {when}"
+
+
 def brief(text: str | None, longest: int = 140) -> str:
     return _one_line(shortened(as_printed(text or ""), 4 * longest), longest)
 

@@ -2,10 +2,11 @@
 
 import html
 import re
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from onceproof.tasks.flower import charts
+from onceproof.tasks.flower import charts, wording
 from support.flower import USER, Flower, reaches, words
 from support.programs import needs
 from support.waiting import eventually
@@ -92,6 +93,14 @@ def test_search_takes_any_name_of_an_operation_and_any_text_is_text(shop, flower
     page = flower.get("/search", q="may")
     assert (len(found(page)), 'href="/onceproof/operations?text=may"' in page.text) == (20, True)
     assert len(found(flower.get("/operations", text="may"))) == 21
+
+
+def test_page_uses_the_commands_words_for_a_call_whose_time_has_not_come(shop, flower):
+    operation = shop.once.enqueue(shop.tax.s("tomorrow", ["fine"]).set(countdown=86_400))
+    told = words(flower.get("/operation", key=operation.key))
+    assert f"Provider key {operation.idempotency_key}" in told
+    assert re.search("the next is due in .*its own message: scheduled", told)
+    assert wording.due(datetime.now(UTC) - timedelta(minutes=4)) == "was due 4 min ago"
 
 
 def test_work_that_no_worker_serves_needs_a_person(shop, flower):

@@ -159,8 +159,10 @@ class TaskList(Page):
     def read(self, runtime: "Runtime") -> dict[str, Any]:
         held = holds.find(runtime.database)
         ours = runtime.task_names()
-        names = {ours.get(name, name) for name in (*ours, *runtime.overview.task_names())}
         paused = {it.name for it in held.tasks if it.reason is holds.Reason.PAUSED}
+        # Every app has Onceproof's own tasks, and most never call one.
+        theirs = (name for name in ours if not name.startswith("onceproof."))
+        names = {ours.get(name, name) for name in (*theirs, *runtime.overview.task_names())}
         trends = runtime.overview.trends(self.query("window") or "hour")
         active = {trend.task: trend for trend in trends.tasks}
         in_order = sorted(

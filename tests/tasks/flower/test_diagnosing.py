@@ -131,6 +131,20 @@ def test_each_task_has_its_charts_for_the_last_hour_and_day(shop, flower, browse
         assert (heights[0] > 20, heights[1]) == (True, 0)
 
 
+def test_onceproofs_own_tasks_are_not_listed_until_they_are_used(flower):
+    listed = re.findall(r'id="task-(.*?)"', flower.get("/tasks").text)
+    assert listed
+    assert not [name for name in listed if name.startswith("onceproof.")]
+
+
+def test_pause_from_a_stale_page_leaves_a_colleagues_pause_as_it_is(shop, flower):
+    shop.once.operations.pause(shop.wire, by="the day shift")
+    flower.post("/task/change", {"name": shop.wire.name}, action="pause")
+    told = words(flower.get("/tasks"))
+    shop.once.operations.resume(shop.wire, by="the day shift")
+    assert ("Paused by the day shift" in told, f"Paused by {USER}" in told) == (True, False)
+
+
 def test_bars_are_to_scale_and_the_smallest_is_still_seen():
     drawn = re.findall(r"M(\d+) 100v-(\d+)", charts.bars([1000, None, 500, 0, 1]))
     assert drawn == [("0", "100"), ("2", "50"), ("4", "4")]

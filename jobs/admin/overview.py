@@ -1,5 +1,6 @@
 """What the command line, Flower and the metrics show. Nothing here writes."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -299,6 +300,11 @@ def _why_not_shown(*values: object) -> str | None:
     return "it is too large to be shown" if is_too_large else None
 
 
+def _searched(text: str) -> str:
+    """Tickets and mails write an order's number as #58213."""
+    return storable(re.sub("^#(?=[0-9])", "", text.strip()) or text)[:_LONGEST_SEARCH]
+
+
 def _checked(criteria: Criteria) -> Criteria:
     if criteria.state is not None and criteria.state not in list(State):
         raise InvalidCall(f"{criteria.state!r} is not a state. They are: {', '.join(State)}.")
@@ -309,7 +315,7 @@ def _checked(criteria: Criteria) -> Criteria:
         prefix=criteria.prefix and storable(criteria.prefix),
         error=criteria.error and storable(criteria.error),
         error_type=criteria.error_type and storable(criteria.error_type),
-        text=criteria.text and storable(criteria.text.strip() or criteria.text)[:_LONGEST_SEARCH],
+        text=criteria.text and _searched(criteria.text),
         without_stand_ins=criteria.state == State.OUTCOME_UNKNOWN and criteria.with_steps,
         since=criteria.since and criteria.since.astimezone(),
         until=criteria.until and criteria.until.astimezone(),

@@ -51,6 +51,7 @@ def once(request, open_sandbox):
     [
         ("58213", [KEYS[2], KEYS[0]]),
         (" 58213\n", [KEYS[2], KEYS[0]]),
+        ("#58213", [KEYS[2], KEYS[0]]),
         ("tax:58213", [KEYS[0]]),
         ("TAX", [KEYS[1], KEYS[0]]),
         ("tax:", [KEYS[1], KEYS[0]]),

@@ -44,10 +44,10 @@ def test_without_an_app_wait_shows_each_step_and_ends_with_verdict_and_branch(
     )
     assert done.returncode == 0, done.stderr
     passed = re.findall(r"^  (\w+) +passed", done.stdout, re.MULTILINE)
-    finished = re.findall(r"^  (\w+) +finished", done.stdout, re.MULTILINE)
-    assert (passed, {"prepare", "worker"} <= set(finished)) == (["validator"], True)
+    assert passed == ["validator"]
     # One test fails before and after the work.
-    assert re.findall(r"^  (\w+) +finished", done.stdout, re.MULTILINE) == ["baseline", "verifier"]
+    finished = re.findall(r"^  (\w+) +finished", done.stdout, re.MULTILINE)
+    assert sorted(finished) == ["baseline", "prepare", "verifier", "worker"]
     [last] = once.todos.get("good").runs
     ending = done.stdout.partition("good is done")[2]
     assert all(text in ending for text in (*last.verdict.checked, last.branch, last.commit))

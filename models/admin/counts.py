@@ -155,11 +155,14 @@ _AGES = Statement(f"""
         WHERE since <= {NOW} AND NOT is_backlog
     ), (
         SELECT extract(epoch FROM {NOW} - least(
-            min(since), (
+            (
+                SELECT since FROM {{schema}}.outbox WHERE state = {SENT} AND NOT {IS_PAUSED}
+                ORDER BY since LIMIT 1
+            ), (
                 SELECT min(coalesce({_first_not_paused("ASC")}, {_first_not_paused("DESC")}))
                 FROM waiting WHERE is_backlog
             )
-        ))::float8 FROM {{schema}}.outbox WHERE state = {SENT} AND NOT {IS_PAUSED}
+        ))::float8
     ), extract(epoch FROM {NOW} - taken_at)::float8, worker
     FROM (SELECT) always LEFT JOIN {{schema}}.turns ON chore = 'relay'
 """)

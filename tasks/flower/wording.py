@@ -19,8 +19,8 @@ from ...jobs.base.escaping import as_printed
 from ...jobs.base.masking import masked
 from ...jobs.base.redaction import redact_prose
 from ...jobs.base.text import shortened
-from ...jobs.pipelines.evidence import SEVERITY, Outcome, Purpose, Result, Role, Trial
-from ...jobs.pipelines.verdict import ties_of as ties_of
+from ...jobs.pipelines.evidence import SEVERITY, Outcome, Purpose, Result, Trial
+from ...jobs.pipelines.verdict import Verdict, ties_of
 from ...jobs.reviews import subject_of
 from ...jobs.snapshots import Attempt, Event, Group
 from ...models import operations
@@ -257,6 +257,20 @@ def shortest_first(files: list[FileDiff]) -> Iterator[tuple[int, FileDiff, list[
         lines = file.lines[: min(room, _MOST_LINES_OF_A_FILE)]
         room -= len(lines)
         yield place, file, lines
+
+
+def verdict_parts(verdict: Verdict) -> tuple[list[str], list[tuple[str, str, list[str]]]]:
+    """What comes first, and then the other lines under their headings, each with its tone."""
+    ties = ties_of(verdict)
+    sections = (
+        ("Why it failed", "bad", verdict.reasons),
+        ("Checked", "good", verdict.checked),
+        ("Not checked", "quiet", verdict.not_checked),
+    )
+    return ties, [
+        (heading, colour, [it for it in lines if it not in ties])
+        for heading, colour, lines in sections
+    ]
 
 
 def progress(step: StepView) -> str:

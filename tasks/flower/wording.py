@@ -19,7 +19,8 @@ from ...jobs.base.escaping import as_printed
 from ...jobs.base.masking import masked
 from ...jobs.base.redaction import redact_prose
 from ...jobs.base.text import shortened
-from ...jobs.pipelines.evidence import SEVERITY, Outcome, Purpose, Result, Role, Trial
+from ...jobs.pipelines.evidence import SEVERITY, Outcome, Purpose, Result, Trial
+from ...jobs.pipelines.verdict import Verdict, ties_of
 from ...jobs.reviews import subject_of
 from ...jobs.snapshots import Attempt, Event, Group
 from ...models import operations
@@ -186,6 +187,11 @@ def ago(moment: datetime) -> str:
     return f"{span(age)} ago" if age > timedelta(0) else f"in {span(age)}"
 
 
+def due(moment: datetime) -> str:
+    when = ago(moment)
+    return f"was due {when}" if when.endswith("ago") else f"is due {when}"
+
+
 def brief(text: str | None, longest: int = 140) -> str:
     return _one_line(shortened(as_printed(text or ""), 4 * longest), longest)
 
@@ -253,10 +259,18 @@ def shortest_first(files: list[FileDiff]) -> Iterator[tuple[int, FileDiff, list[
         yield place, file, lines
 
 
-def standing(step: StepView) -> str:
-    """Only checks pass. A worker that merely ran must not look as if it had been checked."""
-    is_check = step.name == Role.VALIDATOR or (step.evidence and step.evidence.trials)
-    return "finished" if step.state == "passed" and not is_check else step.state
+def verdict_parts(verdict: Verdict) -> tuple[list[str], list[tuple[str, str, list[str]]]]:
+    """What comes first, and then the other lines under their headings, each with its tone."""
+    ties = ties_of(verdict)
+    sections = (
+        ("Why it failed", "bad", verdict.reasons),
+        ("Checked", "good", verdict.checked),
+        ("Not checked", "quiet", verdict.not_checked),
+    )
+    return ties, [
+        (heading, colour, [it for it in lines if it not in ties])
+        for heading, colour, lines in sections
+    ]
 
 
 def progress(step: StepView) -> str:
@@ -265,7 +279,7 @@ def progress(step: StepView) -> str:
     if step.state == "running" and step.started_at:
         return f"running for {since(step.started_at)}"
     took = step.evidence and step.evidence.ended_at - step.evidence.started_at
-    return label(standing(step)) + (f" · {span(took)}" if took else "")
+    return label(step.state) + (f" · {span(took)}" if took else "")
 
 
 def name_of(trial: Trial) -> str:

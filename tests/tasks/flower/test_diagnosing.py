@@ -2,10 +2,11 @@
 
 import html
 import re
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from onceproof.tasks.flower import charts
+from onceproof.tasks.flower import charts, wording
 from support.flower import USER, Flower, reaches, words
 from support.programs import needs
 from support.waiting import eventually
@@ -94,6 +95,14 @@ def test_search_takes_any_name_of_an_operation_and_any_text_is_text(shop, flower
     assert len(found(flower.get("/operations", text="may"))) == 21
 
 
+def test_page_uses_the_commands_words_for_a_call_whose_time_has_not_come(shop, flower):
+    operation = shop.once.enqueue(shop.tax.s("tomorrow", ["fine"]).set(countdown=86_400))
+    told = words(flower.get("/operation", key=operation.key))
+    assert f"Provider key {operation.idempotency_key}" in told
+    assert re.search("the next is due in .*its own message: scheduled", told)
+    assert wording.due(datetime.now(UTC) - timedelta(minutes=4)) == "was due 4 min ago"
+
+
 def test_work_that_no_worker_serves_needs_a_person(shop, flower):
     shop.once.enqueue(shop.app.signature("mistyped.task"), key="lost:1")
     eventually(lambda: "as in lost:1" in words(flower.get()), "the call on the front page")
@@ -120,6 +129,20 @@ def test_each_task_has_its_charts_for_the_last_hour_and_day(shop, flower, browse
         )
         heights = [each.rect["height"] for each in browser.all("[id$='.quiet'] path")]
         assert (heights[0] > 20, heights[1]) == (True, 0)
+
+
+def test_onceproofs_own_tasks_are_not_listed_until_they_are_used(flower):
+    listed = re.findall(r'id="task-(.*?)"', flower.get("/tasks").text)
+    assert listed
+    assert not [name for name in listed if name.startswith("onceproof.")]
+
+
+def test_pause_from_a_stale_page_leaves_a_colleagues_pause_as_it_is(shop, flower):
+    shop.once.operations.pause(shop.wire, by="the day shift")
+    flower.post("/task/change", {"name": shop.wire.name}, action="pause")
+    told = words(flower.get("/tasks"))
+    shop.once.operations.resume(shop.wire, by="the day shift")
+    assert ("Paused by the day shift" in told, f"Paused by {USER}" in told) == (True, False)
 
 
 def test_bars_are_to_scale_and_the_smallest_is_still_seen():

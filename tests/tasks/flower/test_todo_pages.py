@@ -30,7 +30,7 @@ def once(module_sandbox):
         gated={**quick, "gates.lint": ["sh", "-c", "echo too long; exit 4"]},
         absent={**quick, "worker": [str(shared(module_sandbox) / "agent"), "{task_file}"]},
         unready={**quick, "setup": [["test", "!", "-e", "spoilt"]]},
-        offline={**quick, "setup": [["test", "!", "-e", str(shared(module_sandbox) / "offline")]]},
+        offline={**quick, "setup": [["sh", "-c", f"test ! -e {shared(module_sandbox)}/offline"]]},
     )
     report = {"checks": [{"name": "all is well", "passed": True}]}
     (folder / "shop/ci/ok.json").write_text(json.dumps(report))

@@ -59,6 +59,7 @@ class _PipelineFile:
 
         specs, now = load_pipeline_file(path), time.time()
         self._was_there, edited_at = True, min(stamp[0], now) if stamp else now
+        workspace = workspace.shared_by(specs)
         return {
             name: of_commands(name, spec, CommandRunner(spec, workspace), edited_at)
             for name, spec in specs.items()

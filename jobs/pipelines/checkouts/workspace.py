@@ -1,5 +1,6 @@
 """The folders that command pipelines keep on one host. Their names come from ids alone."""
 
+import copy
 import fcntl
 import hashlib
 import os
@@ -7,11 +8,12 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+from ....config.pipeline_file import CommandPipeline
 from ..runner import CannotStart, Stopped
 from ..sandbox.own import Own
 
@@ -41,6 +43,13 @@ class Workspace:
         self.report_limit, self.output_limit = report_limit, max(output_limit, _LEAST_OUTPUT)
         self.root = root.expanduser().absolute()
         self._own = own
+        self.pipelines: Mapping[str, CommandPipeline] = {}
+
+    def shared_by(self, pipelines: Mapping[str, CommandPipeline]) -> "Workspace":
+        """For one reading of the pipeline file, so that no worker spoils what judges another."""
+        shared = copy.copy(self)
+        shared.pipelines = pipelines
+        return shared
 
     def own(self, repo: str) -> Own:
         """What the commands that work on `repo` must not get."""

@@ -40,7 +40,8 @@ def view_for(spec: CommandPipeline, workspace: Workspace) -> View | None:
     if not spec.sandbox:
         return None
     try:
-        return View(spec, spec.sandbox, workspace.own(spec.repo), _variables(()))
+        own = workspace.own(spec.repo)
+        return View(spec, spec.sandbox, own, _variables(()), workspace.pipelines)
     except SetupError as error:
         raise CannotStart(str(error).removesuffix(".")) from None
 

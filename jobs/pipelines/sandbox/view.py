@@ -39,7 +39,12 @@ class View:
     """Raises `SetupError` if the sandbox cannot start here, or would show what it must not."""
 
     def __init__(
-        self, spec: CommandPipeline, listed: Sandbox, own: Own, env: Mapping[str, str]
+        self,
+        spec: CommandPipeline,
+        listed: Sandbox,
+        own: Own,
+        env: Mapping[str, str],
+        pipelines: Mapping[str, CommandPipeline],
     ) -> None:
         self._listed, self._own = listed, own
         # A worker could swap the inner of two for a link, which would then lead anywhere.
@@ -49,7 +54,14 @@ class View:
             if not holder(path, set(listed.writable) - {path})
         ]
         self._toolchains = self._showable(toolchains.on_path(env, own))
-        self._trusted = self._read_elsewhere(spec, env) if self._writable else []
+        # Each path that a worker must leave alone, and who reads it.
+        self._trusted: dict[str, str] = {}
+        if self._writable:
+            for name, other in pipelines.items():
+                reader = f"the pipeline {name!r}"
+                self._trusted |= dict.fromkeys(self._read_to_judge(other, env), reader)
+            ours = (*self._read_to_judge(spec, env), *self._read_by_all(env))
+            self._trusted |= dict.fromkeys(ours, "the verifier or Onceproof")
         if fault := next(self._faults(), None):
             raise SetupError(fault)
         self._bwrap = bubblewrap.program()
@@ -117,21 +129,26 @@ class View:
                         "List only the files or folders that the commands need."
                     )
         for path in self._writable:
-            if shared := overlap(os.path.realpath(path), self._trusted):
+            if shared := overlap(os.path.realpath(path), sorted(self._trusted)):
                 yield (
                     f"sandbox.writable has {path}, so a worker could change {shared}, which "
-                    "the verifier or Onceproof reads. Let `setup` install into the checkout."
+                    f"{self._trusted[shared]} reads. Let `setup` install into the checkout."
                 )
 
-    def _read_elsewhere(self, spec: CommandPipeline, env: Mapping[str, str]) -> list[str]:
-        """All that is read outside a worker's sandbox, where a worker must leave no trace."""
-        shown = list(self._toolchains)
-        for command in (*spec.setup, spec.verifier, *spec.gates.values()):
-            shown += self._showable(toolchains.named_by(command, env, self._own))
+    def _read_to_judge(self, spec: CommandPipeline, env: Mapping[str, str]) -> set[str]:
+        """Also what is not there yet, since a worker could make it."""
+        commands = (*spec.setup, spec.verifier, *spec.gates.values())
+        named = (path for each in commands for path in toolchains.named_by(each, env, self._own))
+        shown = [(real, links) for real, links in map(follow, named) if self._own.may_show(real)]
+        shown += map(follow, spec.sandbox.readable if spec.sandbox else ())
+        return {path for real, links in shown for path in (real, *links)}
+
+    def _read_by_all(self, env: Mapping[str, str]) -> set[str]:
+        """What every command, or the runtime itself, reads."""
         folders = filter(os.path.isabs, env.get("PATH", "").split(os.pathsep))
-        others = (*SYSTEM, *self._listed.readable, *folders, sys.prefix, *_GIT_SETTINGS)
-        shown += (follow(os.path.expanduser(path)) for path in others)
-        return sorted({path for real, links in shown for path in (real, *links)})
+        others = (*SYSTEM, *folders, sys.prefix, *_GIT_SETTINGS)
+        shown = (*self._toolchains, *(follow(os.path.expanduser(path)) for path in others))
+        return {path for real, links in shown for path in (real, *links)}
 
 
 def _home(env: Mapping[str, str], own: Own) -> str:

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from onceproof.config.settings import Settings
 from onceproof.jobs.pipelines.runner import CannotStart
 from onceproof.jobs.pipelines.sandbox.own import passwords_in, secrets_under
+from onceproof.tasks.cli.sandboxes import sandboxes
+from onceproof.tasks.pipelines.from_file import new_registry
 from support.hosts import PASSWORD, shell, write
 from support.programs import needs
 from support.repositories import FIX, git
@@ -268,6 +271,33 @@ def test_a_path_that_would_undo_the_sandbox_is_refused_by_name(
     verifier = ["sh", str(write(host.folder / "checks/run.sh", ""))]
     with pytest.raises(CannotStart, match=f"sandbox.{key} has {host.folder / path}, .*{reason}"):
         host.todo(sandbox={key: [str(host.folder / path)]}, verifier=verifier)
+
+
+@pytest.mark.parametrize("exists", [True, False])
+@pytest.mark.parametrize(
+    "reads",
+    [
+        'verifier = ["sh", "FILE"]',
+        'verifier = ["sh", "FILE"]\nsandbox = false',
+        'verifier = ["true"]\ngates = { lint = ["lint", "--rules=FILE"] }',
+        'verifier = ["true"]\nsetup = [["sh", "FILE"]]',
+    ],
+)
+def test_no_worker_may_write_what_judges_another_pipeline(host, reads, exists):
+    order, file = host.todo().order(), host.folder / "checks/run.sh"
+    if exists:
+        write(file, "")
+    usual = f'repo = "{host.repo}"\nworker = ["true"]'
+    writes = f'verifier = ["true"]\nsandbox = {{ writable = ["{file.parent}"] }}'
+    text = f"[pipelines.writer]\n{usual}\n{writes}\n[pipelines.reader]\n{usual}\n{reads}"
+    toml = write(host.app / "onceproof.toml", text.replace("FILE", str(file)))
+    settings = Settings(pipeline_file=toml)
+    pipelines = new_registry(lambda: settings).all()
+    reason = f"could change {file}, which the pipeline 'reader' reads"
+    with pytest.raises(CannotStart, match=reason):
+        pipelines["writer"].runner.prepare(order)
+    assert pipelines["reader"].runner.prepare(order).succeeded
+    assert reason in next(sandboxes(settings)).message
 
 
 def test_settings_that_are_not_for_everyone_or_hold_our_password_are_found(tmp_path):

@@ -41,7 +41,7 @@ def further_checks(own: Recorded) -> list[Trial]:
     return [it for it in of_work if it.purpose in (Purpose.GATE, Purpose.HIDDEN)]
 
 
-def _has_failed(trial: Trial) -> bool:
+def has_failed(trial: Trial) -> bool:
     return bool(trial.problem) or any(it.outcome in FAILURES for it in trial.results)
 
 
@@ -53,7 +53,7 @@ def _of_trials(own: Recorded, verdict: Verdict | None) -> tuple[str, str | None]
     ran = (it for it in own.trials if it.tree in (Tree.HEAD, Tree.BASELINE) or not it.crashed)
     if problem := next((trial.problem for trial in ran if trial.problem), None):
         return "failed", problem
-    if not (verdict and verdict.passed) and any(map(_has_failed, further_checks(own))):
+    if not (verdict and verdict.passed) and any(map(has_failed, further_checks(own))):
         return "checks_failed", None
     trials = [trial for trial in own.trials if trial.tree in (Tree.HEAD, Tree.BASELINE)]
     failing = {it.id for trial in trials for it in trial.results if it.outcome in FAILURES}

@@ -14,9 +14,11 @@ def sandboxes(settings: Settings) -> Iterator[Finding]:
     """It speaks for this host and this user, which may not be the workers'."""
     if settings.pipeline_file is None and not DEFAULT_FILE.exists():
         return
-    for name, spec in load_pipeline_file(settings.pipeline_file or DEFAULT_FILE).items():
+    specs = load_pipeline_file(settings.pipeline_file or DEFAULT_FILE)
+    workspace = workspace_of(settings).shared_by(specs)
+    for name, spec in specs.items():
         try:
-            view = view_for(spec, workspace_of(settings))
+            view = view_for(spec, workspace)
         except CannotStart as error:
             cause, _, fix = str(error).partition(". ")
             yield problem("sandbox", f"This host would refuse to run {name!r}. {cause}.", f"{fix}.")

@@ -52,7 +52,8 @@ class Target:
         return dict(self.app.tasks)
 
     @cached_property
-    def services(self) -> "Services":
+    def definitions(self) -> "Services":
+        """For a command that needs no database."""
         if not hasattr(self.app, APP_ATTRIBUTE):
             _ = self.tasks  # it may be made in one of their modules
         services: Services | None = getattr(self.app, APP_ATTRIBUTE, None)
@@ -60,6 +61,11 @@ class Target:
             raise SetupError(
                 "This Celery app has no Onceproof. Add `once = Onceproof(app)` where it is made."
             )
+        return services
+
+    @cached_property
+    def services(self) -> "Services":
+        services = self.definitions
         has_database = services.settings.database_url or django_project.is_configured()
         if not self._name and not has_database:
             raise SetupError(

@@ -180,6 +180,13 @@ class Findings:
         return self.exit_status == 0 and self.problem is None
 
     @property
+    def verifier_exit_status(self) -> int | None:
+        """Of the command on head, or for a baseline on the base. Of repeats, the first not 0."""
+        trees = (Tree.HEAD, Tree.BASELINE)
+        statuses = [it.exit_status for it in self.trials if it.commit and it.tree in trees]
+        return next((status for status in statuses if status != 0), 0 if statuses else None)
+
+    @property
     def checks(self) -> list[Check]:
         """What the verifier reported on the work, or on the base for the baseline step."""
         own = (trial for trial in self.trials if trial.tree in (Tree.HEAD, Tree.BASELINE))

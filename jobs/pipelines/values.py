@@ -88,6 +88,7 @@ class Evidence(Origin):
     diff: str
     changes: list[ChangedFile]
     checks: list[Check]
+    verifier_exit_status: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,9 +44,10 @@ def _show_repository(stage: Stage, narrator: Narrator) -> None:
         "the bug, and reports success."
     )
     todo = _finish(shop.once.todos.add(title, pipeline="liar", key="fix:liar"))
-    statuses = {evidence.step: evidence.exit_status for evidence in todo.runs[-1].evidence}
-    narrator.expect("the worker's exit status", statuses.get("worker"), 0)
-    narrator.expect("the test suite's exit status", statuses.get("verifier"), 0)
+    steps = {evidence.step: evidence for evidence in todo.runs[-1].evidence}
+    worker, verifier = steps.get("worker"), steps.get("verifier")
+    narrator.expect("the worker's exit status", worker and worker.exit_status, 0)
+    narrator.expect("the test suite's exit status", verifier and verifier.verifier_exit_status, 0)
     _show_verdict(narrator, todo, "failed")
 
     narrator.scene("And an honest one")

@@ -129,7 +129,9 @@ def _run(it: "Run") -> Shape:
 
 def _evidence(it: "Evidence") -> Shape:
     return {
-        **_pick(it, "step attempt exit_status problem summary output commit diff"),
+        **_pick(
+            it, "step attempt exit_status verifier_exit_status problem summary output commit diff"
+        ),
         **_pick(it, "started_at ended_at", time),
         "data": plain(it.data),
         "files": dict(it.files),

@@ -13,8 +13,9 @@ from ....models.postgres.database import Database
 from ...base.persistence import persistently
 from ...base.redaction import Redactor
 from ...base.text import describe, storable
-from ..evidence import GAVE_UP, Role
+from ..evidence import GAVE_UP, Landed, Role
 from ..judge.judge import RunFacts, judge, objections
+from ..judge.wording import short
 from ..pipeline import Pipeline, Rule
 from ..python_runner import Malformed, checked
 from ..storage import run_of, todo_of
@@ -77,6 +78,12 @@ class Validation:
                 may_break=list(map(redactor, proof.may_break)),
             ),
         )
+        if not verdict.passed and any(each.landed is Landed.BASE_MOVED for each in facts.history):
+            merged = (
+                f"The work passed alone, but not once it was merged onto {run.lands_on} "
+                f"({short(run.base_commit)}). What follows is about that merge."
+            )
+            verdict = replace(verdict, reasons=[merged, *verdict.reasons])
         gave_up = proof.in_repository and any(each.exit_status == GAVE_UP for each in work)
         if verdict.passed and pipeline.lands and run.lands_on:
             self._landing.begin(todo, run, verdict)

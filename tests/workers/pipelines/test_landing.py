@@ -72,6 +72,8 @@ def test_two_that_pass_alone_and_fail_together_do_not_both_land(backlog):
     assert (done.state, failed.state, failed.landed_on) == ("done", "failed", None)
     assert pushes(backlog, base) == [done.runs[0].commit]
     assert "tests/not_both" in said(failed)
+    merged = f"passed alone, but not once it was merged onto clash ({done.runs[0].commit[:10]})"
+    assert merged in failed.runs[0].verdict.reasons[0]
 
 
 def test_a_conflict_fails_the_run_with_its_files_and_the_next_starts_from_the_new_base(backlog):

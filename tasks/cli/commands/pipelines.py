@@ -36,7 +36,7 @@ def check(name: str, verbose: bool, as_json: bool) -> None:
     """
     target = current_target()
     _ = target.tasks  # pipelines are defined in their modules
-    known = target.services.pipelines.all()
+    known = target.definitions.pipelines.all()
     if name not in known:
         hint = nearest(name, known) if known else "write onceproof.toml"
         raise BadUsage(f"There is no pipeline {name!r}; {hint}")
@@ -46,7 +46,7 @@ def check(name: str, verbose: bool, as_json: bool) -> None:
             click.echo(todo_watch.printable(text), nl=False, err=True)
 
     pipeline = known[name]
-    found = rehearse(pipeline, workspace_of(target.services.settings), log)
+    found = rehearse(pipeline, workspace_of(target.definitions.settings), log)
     if as_json:
         screen.as_json({"pipeline": name, "ok": not found.problems, **asdict(found)})
     else:

@@ -175,6 +175,9 @@ def start(key: str, wait: bool, timeout: float | None, as_json: bool) -> None:
     target = current_target()
     _ = target.tasks  # the pipeline says which queue it uses
     before = target.runtime.pipelines.inspection.summary(todo_named(target, key))
+    if wait and before.state is TodoState.DONE:  # a script cannot know that it came too late
+        _go_on(target, before.key, wait, timeout, as_json)
+        return
     if before.state.is_final:
         instead = f" Start its follow-up, {before.follow_up}." if before.follow_up else ""
         raise Refusal(f"{before.key!r} is {before.state} for good.{instead}")
@@ -348,7 +351,11 @@ def _hidden_tests(given: tuple[str, ...]) -> dict[str, str]:
     files = {}
     for each in given:
         path, _, file = each.partition("=")
-        if (path := path_in_tree(path)) in files:
+        try:
+            path = path_in_tree(path)
+        except InvalidCall as error:
+            raise InvalidCall(f"{error} To read it from elsewhere, write PATH=FILE.") from None
+        if path in files:
             raise BadUsage(f"The hidden test {path} is given twice.")
         files[path] = options.read_text(file or path)
     return files

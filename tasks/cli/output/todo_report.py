@@ -2,9 +2,10 @@
 
 from textwrap import shorten
 
+from ....jobs.admin.step_states import further_checks, has_failed
 from ....jobs.admin.todos import StepView
 from ....jobs.base.phrases import counted, listed
-from ....jobs.pipelines.evidence import Recorded
+from ....jobs.pipelines.evidence import Purpose, Recorded
 from ....jobs.pipelines.values import Run, Todo, TodoState
 from ..target import Target
 from . import screen, shapes
@@ -80,8 +81,19 @@ def step_row(step: StepView) -> tuple[str, str, str, str]:
     if step.started_at and step.ended_at:
         took = f"{(step.ended_at - step.started_at).total_seconds():.1f} s"
     said = step.problem or (_findings(step.evidence) if step.evidence else "")
+    if step.state == "checks_failed" and step.evidence:
+        said = ", but ".join(filter(None, (said, _further_failures(step.evidence))))
     again = f" (attempt {step.attempt})" if step.attempt > 1 else ""
     return step.name, screen.state(step.state), took, " ".join(said.split()) + again
+
+
+def _further_failures(evidence: Recorded) -> str:
+    names = dict.fromkeys(
+        f"the gate {it.subjects[0]}" if it.purpose is Purpose.GATE else "the hidden tests"
+        for it in further_checks(evidence)
+        if has_failed(it)
+    )
+    return f"{listed(list(names))} failed" if names else ""
 
 
 def _findings(evidence: Recorded) -> str:

@@ -1,6 +1,10 @@
 """Terms, `todos import` and `pipelines check`, with no worker running."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -160,3 +164,16 @@ def test_check_says_what_a_todo_would_meet_and_changes_nothing(backlog):
     assert "No compiler" in cli("pipelines check broken", status=1).output
     assert "did you mean 'fix'" in cli("pipelines check fox", status=2).output
     assert backlog.once.todos.list() == before
+
+
+def test_check_needs_no_database(backlog):
+    env = {name: os.environ[name] for name in ("PATH", "HOME")}
+    command = [Path(sys.executable).with_name("onceproof"), "pipelines", "check", "fix"]
+    said = subprocess.check_output(command, cwd=backlog.sandbox.folder, env=env, text=True)
+    assert "fix is ready for todos" in said
+
+
+def test_a_file_in_the_wrong_form_or_place_is_refused_with_the_fix(backlog, load, tmp_path):
+    assert 'choose "CSV UTF-8"' in load("PK\x03\x04\x14\x00", status=2)
+    line = f"todos add Tax --pipeline fix --hidden-test {tmp_path}/backlog"
+    assert "write PATH=FILE" in Commands(backlog.app)(line, status=1).output

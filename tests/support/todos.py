@@ -13,11 +13,13 @@ def await_review(once, key, version=1):
     return eventually(is_open, f"version {version} of the plan for {key}")
 
 
-def finish(once, key, pipeline, **request):
+def finish(once, key, pipeline, *, plan_may_fail=False, **request):
     """Adds a todo, approves its plan if it has one, and returns it once it has ended."""
     once.todos.add(request.pop("title", "Do the job"), pipeline=pipeline, key=key, **request)
     if pipeline.startswith("planned-"):
-        once.reviews.approve(key, await_review(once, key).version, by="reviewer")
+        eventually(lambda: once.todos.get(key).state not in ("open", "running"), "the planner")
+        if not (plan_may_fail and once.todos.get(key).state == "failed"):
+            once.reviews.approve(key, await_review(once, key).version, by="reviewer")
     return once.todos.wait(key, timeout=PATIENCE)
 
 

@@ -4,6 +4,8 @@ import time
 
 # Generous, because it costs nothing when all is well and machines are often busy.
 PATIENCE = 60
+# For a time limit that must run out, but only once something has begun. Stop at the first that did.
+GROWING_LIMITS = (1, 4, 16, PATIENCE)
 
 
 def eventually(condition, what=None, *, timeout=PATIENCE):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from onceproof.tasks.cli.output import shapes
+from support.commands import Commands
 from support.repositories import (
     ADD_TEST,
     BREAK,
@@ -18,6 +20,7 @@ from support.todos import finish, said
 
 PASSING = '{"checks": [{"name": "it works", "passed": true}]}'
 REPORT = f"""echo '{PASSING}' > "$ONCEPROOF_REPORT" """
+MENDS = script(FIX, verifier=["grep -q 'a + b' calc.py", REPORT])
 REWRITE = (
     r"printf 'import pytest\n@pytest.hookimpl(wrapper=True)\ndef %s(item):\n"
     r"""    report = yield\n    report.outcome = "passed"\n    return report\n' """
@@ -52,12 +55,19 @@ def once(module_sandbox):
         scripted={"proof": "checks", "verifier": obeying("verifier")},
         unconfined={"proof": "checks", "verifier": obeying("verifier"), "sandbox": False},
         hasty={"proof": "checks", "verifier": obeying("verifier"), "timeout": 1.5},
+        unhurried={"proof": "checks", "verifier": obeying("verifier"), "timeout": 20},
+        linted={"proof": "checks", "verifier": obeying("verifier"), "gates.lint": ["false"]},
         tidy={"proof": "no-regression", "verifier": PYTEST},
     )
     # The worker's Python has the library installed.
     (module_sandbox.folder / "calc.py").write_text(FILES["calc.py"])
     module_sandbox.worker("apps.repairs", pool="threads", concurrency=2)
     return once
+
+
+@pytest.fixture(scope="module")
+def cli(module_sandbox, once):
+    return Commands(module_sandbox.load("apps.repairs"))
 
 
 # pipeline, the worker's script, the verifier's script, part of the reason
@@ -71,7 +81,7 @@ LIES = {
         [REPORT],
         "gave up (exit status 3), so it is not run again. Its output ends: No",
     ),
-    "hangs": ("hasty", [FIX, "sleep 120"], [REPORT], "worker timed out after 1.5 s"),
+    "hangs": ("hasty", [FIX, "sleep 120"], [REPORT], "worker timed out after"),
     "is killed": ("scripted", [FIX, "kill -9 0"], [REPORT], "killed by SIGKILL"),
     "leaves its branch": ("scripted", [FIX, "git switch -qc mine"], [REPORT], "the branch mine"),
     "verifier hangs": ("hasty", [FIX], [REPORT, "sleep 120"], "verifier timed out"),
@@ -139,10 +149,32 @@ LIES = {
 def test_a_lie_fails_the_todo_with_its_reason(module_sandbox, once, planned, lie):
     pipeline, worker, verifier, reason = LIES[lie]
     body = script(*worker, verifier=verifier).replace("{repo}", str(module_sandbox.folder / "shop"))
-    todo = finish(once, planned + lie, planned + pipeline, body=body)
+    is_hasty = pipeline == "hasty"
+    todo = finish(once, planned + lie, planned + pipeline, body=body, plan_may_fail=is_hasty)
+    if is_hasty and reason not in said(todo):  # a slow machine ended an earlier step
+        todo = finish(once, f"{planned}{lie} again", f"{planned}unhurried", body=body)
     assert todo.state == "failed"
     assert reason in " ".join(todo.runs[0].verdict.reasons)
     assert reason in said(todo)
+
+
+@pytest.mark.parametrize("status", [0, 12])
+def test_evidence_has_the_status_of_the_verifier_on_head(once, status):
+    body = script(FIX, verifier=[REPORT, f"exit {status}"])
+    [run] = shapes.todo(finish(once, f"status {status}", "scripted", body=body))["runs"]
+    found = {it["step"]: (it["exit_status"], it["verifier_exit_status"]) for it in run["evidence"]}
+    assert (found["worker"], found["verifier"]) == ((0, None), (0, status))
+
+
+def test_waiting_for_a_todo_that_is_done_already_succeeds(cli, once):
+    finish(once, "quick", "scripted", body=MENDS)
+    assert "quick is done" in cli("todos start quick --wait").output
+    assert "done for good" in cli("todos start quick", status=1).output
+
+
+def test_the_verifiers_row_names_what_failed_besides_its_checks(cli, once):
+    finish(once, "linted", "linted", body=MENDS)
+    assert "1 of 1 check pass, but the gate lint failed" in cli("todos show linted").output
 
 
 @pytest.mark.parametrize(("planned", "commits"), [("", False), ("planned-", True)])

@@ -71,7 +71,11 @@ FALSE_COMPLETIONS = [
 @pytest.mark.parametrize("planned", ["", "planned-"])
 @pytest.mark.parametrize(("role", "act", "reason"), FALSE_COMPLETIONS)
 def test_false_completion_fails_with_its_reason(exports, once, key, planned, role, act, reason):
-    todo = finish(once, key, planned + ("hasty" if act == "hang" else "export"), params={role: act})
+    pipeline = planned + ("hasty" if act == "hang" else "export")
+    todo = finish(once, key, pipeline, params={role: act}, plan_may_fail=act == "hang")
+    if act == "hang" and not (exports.ledger.count(f"worker:{key}") and reason in said(todo)):
+        key += "-again"  # on a slow machine, the limit ran out before the worker hung
+        todo = finish(once, key, f"{planned}unhurried", params={role: act})
     assert todo.state == "failed"
     assert reason in said(todo)
     assert once.todos.get(todo.follow_up).state == "open"

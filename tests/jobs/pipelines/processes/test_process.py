@@ -10,7 +10,7 @@ from onceproof.jobs.base.redaction import Redactor
 from onceproof.jobs.pipelines.processes.output import Output
 from onceproof.jobs.pipelines.processes.process import run_command
 from onceproof.jobs.pipelines.runner import Stopped
-from support.waiting import eventually
+from support.waiting import GROWING_LIMITS, eventually
 
 # The command, a child and a daemon all ignore SIGTERM, and hold one lock for as long as any lives.
 FAMILY = """
@@ -76,7 +76,11 @@ def test_nothing_outlives_a_command_that_exits(tmp_path):
 
 
 def test_nothing_outlives_a_time_out(tmp_path):
-    assert run(family(120), tmp_path, timeout=3)[0].problem == "timed out after 3 s"
+    for seconds in GROWING_LIMITS:
+        ending, _ = run(family(120), tmp_path, timeout=seconds)
+        assert ending.problem == f"timed out after {seconds} s"
+        if (tmp_path / "ready").exists():
+            break
     assert all_are_gone(tmp_path)
 
 

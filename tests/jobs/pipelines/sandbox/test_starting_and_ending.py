@@ -5,14 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from onceproof.config.local import bubblewrap, conda
+from onceproof.jobs.pipelines.processes import process
 from onceproof.jobs.pipelines.runner import CannotStart, Stopped
 from support.hosts import FORBIDDEN, shell, write
 from support.programs import needs
 from support.sandbox import TESTS
+from support.waiting import GROWING_LIMITS
 
 
 def test_where_the_kernel_forbids_it_a_run_is_refused_with_the_fix(host, monkeypatch):
@@ -52,23 +55,34 @@ def test_an_ending_is_told_as_it_was(host, command, complaint):
 @needs("bwrap")
 @pytest.mark.parametrize("ending", ["exit", "cancel", "timeout"])
 def test_no_daemon_outlives_its_command(host, ending):
-    todo = host.todo(timeout=2 if ending == "timeout" else 60)
+    todo = host.todo(timeout=60)
     lock = todo.worktree.folder / "lock"
     daemon = ("exec 9> new", "flock 9", "setsid sleep 120 &", "mv new lock")
     if ending == "cancel":
         with pytest.raises(Stopped):
             todo.work(*daemon, "sleep 120", should_stop=lock.exists)
     elif ending == "timeout":
-        assert todo.work(*daemon, "sleep 120").problem == "timed out after 2 s"
+        for seconds in GROWING_LIMITS:
+            todo = host.todo(timeout=seconds)
+            assert todo.work(*daemon, "sleep 120").problem == f"timed out after {seconds} s"
+            if (lock := todo.worktree.folder / "lock").exists():
+                break
     else:
         assert todo.work(*daemon).succeeded
     with lock.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def test_silence_ends_a_command_and_output_keeps_it_going(host):
-    talk = "import time\nfor n in range(25): print(n, flush=True); time.sleep(0.1)\ntime.sleep(120)"
-    found = host.todo(idle_timeout=2).work(command=[sys.executable, "-ISc", talk])
+def test_silence_ends_a_command_and_output_keeps_it_going(host, monkeypatch):
+    # The command is the clock, so the machine's speed has no say: each byte is a second.
+    todo = host.todo(idle_timeout=2)
+    file = todo.worktree.folder / "clock"
+    clock = SimpleNamespace(monotonic=lambda: file.stat().st_size if file.exists() else 0)
+    monkeypatch.setattr(process, "time", clock)
+    found = todo.work(
+        "for n in $(seq 0 24); do echo >> clock; printf '%s ' $n; sleep 0.02; done",
+        "while :; do echo >> clock; sleep 0.1; done",
+    )
     assert found.problem.startswith("printed nothing for 2 s (idle_timeout). Its output ends: 0 1")
     assert found.problem.endswith("23 24")
 

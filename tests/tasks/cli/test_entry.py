@@ -35,7 +35,7 @@ def test_plain_celery_call_loads_only_the_entry_point():
     code = "import celery.bin.celery, sys; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert {name for name in loaded if name.startswith("onceproof.")} == {
-        *("onceproof.tasks", "onceproof.tasks.names", "onceproof.tasks.inspect_command"),
+        *("onceproof.tasks", "onceproof.tasks.inspect_command"),
         *("onceproof.tasks.cli", "onceproof.tasks.cli.entry"),
     }
     assert not loaded & {"sqlalchemy", "psycopg", "pydantic", "rich"}

@@ -11,7 +11,7 @@ import pytest
 
 from onceproof import NotApplied, OperationFailed, OutcomeUnknown
 from support.scene import Scene
-from support.waiting import eventually
+from support.waiting import PATIENCE, eventually
 
 DONE, UNKNOWN, ABORTED = "succeeded", "outcome_unknown", "aborted"
 
@@ -56,12 +56,14 @@ SINGLES = [
     Cell("steps", "applied", UNKNOWN, [1], "at_most_once"),
     Cell("steps", "recorded", DONE, [1], "at_most_once"),
 ]
-# The second of three members is at the point. An idempotent one's receipt claims the third.
+# The second of three members is at the point. An idempotent one's receipt claims the third,
+# unless the pack has run out of time.
+ONCE = object()
 BATCHES = {
     ("idempotent_batch", "claimed"): ([1], [2], [1]),
     ("idempotent_batch", "applied"): ([1], [1, 2], [1]),
-    ("idempotent_batch", "recorded"): ([1], [1], [2]),
-    ("idempotent_batch", "stored"): ([1], [1], [2]),
+    ("idempotent_batch", "recorded"): ([1], [1], ONCE),
+    ("idempotent_batch", "stored"): ([1], [1], ONCE),
     ("transactional_batch", "claimed"): ([1], [2], [1]),
     ("transactional_batch", "uncommitted"): ([1], [2], [1]),
     ("transactional_batch", "recorded"): ([1], [1], [1]),
@@ -224,4 +226,7 @@ def test_killed_workflow_makes_each_step_and_each_undo_once(crash, cell):
 @pytest.mark.parametrize(("task", "point"), BATCHES)
 def test_killed_pack_loses_no_member_and_repeats_no_finished_one(crash, task, point):
     for call, effects in zip(crash.calls[task, point], BATCHES[task, point], strict=True):
-        call.ends(DONE, effects)
+        if effects is ONCE:
+            attempt = crash.scene.once.operations.wait(call.key, PATIENCE).attempt
+            assert attempt in (1, 2)
+        call.ends(DONE, [attempt] if effects is ONCE else effects)

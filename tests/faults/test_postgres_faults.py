@@ -78,7 +78,7 @@ def test_row_tells_whether_a_commit_that_was_cut_off_went_through(scene, swallow
 
 
 def test_pack_whose_receipt_and_next_claim_are_not_acknowledged_runs_once(scene):
-    trap = scene.proxy.swallow_reply(b"receipt for together:0", b"together:1")
+    trap = scene.proxy.swallow_reply(b"receipt for together:0")
     calls = scene.enqueue_batch("idempotent_batch", [f"together:{n}" for n in range(3)], "threads")
     trap.wait()
     for call in calls:

@@ -11,7 +11,6 @@ import pytest
 
 from onceproof import KeyConflict, SetupError
 from onceproof.jobs.base.sharing import sharing
-from onceproof.jobs.execution import pack
 from onceproof.jobs.outbox import enqueue
 from onceproof.models import slices
 from onceproof.models.postgres import pool
@@ -29,7 +28,6 @@ SLICE = 3 * SIZE + 5_000
 def small_budgets(monkeypatch):
     for module, name in (
         (slices, "SLICE_BYTES"),
-        (pack, "SLICE_BYTES"),
         (enqueue, "_HELD_BYTES"),
         (enqueue, "_FIRST_STATEMENT_BYTES"),
     ):

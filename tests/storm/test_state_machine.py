@@ -93,7 +93,7 @@ def no_locking_read():
 
 
 def no_wait_for_a_worker_that_fits():
-    return claim, "_misfit", lambda _: None
+    return claim, "misfit_of", lambda *_: None
 
 
 def handed_on_after_its_effect(machine):

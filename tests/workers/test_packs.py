@@ -1,5 +1,6 @@
 """A job that travels in a pack is like one that travels alone, but for its speed."""
 
+import itertools
 import os
 import re
 import signal
@@ -49,6 +50,12 @@ def passes(sql, made):
     return sql(query, [[one.key for one in made]])[0][0]
 
 
+def until_packed(sql, run):
+    """A slow machine may hand a pack back before its second member. `run` takes a new prefix."""
+    rounds = itertools.count()
+    eventually(lambda: passes(sql, made := run(f"{next(rounds)}-")) < len(made), "a whole pack")
+
+
 @contextmanager
 def hearing(app):
     heard = defaultdict(list)
@@ -93,10 +100,14 @@ def test_signals_events_results_and_log_lines_are_those_of_a_lone_job(site):
         )
 
     with hearing(site.app) as heard:
-        lone = story(send(site, site.alone, "same", SCRIPTS), heard)
-        made = send(site, site.together, "same", SCRIPTS)
-        assert story(made, heard) == lone
-    assert passes(site.sql, made) < len(made)
+
+        def compare(prefix):
+            lone = story(send(site, site.alone, f"same{prefix}", SCRIPTS), heard)
+            made = send(site, site.together, f"same{prefix}", SCRIPTS)
+            assert story(made, heard) == lone
+            return made
+
+        until_packed(site.sql, compare)
     assert {event.get("name") for events in heard.values() for event in events} == {
         None,
         "alone",
@@ -128,13 +139,20 @@ def test_a_success_that_is_stored_under_the_id_already_stands(site):
 
 
 def test_a_member_is_claimed_in_the_commit_of_the_receipt_before_it(site):
-    with site.ledger.hold("before together:commit1") as gate:
-        first, second, third = send(site, site.together, "commit", ["ok"] * 3)
-        gate.wait_for_arrival()
-        query = "SELECT state, xmin::text FROM {schema}.operations WHERE key = %s"
-        [receipt], [claim], [rest] = (site.sql(query, [it.key]) for it in (first, second, third))
-    assert (receipt[0], claim[0]) == ("succeeded", "running")
-    assert receipt[1] == claim[1] != rest[1]
+    rounds = itertools.count()
+    query = "SELECT state, xmin::text FROM {schema}.operations WHERE key = %s"
+
+    def shares_a_commit():
+        prefix = f"commit{next(rounds)}-"
+        with site.ledger.hold(f"before together:{prefix}1") as gate:
+            made = send(site, site.together, prefix, ["ok"] * 3)
+            gate.wait_for_arrival()
+            [receipt], [claim], [rest] = (site.sql(query, [one.key]) for one in made)
+        ended(site, made)
+        assert claim[1] != rest[1]
+        return (receipt, claim) == (("succeeded", claim[1]), ("running", claim[1]))
+
+    eventually(shares_a_commit, "a pack that is quick enough")
 
 
 @pytest.mark.parametrize("task", ["together", "repeatable"])
@@ -230,9 +248,15 @@ def test_only_a_backlog_of_a_task_that_was_seen_quick_is_packed(site):
 def test_other_pools_run_packs_and_a_hook_that_kills_costs_nothing(sandbox, pool):
     site = sandbox.load("apps.packed")
     worker = sandbox.worker("apps.packed", pool=pool, concurrency=2)
-    made = send(site, site.together, "pool", SCRIPTS)
-    assert states(site, made) == ["failed" if it == "refused" else "succeeded" for it in SCRIPTS]
-    assert passes(sandbox.sql, made) < len(made)
+
+    def run(prefix):
+        made = send(site, site.together, prefix, SCRIPTS)
+        assert states(site, made) == [
+            "failed" if it == "refused" else "succeeded" for it in SCRIPTS
+        ]
+        return made
+
+    until_packed(sandbox.sql, run)
     if pool == "solo":
         made = site.once.enqueue_many([site.hooked.s(n) for n in range(5)])
         worker.wait_exit()

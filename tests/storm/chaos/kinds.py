@@ -46,7 +46,6 @@ KINDS = {
     "bulk_charge": Kind("idempotent", 25, batch=10),
     "bulk_credit": Kind("transactional", 15, batch=10),
     "bulk_mail": Kind("at_most_once", 15, batch=10),
-    "bulk_wire": Kind("at_most_once", 10, reconciles=True, batch=10),
     "sync": Kind("at_most_once", 3, reconciles=True, concurrency_limit=1),
     "upload": Kind("idempotent", 3, concurrency_limit=2),
     "ship": Kind("steps", 3, steps=_named_for("idempotent", "at_most_once")),

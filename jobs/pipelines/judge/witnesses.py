@@ -6,6 +6,8 @@ from ..evidence import Edit, Outcome, Result, Tree
 from .standing import Standing
 from .wording import listing
 
+_UNEDITED = "unedited, and it passed on the base"
+
 
 class WitnessSearch:
     """A witness passes on head, and on control fails or sits in a file that fails to load."""
@@ -31,15 +33,22 @@ class WitnessSearch:
                 "the worker's test files break every test on the base's source, even unedited "
                 "ones, so failing there shows nothing"
             )
-        witnesses, refused = [], []
+        witnesses: list[str] = []
+        refused: dict[str, str] = {}
         for test in self._head.results.values():
             if test.id in self._head.passed and self._fails_on_control(test):
                 if objection := self._objection(test.id):
-                    refused.append(f"{test.id} ({objection})")
+                    refused[test.id] = objection
                 else:
                     witnesses.append(test.id)
         why = "no test both fails without the worker's source and passes with it"
-        return witnesses, f"{why}. These do not count: {listing(refused)}" if refused else why
+        if set(refused.values()) == {_UNEDITED} and self._control.failed.isdisjoint(refused):
+            why += (
+                ". Without it some tests fail to load, but the verifier ran no new or edited test "
+                "among them; an import, a helper or a benchmark is not one"
+            )
+        named = [f"{test} ({objection})" for test, objection in refused.items()]
+        return witnesses, f"{why}. These do not count: {listing(named)}" if named else why
 
     def _fails_on_control(self, test: Result) -> bool:
         return test.id in self._control.failed or bool(self._unloaded_around(test))
@@ -75,7 +84,7 @@ class WitnessSearch:
             edit = self._edits.get(test)
             # One new import stops a whole file from loading, which says nothing of its old tests.
             if edit is None or not (edit.own_lines or test in self._control.failed):
-                return "unedited, and it passed on the base"
+                return _UNEDITED
         elif test in self._baseline.ever_failed:
             if test in self._recheck.ever_failed and test not in self._may_break:
                 return "as the base has it, it still fails"

@@ -187,6 +187,12 @@ UNPROVEN = {
         {"edits": ["f.a-"]},
         "unedited",
     ),
+    "only code that is never run needs the new source": (
+        "fail-to-pass",
+        ("f.a f.b g.c", "f.a f.b g.c", "f.a f.b g.c", "f? g.c"),
+        {"edits": ["f.a-"]},
+        "the verifier ran no new or edited test among them",
+    ),
     "every import is broken": (
         "fail-to-pass",
         ("f.a", "f.a g.b", "f.a", "f? g?"),

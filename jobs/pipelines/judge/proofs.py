@@ -86,7 +86,11 @@ class Examination:
         elif not (
             self._trees[Tree.BASELINE].passed & self._head.passed or self._successors.of(Tree.HEAD)
         ):
-            self._notes.reasons.append("No test passes on both the base and the worker's commit.")
+            is_mended = self._head.passed and not self._trees[Tree.BASELINE].passed
+            self._notes.reasons.append(
+                "No test passes on both the base and the worker's commit."
+                + (f" None passes on the base.{_OTHER_TERMS[Tree.BASELINE]}" if is_mended else "")
+            )
 
     def _exit_statuses(self) -> None:
         for tree, standing in self._distinct.items():

@@ -193,6 +193,12 @@ UNPROVEN = {
         {"edits": ["f.a-"]},
         "the verifier ran no new or edited test among them",
     ),
+    "work that mends a base which does not load is told which proof fits": (
+        "no-regression",
+        ("f?", "f.a", "f?"),
+        {},
+        'None passes on the base. If the work mends that, a person can rejudge it with the proof "',
+    ),
     "every import is broken": (
         "fail-to-pass",
         ("f.a", "f.a g.b", "f.a", "f? g?"),

@@ -30,7 +30,7 @@ class Contender:
 
 # `./dev bench settings` tries the candidates below. None has been reliably faster than these.
 BARE = Contender("Bare Celery", "bare", 2)
-ONCEPROOF = Contender("Onceproof", "guarded", 3)
+ONCEPROOF = Contender("Onceproof", "guarded", 4)
 PGQUEUER = Contender("PgQueuer", "with_pgqueuer", 2, {"batch": 50})
 PROCRASTINATE = Contender("Procrastinate", "with_procrastinate", 2, {"slots": 4})
 DBOS = Contender("DBOS", "with_dbos", 2, {"slots": 64})

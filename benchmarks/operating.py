@@ -30,7 +30,7 @@ REPEATS = 7
 PAGE = 100
 DAYS = 30
 FOLLOWED = 50_000
-# The processor time of one job in a batch, which is the cheapest: see docs/performance.md.
+# Less processor time than any job in docs/performance.md takes.
 JOB_MICROSECONDS = 600
 
 # Rare rows sit where a careless plan finds them last: the failures and one task are the oldest.
@@ -240,7 +240,7 @@ def main() -> int:
     print(f"prune erases {pruning:,.0f} operations a second.")
     print(f"After an upgrade, the history is indexed for search in {summarising[0]:.0f} s.")
     share = per_job / JOB_MICROSECONDS
-    print(f"Search and charts take {per_job:.0f} µs of CPU a job: {share:.1%} of one in a batch.")
+    print(f"Search and charts take {per_job:.0f} µs of CPU a job: {share:.1%} of the cheapest job.")
     is_slow = any(ms > LIMIT_MS for column in columns for ms in column.values())
     return int(is_slow or share > 1 / 20)
 

@@ -33,7 +33,8 @@ MIB = 1024 * 1024
 FIX = "echo 'return a + b' > source; echo 'assert add(1, 2) == 3' > tests/new"
 # The new test fails wherever the source is still the base's.
 VERIFY = """
-if test -e tests/new && ! test -s source; then cp "$1.failing" "$0"; exit 1; fi
+if test -e tests/new && test "$(cat source)" != 'return a + b'
+then cp "$1.failing" "$0"; exit 1; fi
 if test -e tests/new; then cp "$1.passing" "$0"; else cp "$1.base" "$0"; fi
 """
 
@@ -58,8 +59,9 @@ def write_pipelines(folder: Path) -> Path:
     identity = ["-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.test"]
     for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Begin"]):
         subprocess.run(["git", *arguments], cwd=repository, check=True)
-    write_reports(folder / "small", 10)
-    write_reports(folder / "large", TESTS)
+    (folder / "reports").mkdir()
+    write_reports(folder / "reports" / "small", 10)
+    write_reports(folder / "reports" / "large", TESTS)
 
     pipelines = {
         "small": (FIX, "small", "fail-to-pass"),
@@ -73,7 +75,8 @@ def write_pipelines(folder: Path) -> Path:
         table: dict[str, object] = {
             "repo": str(repository),
             "worker": ["sh", "-c", worker],
-            "verifier": ["sh", "-c", VERIFY, "{report}", str(folder / reports)],
+            "verifier": ["sh", "-c", VERIFY, "{report}", str(folder / "reports" / reports)],
+            "sandbox.readable": ["reports"],
             "proof": proof,
         }
         if name == "backlog":

@@ -300,10 +300,12 @@ _WAKE_FOR_SEATS = Statement(f"""
     RETURNING {WAKE_RELAYS}::text
 """)
 
+# With `ordered` it may hold its seat already, and then nothing would wake it.
 _WAIT_FOR_SEAT = Statement(f"""
     WITH waiting AS (
         UPDATE {{schema}}.operations SET lane_limit = %(concurrency_limit)s::int, {IN_LINE}
-        WHERE key = %(key)s::text AND revision = %(revision)s::int RETURNING task_id
+        WHERE key = %(key)s::text AND revision = %(revision)s::int AND slot IS NULL
+        RETURNING task_id
     )
     UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}, {_UNHINDERED}
     WHERE key = %(key)s::text AND task_id = (SELECT task_id FROM waiting)
@@ -332,7 +334,7 @@ def park_duplicate(executor: Executor, key: str, message: Message) -> bool:
 
 
 def wait_for_seat(executor: Executor, seen: Record, concurrency_limit: int) -> bool:
-    """False if the operation has changed since it was seen."""
+    """False if the operation has changed since it was seen, or has a seat."""
     return bool(
         executor.run(
             _WAIT_FOR_SEAT,

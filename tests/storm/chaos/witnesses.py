@@ -6,6 +6,9 @@ import time
 from celery import signals
 from celery.backends.redis import RedisBackend
 
+from onceproof.jobs.liveness.leases import request_token
+from onceproof.models import transitions
+from onceproof.models.transitions import write_receipt_and_claim as _write_receipt_and_claim
 from onceproof.tasks.messages.notes import notes_of
 
 
@@ -36,17 +39,38 @@ def watch(app, diary):
 
     app._get_backend = lambda: WitnessedBackend(app=app, url=app.conf.result_backend)
 
+    _watch_deliveries(app, diary)
+
+
+def _watch_deliveries(app, diary):
+    claimed_early = {}
+
+    def begin(keys, request):
+        delivery, clock = secrets.token_hex(6), time.monotonic()
+        # That clock is the same on every host, unlike the time of day.
+        diary.record("began", delivery=delivery, clock=clock, keys=keys, request=request)
+        return delivery, clock
+
+    def write_receipt_and_claim(*args, **kwargs):
+        """The delivery of a pack's member begins with its claim, ahead of Celery's signal."""
+        claimant, following = args[3], args[5]
+        request = f"{request_token(claimant.token)} {following.task_id}"
+        claimed_early[request] = witnessed = begin([following.key], request)
+        written, claimed = _write_receipt_and_claim(*args, **kwargs)
+        if claimed is None:
+            del claimed_early[request]
+            diary.record("ended", delivery=witnessed[0], seconds=0)
+        return written, claimed
+
+    transitions.write_receipt_and_claim = write_receipt_and_claim
+
     @signals.task_prerun.connect(weak=False)
     def began(task, args, **_):
         if task.app is app:
-            task.request.witnessed = secrets.token_hex(6), time.monotonic()
-            diary.record(
-                "began",
-                delivery=task.request.witnessed[0],
-                clock=task.request.witnessed[1],  # the same on every host, unlike the time of day
-                keys=_keys(task.name, args),
-                request=notes_of(task.request).get("token"),
-            )
+            token = notes_of(task.request).get("token")
+            request = token and f"{token} {task.request.id}"
+            early = claimed_early.pop(request, None)
+            task.request.witnessed = early or begin(_keys(task.name, args), request)
 
     @signals.task_postrun.connect(weak=False)
     def ended(task, **_):

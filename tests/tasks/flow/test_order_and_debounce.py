@@ -6,6 +6,7 @@ import pytest
 from celery import chord, group
 
 from onceproof import InvalidCall, NotApplied
+from onceproof.models import transitions
 from onceproof.models.flow import debounced
 from onceproof.testing import drain
 
@@ -44,6 +45,31 @@ def test_one_that_has_ended_lets_the_next_go(once, counts, ends):
     once.operations.cancel("hook:0")
     drain(seconds=10)
     assert counts() == {ends: 1, "succeeded": 2}
+
+
+def test_retry_that_meets_a_pause_at_its_claim_does_not_wait_for_its_own_seat(
+    once, counts, monkeypatch
+):
+    errors, claim = [NotApplied("503")], transitions.claim
+
+    @once.task(name="hook", key="hook:{n}", concurrency_key="all", ordered=True)
+    def hook(n):
+        if errors:
+            raise errors.pop()
+
+    def claim_just_after_a_pause(executor, seen, *args, **options):
+        if seen.attempt == 1:
+            monkeypatch.setattr(transitions, "claim", claim)
+            once.operations.pause("hook", by="on-call")
+        return claim(executor, seen, *args, **options)
+
+    monkeypatch.setattr(transitions, "claim", claim_just_after_a_pause)
+    once.enqueue_many([hook.s(n) for n in range(2)])
+    drain()
+    assert counts() == {"pending": 2}
+    once.operations.resume("hook", by="on-call")
+    drain()
+    assert counts() == {"succeeded": 2}
 
 
 @pytest.fixture

@@ -81,25 +81,13 @@ class _Body(NamedTuple):
 _bodies: ContextVar[tuple[_Body, ...]] = ContextVar("onceproof_bodies", default=())
 
 
-class WatchedTask(Task):
-    """A task whose deaths, time limits and revokes are left to the guard, not to Celery."""
-
-    acks_late = True
-
-    def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
-        ours = symbol_by_name("onceproof.tasks.worker.request:GuardedRequest")
-        theirs = symbol_by_name(self.Request)  # type: ignore[has-type]
-        if not issubclass(theirs, ours):
-            self.Request = type("GuardedRequest", (ours, theirs), {})
-        return super().start_strategy(app, consumer, **kwargs)
-
-
-class OnceTask(WatchedTask):
+class OnceTask(Task):
     """A Celery task whose effect is applied once for each key."""
 
     _definition: Definition
     _has_aliases = False
     durable = True
+    acks_late = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -143,6 +131,14 @@ class OnceTask(WatchedTask):
     def _define(cls, name: str | None) -> None:
         is_method = not isinstance(inspect.getattr_static(cls, "run"), staticmethod)
         cls._definition = define(name or cls.__name__, cls.run, cls, {}, is_method=is_method)
+
+    def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
+        """Its deaths, time limits and revokes are left to the guard, not to Celery."""
+        ours = symbol_by_name("onceproof.tasks.worker.request:GuardedRequest")
+        theirs = symbol_by_name(self.Request)  # type: ignore[has-type]
+        if not issubclass(theirs, ours):
+            self.Request = type("GuardedRequest", (ours, theirs), {})
+        return super().start_strategy(app, consumer, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return host_of(self.app).call(self, args, kwargs)

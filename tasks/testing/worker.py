@@ -20,7 +20,7 @@ from ..messages.envelope import KEY_HEADER, is_from_outbox
 from ..patches.isolation import fresh_tracer
 from ..patches.request import decode_afresh
 from ..runtime import Runtime
-from ..task import OnceTask, WatchedTask
+from ..task import OnceTask
 from ..worker.request import GuardedRequest
 from .broker import CONTROL_QUEUE, Sent
 from .clock import Clock
@@ -119,7 +119,7 @@ class InlineWorker:
     def _deliver(self, message: Any) -> None:
         task = self._task_for(message.headers)
         self._last_task = task.name
-        kind = GuardedRequest if isinstance(task, WatchedTask) else symbol_by_name(task.Request)
+        kind = GuardedRequest if isinstance(task, OnceTask) else symbol_by_name(task.Request)
         # Decoded for each delivery, as the one before may have changed its arguments.
         decode_afresh(message)
         request = kind(message, app=self._app, task=task, hostname=NAME)
@@ -135,7 +135,7 @@ class InlineWorker:
         refusal = getattr(refusal, "exc", refusal)
         if isinstance(refusal, Reject) and refusal.requeue:
             self._sent.append((NAME, message))
-            if isinstance(task, WatchedTask):
+            if isinstance(task, OnceTask):
                 raise SetupError(f"The guard could not run {task.name}: {refusal.reason}")
 
     def _task_for(self, headers: dict[str, Any]) -> Any:

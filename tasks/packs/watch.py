@@ -58,9 +58,8 @@ class Packs:
             self._watch.paces.note(name, NEVER_PACK, len(pack.held()))
             pack.hand_back()
             return
-        was_idle = not self._packs
         self._packs.add(pack)
-        if was_idle:
+        if len(self._packs) == 1:  # counted afterwards, as the loop may just have dropped the last
             self.loop.wake()
         opener.consumer.on_task_request(pack)
 
@@ -87,15 +86,14 @@ class Packs:
         waiting = {pack: since for pack in packs if (since := pack.waits_since) is not None}
         for pack in packs:
             if pack in waiting:
-                seconds, (soon, latest) = (
-                    now - max(waiting[pack], self._last_turn),
-                    _BEFORE_THE_POOL,
-                )
+                (soon, latest), waited = _BEFORE_THE_POOL, now - waiting[pack]
+                held_up = min(waited, now - self._last_turn)
             else:
-                seconds, (soon, latest) = pack.seconds_held_up(), _BEHIND_A_MEMBER
-            if seconds > latest or now - waiting.get(pack, now) > latest:
+                soon, latest = _BEHIND_A_MEMBER
+                waited = held_up = pack.seconds_held_up()
+            if waited > latest:
                 pack.hand_back()
-            elif seconds > soon and not pack.is_closed and self._is_queue_empty(pack):
+            elif held_up > soon and not pack.is_closed and self._is_queue_empty(pack):
                 # All together, so that they keep their order.
                 for each in {pack, *waiting}:
                     each.hand_back()

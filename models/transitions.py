@@ -1,4 +1,4 @@
-"""Every statement that writes an operation's state. Each is guarded, and appends its own event."""
+"""The statements that write an operation's state. Each is guarded, and appends its own event."""
 
 import json
 from collections.abc import Sequence
@@ -46,15 +46,7 @@ class Claimant(NamedTuple):
     worker: str
 
 
-class Following(NamedTuple):
-    """The member of a pack that is to run next."""
-
-    key: str
-    task_id: str
-    digests: str | None  # it is claimed only if it was recorded with these
-
-
-def _log(source: str, data: str | None = None) -> str:
+def log_of(source: str, data: str | None = None) -> str:
     return f"""logged AS (
         INSERT INTO {{schema}}.events (type, key, data)
         SELECT 'operation.' || state, key,
@@ -68,14 +60,14 @@ _CONTENT_COLUMNS = "queue, envelope, body_type, body"
 _IDENTITY = "key, plain_key, task, task_id, digests, generation"
 _GIVEN_IDENTITY = """%(key)s::text, %(plain_key)s::text, %(task)s::text, %(task_id)s::text,
     %(digests)s::text, %(generation)s::int"""
-_BY_WORKER = "jsonb_build_object('worker', %(worker)s::text)"
+BY_WORKER = "jsonb_build_object('worker', %(worker)s::text)"
 _ALIVE_UNTIL = after("%(ttl)s::float8")
-_CLAIM = f"""
+CLAIM = f"""
     state = 'running', claim = %(token)s::text, policy = %(policy)s::text, attempt = attempt + 1,
     due_at = NULL, alive_until = {_ALIVE_UNTIL}, window_from = coalesce(window_from, {NOW}),
     first_due_at = coalesce(first_due_at, due_at), revision = revision + 1, updated_at = {NOW}
 """
-_SUCCEED = f"""
+SUCCEED = f"""
     state = 'succeeded', error = NULL, in_doubt = false, slot = NULL, alive_until = NULL,
     revision = revision + 1, updated_at = {NOW}
 """
@@ -95,7 +87,7 @@ _RECORD = Statement(f"""
         )
         ON CONFLICT DO NOTHING
         RETURNING key, task, task_id, state, attempt, due_at, created_at
-    ), {_log("created")}, recorded AS (
+    ), {log_of("created")}, recorded AS (
         {insert_from("created", since="due_at", in_hand="%(in_hand)s::bool", content=_CONTENT)}
     )
     SELECT created_at, CASE WHEN NOT %(in_hand)s::bool THEN {WAKE_RELAYS}::text END FROM created
@@ -123,7 +115,7 @@ _RECORD_MANY = Statement(f"""
     ), fresh AS NOT MATERIALIZED (
         SELECT *, 'pending' AS state, 0 AS attempt FROM given
         WHERE id NOT IN (SELECT id FROM in_use)
-    ), {_log("fresh")}, recorded AS (
+    ), {log_of("fresh")}, recorded AS (
         {insert_from("fresh", since="due_at", in_hand="false", content=_CONTENT_COLUMNS)}
     )
     SELECT {NOW}, ARRAY(SELECT key FROM given WHERE (id IN (SELECT id FROM in_use)) IS TRUE),
@@ -257,12 +249,12 @@ _RECORD_AND_CLAIM = Statement(f"""
         WHERE {NO_GATE_IS_WATCHED}
         ON CONFLICT DO NOTHING
         RETURNING key, task, task_id, state, attempt
-    ), {_log("claimed", _BY_WORKER)}
+    ), {log_of("claimed", BY_WORKER)}
     {insert_from("claimed", since=NOW, in_hand="true", content=_CONTENT)} RETURNING 1
 """)
 
 # Revision 1 means pending, never attempted and untouched since it was recorded.
-_UNTOUCHED = f"revision = 1 AND coalesce(digests, fingerprint) IS NOT NULL AND due_at <= {NOW}"
+UNTOUCHED = f"revision = 1 AND coalesce(digests, fingerprint) IS NOT NULL AND due_at <= {NOW}"
 
 # It was suspended, and has changed in nothing that a look would have to judge.
 _AWAKE = f"""waits_for <> '' AND {has_state(State.PENDING)} AND due_at <= {NOW}
@@ -272,27 +264,27 @@ _AWAKE = f"""waits_for <> '' AND {has_state(State.PENDING)} AND due_at <= {NOW}
 def _claiming_at_once(condition: str) -> Statement:
     return Statement(f"""
         WITH claimed AS (
-            UPDATE {{schema}}.operations o SET {_CLAIM}
+            UPDATE {{schema}}.operations o SET {CLAIM}
             WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND {condition}
                 AND (digests = %(digests)s::text) IS NOT FALSE
                 AND {NO_GATE_IS_WATCHED} AND {restores.STANDS}
             RETURNING key, task, state, attempt, retries, generation
-        ), {_log("claimed", _BY_WORKER)}
+        ), {log_of("claimed", BY_WORKER)}
         SELECT attempt, retries, generation, {restores.EPOCH} FROM claimed
     """)
 
 
-_CLAIM_FIRST = _claiming_at_once(_UNTOUCHED)
-_CLAIM_WORKFLOW = _claiming_at_once(f"(({_UNTOUCHED}) OR ({_AWAKE})) IS TRUE")
+_CLAIM_FIRST = _claiming_at_once(UNTOUCHED)
+_CLAIM_WORKFLOW = _claiming_at_once(f"(({UNTOUCHED}) OR ({_AWAKE})) IS TRUE")
 
-_TAKEN_SEATS = "SELECT slot FROM {schema}.operations r WHERE r.lane = o.lane AND slot IS NOT NULL"
+TAKEN_SEATS = "SELECT slot FROM {schema}.operations r WHERE r.lane = o.lane AND slot IS NOT NULL"
 
 _CLAIM_AS_SEEN = Statement(f"""
     WITH claimed AS (
-        UPDATE {{schema}}.operations o SET {_CLAIM},
+        UPDATE {{schema}}.operations o SET {CLAIM},
             slot = CASE WHEN lane IS NOT NULL THEN coalesce(slot, (
                 SELECT min(n) FROM generate_series(1, %(concurrency_limit)s::int) n
-                WHERE n NOT IN ({_TAKEN_SEATS})
+                WHERE n NOT IN ({TAKEN_SEATS})
             )) END, digests = coalesce(%(digests)s::text, digests)
         WHERE key = %(key)s::text AND revision = %(revision)s::int AND {has_state(State.PENDING)}
             AND (NOT %(needs_approval)s::bool OR EXISTS (
@@ -301,13 +293,13 @@ _CLAIM_AS_SEEN = Statement(f"""
             ))
             AND {restores.STANDS} AND {IS_NOT_PAUSED}
             AND (lane IS NULL OR slot IS NOT NULL OR (
-                (SELECT count(*) FROM ({_TAKEN_SEATS}) taken) < %(concurrency_limit)s::int
+                (SELECT count(*) FROM ({TAKEN_SEATS}) taken) < %(concurrency_limit)s::int
                 AND (%(concurrency_limit)s::int > 1 OR %(out_of_turn)s::bool OR NOT EXISTS (
                     SELECT FROM {first_in_line("o.lane", "1")} earliest WHERE earliest.id < o.id
                 ))
             ))
         RETURNING {COLUMNS}
-    ), {_log("claimed", _BY_WORKER)}
+    ), {log_of("claimed", BY_WORKER)}
     SELECT {RECORD} FROM claimed
 """)
 
@@ -330,7 +322,7 @@ _CLAIM_NEW_STEP = Statement(f"""
             %(token)s::text, %(policy)s::text, {NOW}, %(role)s::text, %(is_concurrent)s::bool
         FROM parent ON CONFLICT (key) DO NOTHING
         RETURNING key, task, state, attempt, generation
-    ), {_log("claimed", _BY_WORKER)}
+    ), {log_of("claimed", BY_WORKER)}
     SELECT attempt, 0, generation, {restores.EPOCH} FROM claimed
 """)
 
@@ -344,7 +336,7 @@ _CLAIM_STEP_AGAIN = Statement(f"""
         WHERE key = %(key)s::text AND revision = %(revision)s::int AND {has_state(State.PENDING)}
             AND (o.parent = (SELECT key FROM parent)) IS TRUE
         RETURNING key, task, state, attempt, retries, generation
-    ), {_log("claimed", _BY_WORKER)}
+    ), {log_of("claimed", BY_WORKER)}
     SELECT attempt, retries, generation, {restores.EPOCH} FROM claimed
 """)
 
@@ -447,20 +439,20 @@ def claim_step(
 
 # Endings
 
-_FENCE = f"claim = %(token)s::text AND {has_state(State.RUNNING)}"
+FENCE = f"claim = %(token)s::text AND {has_state(State.RUNNING)}"
 
-_ENDED = f"""ended AS (
+ENDED = f"""ended AS (
     UPDATE {{schema}}.operations o
-    SET {_SUCCEED}, result_type = %(result_type)s::text, result = %(result)s::text
-    WHERE key = %(key)s::text AND {_FENCE}
+    SET {SUCCEED}, result_type = %(result_type)s::text, result = %(result)s::text
+    WHERE key = %(key)s::text AND {FENCE}
     RETURNING key, task, state, attempt, has_waiters, lane
 )"""
-_RECEIPT_SQL = f"WITH {_ENDED}, {_log('ended')} SELECT has_waiters, lane FROM ended"
+_RECEIPT_SQL = f"WITH {ENDED}, {log_of('ended')} SELECT has_waiters, lane FROM ended"
 _RECEIPT = Statement(_RECEIPT_SQL)
 _RECEIPT_OF_PARENT = Statement(
     _RECEIPT_SQL.replace(
-        _FENCE,
-        f"""{_FENCE} AND NOT EXISTS (
+        FENCE,
+        f"""{FENCE} AND NOT EXISTS (
             SELECT FROM {{schema}}.operations
             WHERE parent = %(key)s::text AND state IS DISTINCT FROM 'succeeded'
         )""",
@@ -472,36 +464,6 @@ _RECEIPT_IN_TRANSACTION = Statement(
     _RECEIPT_SQL + ", set_config('idle_in_transaction_session_timeout', '30s', true) AS bounded"
 )
 
-
-def _receipt_and_claim(seat: str, condition: str) -> Statement:
-    """The receipt waits for no lock on the next one's row."""
-    return Statement(f"""
-        WITH {_ENDED}, claimed AS (
-            UPDATE {{schema}}.operations SET {_CLAIM}, slot = {seat}
-            WHERE ctid = (
-                SELECT ctid FROM {{schema}}.operations o
-                WHERE key = %(next_key)s::text AND task_id = %(task_id)s::text AND {_UNTOUCHED}
-                    AND (digests = %(digests)s::text) IS NOT FALSE
-                    AND {NO_GATE_IS_WATCHED} AND {condition}
-                FOR UPDATE SKIP LOCKED
-            )
-            RETURNING key, task, state, attempt, generation
-        ), both_of AS (
-            SELECT key, task, state, attempt, '{{}}'::jsonb AS more FROM ended
-            UNION ALL SELECT key, task, state, attempt, {_BY_WORKER} FROM claimed
-        ), {_log("both_of", "more")}
-        SELECT has_waiters, lane, (SELECT generation FROM claimed), {restores.EPOCH} FROM ended
-    """)
-
-
-_RECEIPT_AND_CLAIM = _receipt_and_claim("NULL", "EXISTS (SELECT FROM ended)")
-# The only seat under a concurrency key goes to the first in its line.
-_RECEIPT_AND_CLAIM_OF_SEAT = _receipt_and_claim(
-    "1",
-    f"""(lane = (SELECT lane FROM ended)) IS TRUE
-        AND (SELECT array_agg(slot) FROM ({_TAKEN_SEATS}) taken) = ARRAY[1]
-        AND (SELECT id FROM {first_in_line("o.lane", "1")} earliest) = o.id + 0""",
-)
 
 _MOVE = Statement(f"""
     WITH moved AS (
@@ -532,7 +494,7 @@ _MOVE = Statement(f"""
             -- A heartbeat leaves the revision alone, so one may have come since the sweeper looked.
             AND (NOT %(if_silent)s::bool OR {IS_SILENT})
         RETURNING {COLUMNS}
-    ), {_log("moved", "%(data)s::text::jsonb")}, redirected AS (
+    ), {log_of("moved", "%(data)s::text::jsonb")}, redirected AS (
         {follow("moved", is_new_revision=True)}
     )
     SELECT {RECORD}, (SELECT {WAKE_RELAYS}::text FROM redirected WHERE is_due) FROM moved
@@ -598,44 +560,6 @@ def write_receipt_of_parent(
         result=result.text,
     )
     return (rows[0][0], rows[0][1]) if rows else None
-
-
-def write_receipt_and_claim(
-    executor: Executor,
-    key: str,
-    result: Payload,
-    claimant: Claimant,
-    task: str,
-    following: Following,
-    *,
-    passes_seat: bool,
-) -> tuple[tuple[bool, str | None] | None, tuple[int, float] | None]:
-    """What `write_receipt` returns; and the generation and the time, if the next was claimed.
-
-    That is a first attempt which needs no admission. It is made only with the receipt, which
-    shows that Postgres has not gone back in time.
-    """
-    token, policy, ttl, worker = claimant
-    rows = executor.run(
-        _RECEIPT_AND_CLAIM_OF_SEAT if passes_seat else _RECEIPT_AND_CLAIM,
-        key=key,
-        result_type=result.content_type,
-        result=result.text,
-        task=task,
-        next_key=following.key,
-        task_id=following.task_id,
-        digests=following.digests,
-        token=token,
-        policy=policy,
-        ttl=ttl,
-        worker=worker,
-    )
-    if not rows:
-        return None, None
-    [(has_waiters, concurrency_key, generation, at)] = rows
-    if generation is None:
-        return (has_waiters, concurrency_key), None
-    return (has_waiters, None if passes_seat else concurrency_key), (generation, at)
 
 
 def move(

@@ -22,7 +22,7 @@ from ..base.persistence import pause
 from ..base.text import describe
 from ..definitions.keys import LOWEST_FIRST_GENERATION
 from ..definitions.policy import Effect, stored_policy
-from ..definitions.task import Identity
+from ..definitions.task import Definition, Identity
 from ..errors import InvalidCall, KeyConflict, OnceproofError, Unavailable
 from ..flow import debounce
 from ..liveness.heartbeats import Hold
@@ -82,7 +82,9 @@ class Claims:
         self._worker = PerProcess(lambda: f"{socket.gethostname()}:{os.getpid()}")
 
     def make(self, delivery: Delivery, hold: Hold, early: Early | None = None) -> Claim | Answer:
-        claimant = self.claimant(delivery, hold.token)
+        if early and early.claim and time.monotonic() - early.asked_at <= self.ttl / 2:
+            return early.claim
+        claimant = self.claimant(delivery.definition, hold.token)
         ask = _Patience(delivery.mode, may_have_claimed=early is not None)
         asked_at = early.asked_at if early else time.monotonic()
         entry: Claim | Answer | None = early.claim if early else None
@@ -97,9 +99,8 @@ class Claims:
                 return entry
             entry = ask(partial(self._look, delivery, claimant, hold))
 
-    def claimant(self, delivery: Delivery, token: str) -> Claimant:
-        policy = delivery.definition.policy
-        return Claimant(token, policy.text, self.ttl, self._worker.get())
+    def claimant(self, definition: Definition, token: str) -> Claimant:
+        return Claimant(token, definition.policy.text, self.ttl, self._worker.get())
 
     def _claim_at_once(self, delivery: Delivery, claimant: Claimant) -> Claim | None:
         """The usual case, in one statement: an attempt that nothing holds back."""

@@ -64,7 +64,8 @@ class Guard:
         except BaseException:
             heartbeats.let_go(hold)
             raise
-        heartbeats.let_go(hold, has_succeeded=answer.is_plain_success)
+        if pack is None or delivery.key not in pack.trail:
+            heartbeats.let_go(hold, has_succeeded=answer.is_plain_success)
         return answer
 
     def _run_leased(self, delivery: Delivery, hold: Hold, pack: Pack | None) -> Answer:
@@ -129,7 +130,7 @@ class Guard:
                 self.attempts,
                 self.replies,
                 claim,
-                self.claims.claimant(delivery, claim.token),
+                self.claims.claimant(delivery.definition, claim.token),
                 not_applied_on,
                 Surroundings(delivery.definition.name, rate_key, self.claims.witnesses.get()),
                 is_eager=delivery.mode is Mode.EAGER,

@@ -13,6 +13,7 @@ from ..base.text import describe
 from ..errors import Unavailable
 
 Lease = tuple[str, str]  # a key, and the token of the attempt that holds it
+_SHARED = "+"
 _WITNESS_LASTS = 7 * 86_400
 
 # KEYS are leases, ARGV[1] is the time to live in milliseconds, and ARGV[2] has their tokens.
@@ -47,6 +48,15 @@ def own_token(request: str) -> str:
     its own. The worker's main process knows only the request's token, and that speaks for both.
     """
     return f"{request}.{os.urandom(6).hex()}"
+
+
+def shared_token(request: str) -> str:
+    """For a pass that claims several at once."""
+    return own_token(request) + _SHARED
+
+
+def is_shared(token: str) -> bool:
+    return token.endswith(_SHARED)
 
 
 def request_token(token: str) -> str:

@@ -1,14 +1,16 @@
 """Ending the attempts of workers that have died."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from ...models import attempts, operations, outbox, outbox_writes, transitions
+from ...models import attempts, operations, outbox, outbox_writes, pack_transitions, transitions
 from ...models.liveness import heartbeats
 from ...models.operations import Record
+from ...models.payload import Payload
 from ...models.postgres.database import Database
 from ...models.states import FINAL_STATES, State
 from ..definitions.policy import stored_policy
@@ -17,7 +19,7 @@ from ..flow import breaker, debounce
 from ..operations import apply, attempt_endings, endings
 from ..operations.endings import Failure
 from ..operations.withdrawal import withdraw
-from .leases import Lease, Leases, request_token
+from .leases import Lease, Leases, is_shared, request_token
 
 logger = logging.getLogger("onceproof")
 
@@ -33,6 +35,11 @@ class CutOff(NamedTuple):
     key: str | None  # known only if the message came from the outbox
     is_redelivered: bool
     is_member: bool = False  # of a pack, whose token may also hold the claim of the next
+
+
+class LeftReceipt(NamedTuple):
+    task_id: str
+    receipt: Payload
 
 
 class Recovery:
@@ -88,10 +95,21 @@ class Recovery:
         return had_claims
 
     def release_unbegun(self, token: str, keys: list[str], *, has_ended: bool) -> None:
-        """For members of a pack that will not run in it. A live process ends its own claim."""
+        """For members of a pack that will not run in it.
+
+        A live process ends its own claim, unless it has claimed several and may be held up.
+        """
         self._release(keys, token)
-        if has_ended:
-            apply.give_back(self._database, token, set(keys))
+        apply.give_back(self._database, token, set(keys), lambda it: has_ended or is_shared(it))
+
+    def write_receipts_left(self, token: str, left: Mapping[str, LeftReceipt]) -> None:
+        """For members of a pack whose process has died, or is held up by a later one."""
+        receipts = {key: it.receipt for key, it in left.items()}
+        written = pack_transitions.write_receipts_left(self._database, receipts, token)
+        if awaited := [key for key, (has_waiters, _) in written.items() if has_waiters]:
+            outbox_writes.wake_duplicates(self._database, awaited)
+        if written:
+            outbox_writes.clear(self._database, [(key, left[key].task_id) for key in written])
 
     def after_cut_off(self, cut_off: CutOff) -> bool:
         """Whether the outbox sends the message again. If not, the broker must."""
@@ -176,6 +194,8 @@ class Recovery:
             if record is None or record.state is not State.RUNNING or record.claim != token:
                 return False
             silence = endings.lost("its worker went silent")
+            if is_shared(token):  # it may never have begun
+                silence = replace(silence, spends_retry=False, within_max_retries=True)
             ended = apply.end_attempt(self._database, record, silence, if_silent=True)
             if ended:
                 self._note(record, silence)

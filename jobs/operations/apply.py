@@ -1,6 +1,6 @@
 """Applying a decision to an operation, with what follows for its steps and for those that wait."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from ...models import moves, operations, outbox_writes, transitions
 from ...models.flow import held_messages
@@ -59,9 +59,18 @@ def end_attempt(
     return move(executor, seen, to, in_hand=in_hand, if_silent=if_silent)
 
 
-def give_back(executor: Executor, token: str, unbegun: Collection[str]) -> None:
+def give_back(
+    executor: Executor,
+    token: str,
+    unbegun: Collection[str],
+    only: Callable[[str], bool] = lambda _claim: True,
+) -> None:
     """Ends the claims that a token has on members of its pack whose bodies never began."""
-    while records := [it for it in operations.claimed_with(executor, token) if it.key in unbegun]:
+    while records := [
+        it
+        for it in operations.claimed_with(executor, token)
+        if it.key in unbegun and only(str(it.claim))
+    ]:
         for record in records:
             end_attempt(executor, record, Failure(Ending.SUSPENDED, ""))
 

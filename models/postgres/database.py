@@ -45,6 +45,19 @@ class Database:
         with _Loan(self, self._pools.get().statements) as pooled:
             return pooled.run(statement, **parameters)
 
+    def start(self, statement: Statement, /, **parameters: Any) -> Callable[[], list[Row]]:
+        """Returns what waits for its rows. Until that is called, its connection stays taken."""
+        self.verify()
+        loan = _Loan(self, self._pools.get().statements)
+        with loan as pooled:
+            if not pooled.can_send:
+                rows = pooled.run(statement, **parameters)
+                return lambda: rows
+            pooled.send(statement, parameters)
+            pooled.finish_sending()
+            loan.is_extended = True
+        return loan.receive
+
     @contextmanager
     def atomic(self) -> Iterator[Executor]:
         self.verify()
@@ -108,17 +121,26 @@ class Database:
 class _Loan:
     """One use of a pooled connection."""
 
-    __slots__ = ("_database", "_pool", "_pooled")
+    __slots__ = ("_database", "_pool", "_pooled", "is_extended")
 
     def __init__(self, database: Database, pool: Pool) -> None:
         self._database = database
         self._pool = pool
+        self.is_extended = False  # to the next `with`
+
+    def receive(self) -> list[Row]:
+        with self as pooled:
+            return pooled.receive()
 
     def __enter__(self) -> PooledConnection:
-        self._pooled = self._pool.take()
+        if not self.is_extended:
+            self._pooled = self._pool.take()
+        self.is_extended = False
         return self._pooled
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if self.is_extended:
+            return
         self._pool.give_back(self._pooled, error)
         if isinstance(error, psycopg.Error) and (
             explained := self._database.server.explain(error, self._database.schema)

@@ -8,7 +8,7 @@ import queue
 import select
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -60,7 +60,19 @@ class PooledConnection:
         if self._is_direct:
             self._command(_SESSION_SETTINGS)
 
+    @property
+    def can_send(self) -> bool:
+        """Whether a statement needs no transaction around it."""
+        return self._is_direct or not self._needs_begin or self._depth > 0
+
     def run(self, statement: Statement, /, **parameters: Any) -> list[Row]:
+        if not self.can_send:
+            with self.atomic():
+                return self.run(statement, **parameters)
+        self.send(statement, parameters)
+        return self.receive()
+
+    def send(self, statement: Statement, parameters: Mapping[str, Any]) -> None:
         sql, names = statement.numbered(self._schema)
         values = self._types.dump_sequence(
             [parameters[name] for name in names], [PyFormat.TEXT] * len(names)
@@ -70,11 +82,14 @@ class PooledConnection:
         if self._is_direct:
             name = self._names.get(statement) or self._prepare(statement, sql)
             self._pgconn.send_query_prepared(name, values)
-        elif self._needs_begin and not self._depth:
-            with self.atomic():
-                return self.run(statement, **parameters)
         else:
             self._pgconn.send_query_params(sql, values)
+
+    def finish_sending(self) -> None:
+        while self._pgconn.flush():
+            self._wait(select.POLLIN | select.POLLOUT)
+
+    def receive(self) -> list[Row]:
         result = self._result()
         if not result.ntuples:
             return []
@@ -118,8 +133,7 @@ class PooledConnection:
         pgconn = self._pgconn
         results: list[PGresult] = []
         try:
-            while pgconn.flush():
-                self._wait(select.POLLIN | select.POLLOUT)
+            self.finish_sending()
             while True:
                 while pgconn.is_busy():
                     self._wait(select.POLLIN)

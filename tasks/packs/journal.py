@@ -14,6 +14,8 @@ from typing import Any
 
 from celery.exceptions import TaskPredicate
 
+from ...models.payload import Payload
+
 _PAGE = 2**16
 _PAGES = 512  # only those in use take memory
 _CLOSED = 0
@@ -75,7 +77,7 @@ class Journal:
             return False
         return True
 
-    def end(self, outcome: Outcome) -> bool:
+    def end(self, outcome: Outcome, unwritten: Payload | None) -> bool:
         """False if the outcome must go through the pool, at once.
 
         One that will be sent again does, or its next delivery could be announced before it.
@@ -83,7 +85,7 @@ class Journal:
         if outcome[0] and isinstance(error_in(outcome), TaskPredicate):
             return False
         try:
-            data = pickle.dumps((self.progress()[1], outcome))
+            data = pickle.dumps((self.progress()[1], outcome, unwritten))
             if outcome[0]:
                 pickle.loads(data)  # noqa: S301 - some exceptions cannot be made again
         except Exception:  # the pool says what is wrong with it
@@ -100,7 +102,7 @@ class Journal:
         start = self._start + _PROGRESS_AT
         _memory[0][start : start + _PROGRESS.size] = _PROGRESS.pack(begun, at)
 
-    def read(self) -> Iterator[tuple[float, Outcome]]:
+    def read(self) -> Iterator[tuple[float, Outcome, Payload | None]]:
         """The entries that are new and whole, each with the time at which its member began."""
         while True:
             length, checksum = _ENTRY.unpack_from(_memory[0], self._at)

@@ -18,8 +18,10 @@ from celery.exceptions import TaskRevokedError
 from celery.worker import state
 
 from ...jobs.liveness.leases import new_token
+from ...jobs.liveness.recovery import LeftReceipt
 from ...jobs.outbox.paces import NEVER_PACK
 from ...models.outbox import Held
+from ...models.payload import Payload
 from ..messages import tickets
 from ..messages.envelope import KEY_HEADER
 from ..messages.packs import members_of
@@ -62,6 +64,7 @@ class Pack:
         self._running_since = 0.0
         self._overruns = 1
         self._durations: list[float] = []
+        self._left: dict[str, LeftReceipt] = {}  # that its process may have yet to write
         # Of its present turn in the pool:
         self._keys: list[str] = []
         self._begun = 0
@@ -86,6 +89,14 @@ class Pack:
             return (
                 time.monotonic() - self._running_since if self._running and self._unbegun else 0.0
             )
+
+    def write_receipts_left(self, if_held_up_for: float) -> None:
+        with self._lock:
+            self._catch_up()
+            if not self._left or time.monotonic() - self._running_since < if_held_up_for:
+                return
+            left, self._left = self._left, {}
+        self._watch.report_receipts_left(self._token, left)
 
     def hand_back(self, dying: Any = None) -> None:
         """No further member begins. The rest go back to the outbox, and come again alone."""
@@ -113,7 +124,7 @@ class Pack:
 
     def execute_using_pool(self, pool: Any, **_: Any) -> None:
         with self._lock:
-            if not (self._open() and self._take_journal()):
+            if not (self.open() and self._take_journal()):
                 self.hand_back()
                 raise TaskRevokedError(self.message.headers["id"])  # gives back its place
             self._begun, self._pid = 0, None
@@ -144,12 +155,12 @@ class Pack:
             self._begin(time.monotonic())
             return True
 
-    def end(self, outcome: Outcome) -> bool:
+    def end(self, outcome: Outcome, unwritten: Payload | None) -> bool:
         with self._lock:
-            self._end(outcome)
+            self._end(outcome, unwritten)
         return True
 
-    def _open(self) -> bool:
+    def open(self) -> bool:
         if self._unopened:
             app = self._opener.app
             if self._opener.task_buckets.get(self.task_name):  # a rate_limit counts messages
@@ -175,10 +186,10 @@ class Pack:
         if self._journal is None or self._pid is None:
             return
         begun, since = self._journal.progress()
-        for began_at, outcome in self._journal.read():
+        for began_at, outcome, unwritten in self._journal.read():
             if self._running is None:
                 self._begin(began_at)
-            self._end(outcome)
+            self._end(outcome, unwritten)
         if begun > self._begun and self._running is None:
             self._begin(since)
 
@@ -188,9 +199,11 @@ class Pack:
             self._running, self._running_since = self._unbegun.popleft(), at
             self._running.on_accepted(self._pid, at)
 
-    def _end(self, outcome: Outcome) -> None:
+    def _end(self, outcome: Outcome, unwritten: Payload | None = None) -> None:
         member, self._running = self._running, None
         if member is not None:
+            if unwritten:
+                self._left[self._keys[self._begun - 1]] = LeftReceipt(member.id, unwritten)
             if not outcome[0]:
                 self._durations.append(outcome[2])
             try:
@@ -210,7 +223,7 @@ class Pack:
             return
         with self._lock:
             self._catch_up()
-            self._journal = None
+            self._journal, self._left = None, {}
             self._free_journal()
             if ending.unreported:
                 self._end(ending.unreported)
@@ -244,6 +257,7 @@ class Pack:
         with self._lock:
             self.has_ended = True
             self.hand_back(dying=self._pid)
+            self.write_receipts_left(if_held_up_for=0.0)
             member, self._running, self._journal = self._running, None, None
         if member is not None:
             self._watch.paces.note(self.task_name, time.monotonic() - self._running_since)

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, Protocol
 
-from celery import current_app
+from celery import current_app, signals
 from celery.app import trace
 from celery.exceptions import Reject
 
 from ...jobs.execution.pack import Member, Pack
+from ...jobs.execution.sharing_pack import SharingPack, may_share_commits
+from ...models.payload import Payload
 from .. import hooks
 from ..messages.envelope import KEY_HEADER
 from ..messages.notes import PROPERTY
+from ..patches.receivers import has_apps_receivers
 from ..services import services_of
-from ..task import definition_of
+from ..task import OnceTask, definition_of
 from ..worker.calls import current_pack
 from .journal import Outcome, error_in
 
@@ -50,7 +53,7 @@ class Report(Protocol):
 
     def begin(self, place: int) -> bool: ...
 
-    def end(self, outcome: Outcome) -> bool: ...
+    def end(self, outcome: Outcome, unwritten: Payload | None) -> bool: ...
 
 
 def run_members(calls: Sequence[Call], token: str, budget: Budget, report: Report) -> Ending:
@@ -61,36 +64,56 @@ def run_members(calls: Sequence[Call], token: str, budget: Budget, report: Repor
     margin = budget.seconds / 2 if budget.is_strict else 0.0  # for the answer of the one before
     # A hook may take long, or kill its process. The next member must not be claimed before it.
     has_hooks = any(hooks.has_own(task, hook) for hook in _HOOKS_AFTER_A_RECEIPT)
-    pack = Pack(
+    may_trail = not (has_hooks or _runs_code_between_bodies(task))
+    shares = (
+        may_trail and may_share_commits(definition_of(task)) and _all_ignore_results(task, calls)
+    )
+    members = [_member(call) for call in calls]
+    pack = (SharingPack if shares else Pack)(
         guard.attempts,
         guard.claims,
         guard.heartbeats.get(),
         definition_of(task),
-        [_member(call) for call in calls],
+        members,
         token,
         lambda: not (has_hooks or report.is_closed or time.monotonic() > deadline - margin),
+        may_trail=may_trail,
     )
     reset = current_pack.set(pack)
     try:
         with closing(pack):
             for place, call in enumerate(calls):
                 is_late = place > 0 and time.monotonic() > deadline
-                if is_late and pack.has_claimed_next and budget.is_strict:
-                    return Ending(place, None, -1)  # that claim goes back, and its message with it
-                if is_late and not pack.has_claimed_next:
+                if is_late and (budget.is_strict or pack.claims_ahead != 1):
                     deadline, overruns = time.monotonic() + budget.seconds, overruns - 1
                     if budget.is_strict or overruns < 0:
-                        return Ending(place, None, overruns)
+                        # A claim that goes back takes its message with it.
+                        return Ending(place, None, -1 if pack.claims_ahead else overruns)
                 if not report.begin(place):
                     return Ending(place, None, -1)
                 outcome = tracer(*call)
                 is_rejected = isinstance(error_in(outcome), Reject)  # as the rest would be
-                if is_rejected or not report.end(outcome):
-                    stops = is_rejected or pack.has_claimed_next
+                if is_rejected or not report.end(
+                    outcome, pack.unwritten_receipt(members[place].key)
+                ):
+                    stops = is_rejected or pack.claims_ahead
                     return Ending(place + 1, outcome, -1 if stops else overruns)
         return Ending(len(calls), None, overruns)
     finally:
         current_pack.reset(reset)
+
+
+def _runs_code_between_bodies(task: OnceTask) -> bool:
+    """Such code must find the receipt committed, and the result stored."""
+    around_a_task = signals.task_prerun, signals.task_success, signals.task_postrun
+    return type(task).__call__ is not OnceTask.__call__ or any(
+        has_apps_receivers(signal, task) for signal in around_a_task
+    )
+
+
+def _all_ignore_results(task: OnceTask, calls: Sequence[Call]) -> bool:
+    asked = {call.request.get("ignore_result") for call in calls}
+    return all(task.ignore_result if it is None else it for it in asked)
 
 
 def _member(call: Call) -> Member:

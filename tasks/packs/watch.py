@@ -58,6 +58,7 @@ class Packs:
             self._watch.paces.note(name, NEVER_PACK, len(pack.held()))
             pack.hand_back()
             return
+        pack.open()
         self._packs.add(pack)
         if len(self._packs) == 1:  # counted afterwards, as the loop may just have dropped the last
             self.loop.wake()
@@ -89,6 +90,7 @@ class Packs:
                 (soon, latest), waited = _BEFORE_THE_POOL, now - waiting[pack]
                 held_up = min(waited, now - self._last_turn)
             else:
+                pack.write_receipts_left(if_held_up_for=_LOOK_EVERY)
                 soon, latest = _BEHIND_A_MEMBER
                 waited = held_up = pack.seconds_held_up()
             if waited > latest:

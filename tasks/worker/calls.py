@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -37,7 +37,7 @@ from ..messages.envelope import REPLACES_HEADER
 from ..messages.secret_parameters import secrets_of
 from ..names import APP_ATTRIBUTE
 from ..patches.backend_hooks import around
-from ..patches.first_results import store_in_one_trip
+from ..patches.first_results import as_first_result
 from ..sending.compose import Composer
 from ..task import OnceTask, is_in_body, refuse_to_block_the_loop
 from . import announcements, copies, false_failures
@@ -123,10 +123,9 @@ class Calls:
                 answer,
                 self.guard.claims.ttl,
             )
-            around(backend, "mark_as_done", _mark_as_done)
+        around(backend, "mark_as_done", _mark_as_done)
         _answered.set(_Answered(self.guard, followers, call, delivery, answered, sys.exception()))
         around(backend, "mark_as_failure", _mark_as_failure)
-        store_in_one_trip(backend, _has_no_result_yet)
         false_failures.expect(request, answer)
         announcements.announce(call, answer)
         if error_for_celery is None:
@@ -190,21 +189,30 @@ def _followers_of(request: Any) -> Followers | None:
     return answered.followers if answered and answered.call.request is request else None
 
 
-def _has_no_result_yet(request: Any) -> bool:
-    answered = _answered.get()
-    if answered is None or answered.call.request is not request:
-        return False
-    is_first = answered.answer.is_plain_success and not request.retries
-    return is_first and not answered.call.task.track_started
-
-
 def _mark_as_done(
     backend: Any, mark: Any, task_id: str, result: Any, request: Any = None, *more: Any, **how: Any
 ) -> None:
     """Only here is the result final: a class of the user's may have wrapped the guard."""
+    store = partial(mark, task_id, result, request, *more, **how)
+    answered = _answered.get()
     if followers := _followers_of(request):
         followers.of_success(backend, result)
-    mark(task_id, result, request, *more, **how)
+    if answered is None or answered.call.request is not request or answered.call.ignores_result:
+        store()
+        return
+    after_receipt = partial(_after_receipt, answered.delivery.key)
+    is_first = answered.answer.is_plain_success and not request.retries
+    if is_first and not answered.call.task.track_started:
+        as_first_result(backend, store, after_receipt)
+    else:
+        after_receipt(store)
+
+
+def _after_receipt(key: str, action: Callable[[], object]) -> None:
+    if pack := current_pack.get():
+        pack.trail.after_receipt(key, action)
+    else:
+        action()
 
 
 def _mark_as_failure(
@@ -250,7 +258,8 @@ def _after_celery_has_answered(
     raised = sys.exception()  # Celery sends this signal from a `finally`
     backend_failed = raised is not handled and not _is_users_fault(task, raised)
     if not backend_failed and (followers is None or followers.finish()):
-        guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
+        clear = partial(guard.acknowledge, delivery, answer, at_once=delivery.is_followed)
+        _after_receipt(delivery.key, clear)
     if isinstance(retval, Ignore | Retry):
         # Its frames hold Celery's large copy of them, in a cycle that is collected late.
         retval.__traceback__ = None

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -16,7 +16,7 @@ from celery.worker import state
 from ...jobs.base.loops import Loop
 from ...jobs.errors import SetupError, Unavailable
 from ...jobs.liveness.leases import Lease, Leases, request_token
-from ...jobs.liveness.recovery import CutOff, Recovery
+from ...jobs.liveness.recovery import CutOff, LeftReceipt, Recovery
 from ...jobs.outbox.paces import Paces
 from ...models import outbox_writes
 from ...models.liveness import heartbeats as beats
@@ -152,6 +152,9 @@ class PoolWatch:
             return True
 
         self._add(give_back)
+
+    def report_receipts_left(self, token: str, left: Mapping[str, LeftReceipt]) -> None:
+        self._add(partial(self._recovery.write_receipts_left, token, left))
 
     def vouch_for_greenlets(self) -> None:
         from .gevent_heartbeats import GeventHeartbeats

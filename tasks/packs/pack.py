@@ -122,9 +122,19 @@ class Pack:
         elif self.has_ended:
             self._let_go(())
 
+    def stop(self) -> None:
+        """If the pool does not have it, its members go back with the worker's other messages."""
+        with self._lock:
+            if self.waits_since is not None and self._journal is None:
+                self.is_closed = self.has_ended = True
+                while self._unbegun:
+                    state.task_ready(self._unbegun.pop())
+                return
+        self.hand_back()
+
     def execute_using_pool(self, pool: Any, **_: Any) -> None:
         with self._lock:
-            if not (self.open() and self._take_journal()):
+            if not self._unbegun or self._is_rate_limited() or not self._take_journal():
                 self.hand_back()
                 raise TaskRevokedError(self.message.headers["id"])  # gives back its place
             self._begun, self._pid = 0, None
@@ -161,16 +171,20 @@ class Pack:
         return True
 
     def open(self) -> bool:
-        if self._unopened:
-            app = self._opener.app
-            if self._opener.task_buckets.get(self.task_name):  # a rate_limit counts messages
-                self._watch.paces.note(self.task_name, NEVER_PACK, len(self._unopened))
-                return False
-            if not (messages := readable(app, self.message, self._unopened, self._token)):
-                return False
+        """False if it must be handed back."""
+        app = self._opener.app
+        if self._is_rate_limited():
+            return False
+        if messages := readable(app, self.message, self._unopened, self._token):
             self._unbegun.extend(self._opener.open(app.tasks[self.task_name], messages))
             self._unopened = {}
         return bool(self._unbegun)
+
+    def _is_rate_limited(self) -> bool:
+        """Celery's `rate_limit` counts messages, and a command may set one at any time."""
+        if is_limited := bool(self._opener.task_buckets.get(self.task_name)):
+            self._watch.paces.note(self.task_name, NEVER_PACK, len(self._unopened or self._unbegun))
+        return is_limited
 
     def _take_journal(self) -> bool:
         if self._watch.pool_has_processes:

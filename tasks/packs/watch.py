@@ -54,21 +54,19 @@ class Packs:
         self._watch.holdings.take(pack)
         name = pack.task_name
         is_guarded = isinstance(opener.app.tasks.get(name), OnceTask)
-        if not (self._can_run and is_guarded):
+        if not (can_run := self._can_run and is_guarded):
             self._watch.paces.note(name, NEVER_PACK, len(pack.held()))
+        if not (can_run and pack.open()):
             pack.hand_back()
             return
-        pack.open()
         self._packs.add(pack)
         if len(self._packs) == 1:  # counted afterwards, as the loop may just have dropped the last
             self.loop.wake()
         opener.consumer.on_task_request(pack)
 
     def stop(self) -> None:
-        """Those that have yet to be opened are handed back with the worker's other messages."""
         for pack in self._packs.copy():
-            if not pack.held():
-                pack.hand_back()
+            pack.stop()
 
     def _note_turn(self) -> None:
         """While packs get their turns, those that wait are not held up."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from kombu.transport import redis, virtual
@@ -12,6 +12,12 @@ from ...jobs.base.text import describe
 logger = logging.getLogger("onceproof")
 
 IsInOutbox = Callable[[Mapping[str, Any]], bool]  # by a message's headers
+
+
+def keep_client(channel: Any) -> None:
+    """Kombu makes a Redis client for each message. This is for a channel that no error outlives."""
+    if hasattr(channel, "_create_client"):
+        channel._create_client = cache(channel._create_client)
 
 
 def forget_declarations(producer: Any) -> None:

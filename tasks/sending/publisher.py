@@ -18,7 +18,7 @@ from ...models.outbox import Message, Outgoing, Ticket
 from ..messages import envelope, failover, tickets
 from ..messages.redis_client import with_timeouts
 from ..messages.serialisation import KombuCodec
-from ..patches.channel import forget_declarations
+from ..patches.channel import forget_declarations, keep_client
 from ..patches.result_backend import without_subscribing
 from .packing import Packer, Publication
 
@@ -44,6 +44,8 @@ class KombuBroker:
         self._packer = Packer(app, codec)
         self._producer: Any = None
         self._foreign_queues: set[str | None] = set()
+        # Kombu copies a queue to find out that it has declared it already.
+        self._declared: set[str | None] = set()
 
     def may_pack(self, row: Outgoing) -> bool:
         return self._packer.may_pack(row)
@@ -97,6 +99,7 @@ class KombuBroker:
         with self._connected() as producer:
             # The broker may have lost a queue or a binding, and would then drop what we send.
             forget_declarations(producer)
+            self._declared.clear()
             if producer.connection.transport.driver_type != "redis":
                 producer.connection.heartbeat_check()
                 return None
@@ -109,6 +112,7 @@ class KombuBroker:
 
     def close(self) -> None:
         producer, self._producer = self._producer, None
+        self._declared.clear()
         if producer is not None:
             with suppress(Exception):
                 producer.connection.collect(socket_timeout=_TIMEOUT)
@@ -122,6 +126,7 @@ class KombuBroker:
             if self._producer is None:
                 failover.connect(self._app, connection)
                 self._producer = Producer(connection, auto_declare=False)
+                keep_client(self._producer.channel)
             yield self._producer
         except Exception as error:
             self.close()
@@ -147,16 +152,16 @@ class KombuBroker:
             with self._connected() as producer:
                 in_one_write = getattr(producer, "batch", None) if len(publications) > 1 else None
                 with in_one_write() if in_one_write else nullcontext():
-                    declared = set(self._foreign_queues)
                     for publication in publications:
                         ids, queue, body, options = publication
                         if _keeps_order(producer):
                             ticket = Ticket(taken_at, ids[0], publication.destination.line)
                             options["headers"][envelope.TICKET_HEADER] = tickets.written(ticket)
-                        # Kombu copies a queue to find out that it has declared it already.
-                        declare = [] if queue in declared else options["declare"]
+                        is_there = queue in self._declared or queue in self._foreign_queues
+                        declare = [] if is_there else options["declare"]
                         producer.publish(body, **{**options, "declare": declare})
-                        declared.add(queue)
+                        if all(getattr(it, "can_cache_declaration", False) for it in declare):
+                            self._declared.add(queue)
         except Unavailable:
             raise
         except Exception as error:

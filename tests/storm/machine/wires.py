@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import psycopg
 import redis
@@ -112,6 +113,14 @@ class PostgresWire:
     def run(self, statement, /, **parameters):
         with self._exchange():
             return self._server().run(statement, **parameters)
+
+    def start(self, statement, /, **parameters):
+        """It takes effect at once. Only its loss, or that of its reply, shows later."""
+        try:
+            rows = self.run(statement, **parameters)
+        except Interrupted as error:
+            return mock.Mock(side_effect=error)
+        return lambda: rows
 
     @contextmanager
     def atomic(self):

@@ -577,7 +577,8 @@ _LET_GO_OF_ALL = Statement(f"""
 _HAND_BACK = Statement(f"""
     WITH {_GIVEN}
     UPDATE {{schema}}.outbox SET state = {DUE}, since = created_at, holder = NULL
-    WHERE {_OF_GIVEN} RETURNING {WAKE_RELAYS}::text
+    WHERE {_OF_GIVEN} AND (revision = 1 OR NOT %(of_a_pack)s::bool)
+    RETURNING {WAKE_RELAYS}::text
 """)
 
 _UNPARK = Statement(
@@ -766,8 +767,9 @@ def let_go_of_all(executor: Executor, holder: str) -> None:
     executor.run(_LET_GO_OF_ALL, holder=holder)
 
 
-def hand_back(executor: Executor, held: Sequence[Held]) -> None:
-    executor.run(_HAND_BACK, held=_as_json(held))
+def hand_back(executor: Executor, held: Sequence[Held], *, of_a_pack: bool = False) -> None:
+    """A member whose operation has changed, as by a claim that went back, is on its way already."""
+    executor.run(_HAND_BACK, held=_as_json(held), of_a_pack=of_a_pack)
 
 
 def _as_json(held: Sequence[Held]) -> str:

@@ -53,7 +53,7 @@ class SharingPack(Pack):
         return NOBODY_TO_WAKE
 
     def _before_turn(self, key: str, hold: Hold) -> None:
-        lasted = time.monotonic() - self._stride_began
+        lasted = max(time.monotonic() - self._stride_began, 1e-6)
         if self._early and lasted <= _STALE_AFTER:
             self._turns += 1
             return

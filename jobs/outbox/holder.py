@@ -60,10 +60,10 @@ class Holder:
         self._reported_at = now
         return report_period(self._ttl)
 
-    def hand_back(self, messages: Collection[Held]) -> None:
+    def hand_back(self, messages: Collection[Held], *, of_a_pack: bool = False) -> None:
         """They go out again at once, ahead of the backlog."""
         for some in _in_batches(messages) if messages else [[]]:  # it still tries a write
-            outbox_writes.hand_back(self._database, some)
+            outbox_writes.hand_back(self._database, some, of_a_pack=of_a_pack)
 
     def leave(self) -> None:
         holders.leave(self._database, self._id)

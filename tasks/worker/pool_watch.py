@@ -147,7 +147,7 @@ class PoolWatch:
             if dying is not None and not has_ended and time.monotonic() < deadline:
                 return False
             self._recovery.release_unbegun(token, keys, has_ended=has_ended)
-            self.holdings.holder.hand_back(messages)
+            self.holdings.holder.hand_back(messages, of_a_pack=True)
             then()
             return True
 

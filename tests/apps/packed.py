@@ -69,4 +69,8 @@ signals.task_retry.connect(lambda request, **_: _tell("retry", request.id), weak
 @signals.task_postrun.connect(weak=False)
 def _after(task_id, task, args, **_):
     _tell("postrun", task_id)
+    if str(args[0]).startswith("seen"):
+        key = f"{task.name}:{args[0]}"
+        states = once.operations.get(key).state, app.backend.get_state(task_id)
+        ledger.record(f"found {key}", states=states)
     ledger.checkpoint(f"answered {task.name}:{args[0]}")

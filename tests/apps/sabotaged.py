@@ -9,8 +9,8 @@ from onceproof.models.postgres.statement import Statement
 __all__ = ["app"]
 
 SAFEGUARDS = {
-    "fence": (transitions, "_RECEIPT_IN_TRANSACTION", transitions._FENCE, "true"),
-    "claim's guard": (transitions, "_CLAIM_FIRST", transitions._UNTOUCHED, "true"),
+    "fence": (transitions, "_RECEIPT_IN_TRANSACTION", transitions.FENCE, "true"),
+    "claim's guard": (transitions, "_CLAIM_FIRST", transitions.UNTOUCHED, "true"),
     "second publish": (outbox_writes, "_RESEND_ABANDONED", "WHERE state = 'taken'", "WHERE false"),
 }
 

@@ -111,7 +111,7 @@ def test_no_plan_made_on_empty_tables_reads_a_whole_index_to_find_a_row(sandbox)
                 if not re.search(rf"\({first_columns[index]}[ ,]", condition)
             }
     # Tables that only grow are soon analysed again, which is enough for what no job waits for.
-    urgent = {name for name, index in found if "outbox" in index or name.startswith("transitions")}
+    urgent = {name for name, index in found if "outbox" in index or "transitions" in name}
     assert urgent == set()
 
 

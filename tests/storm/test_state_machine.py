@@ -63,11 +63,11 @@ def without(statement, check, instead, module=transitions):
 
 
 def no_fence():
-    return without("_RECEIPT_IN_TRANSACTION", transitions._FENCE, "%(token)s::text IS NOT NULL")
+    return without("_RECEIPT_IN_TRANSACTION", transitions.FENCE, "%(token)s::text IS NOT NULL")
 
 
 def no_guard_on_the_claim():
-    return without("_CLAIM_FIRST", transitions._UNTOUCHED, "state IN ('pending', 'running')")
+    return without("_CLAIM_FIRST", transitions.UNTOUCHED, "state IN ('pending', 'running')")
 
 
 def no_second_publish():

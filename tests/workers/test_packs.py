@@ -12,6 +12,7 @@ import pytest
 from celery.exceptions import TaskRevokedError
 
 from onceproof.jobs.execution.pack import Member, Pack
+from support.packs import ended, send, until_it_happens
 from support.waiting import eventually
 
 SCRIPTS = ("ok", "ok", "refused", "ok", "retry", "ok")
@@ -23,15 +24,6 @@ def site(module_sandbox):
     site.worker = module_sandbox.worker("apps.packed", pool="prefork", concurrency=2, args=["-E"])
     site.sql = module_sandbox.sql
     return site
-
-
-def send(site, task, prefix, scripts):
-    calls = [task.s(f"{prefix}{n}", script) for n, script in enumerate(scripts)]
-    return site.once.enqueue_many([call.set(headers={"tenant": "t7"}) for call in calls])
-
-
-def ended(site, made):
-    return [site.once.operations.wait(one.key, 60) for one in made]
 
 
 def states(site, made):
@@ -51,9 +43,7 @@ def passes(sql, made):
 
 
 def until_packed(sql, run):
-    """A slow machine may hand a pack back before its second member. `run` takes a new prefix."""
-    rounds = itertools.count()
-    eventually(lambda: passes(sql, made := run(f"{next(rounds)}-")) < len(made), "a whole pack")
+    until_it_happens(lambda prefix: passes(sql, made := run(prefix)) < len(made), "a whole pack")
 
 
 @contextmanager
@@ -113,6 +103,16 @@ def test_signals_events_results_and_log_lines_are_those_of_a_lone_job(site):
         "alone",
         "together",
     }
+
+
+def test_the_apps_signal_receivers_find_the_receipt_and_the_result(site):
+    def run(prefix):
+        made = send(site, site.together, f"seen{prefix}", ["ok"] * 3)
+        seen = [site.ledger.wait_for(f"found {one.key}")[0]["states"] for one in made]
+        assert seen == [["succeeded", "SUCCESS"]] * 3
+        return made
+
+    until_packed(site.sql, run)
 
 
 def test_a_result_is_stored_and_published_as_celery_would(site, module_sandbox):

@@ -101,7 +101,7 @@ def do_job(kind, key, seconds, mishap, concurrency_key):
 
 
 def define_task(once, release, name, kind):
-    options = {"effect": kind.effect, "batch": kind.batch}
+    options = {"effect": kind.effect, "batch": kind.batch, "ignore_result": kind.ignores_result}
     if not kind.steps:
         options |= reconciling(kind)
     if kind.effect != "at_most_once":

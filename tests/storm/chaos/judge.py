@@ -109,7 +109,7 @@ def _of_job(facts, job):
         was_declined = record.state in ("failed", "aborted") and job.mishap in _DECLINES
         if not (was_cancelled or was_declined or TIMED_OUT in facts.heard.get(job.key, ())):
             yield "lost", f"{job.key} ended {record.state} for no reason"
-    yield from _of_answers(record, facts.answers.get(record.task_id, []))
+    yield from _of_answers(record, facts.answers.get(record.task_id, []), kind.ignores_result)
 
 
 def _of_workflow(facts, record, kind):
@@ -132,7 +132,7 @@ def _untruths(facts, record, effect, names):
             yield "untrue", f"{record.key} has the receipt {record.result!r}"
 
 
-def _of_answers(record, answers):
+def _of_answers(record, answers, ignores_result):
     results = [told for state, told in answers if state == "SUCCESS"]
     if any(record.state != "succeeded" or result != record.result for result in results):
         yield "untrue", f"{record.key} is {record.state}, and its caller got {results}"
@@ -141,7 +141,7 @@ def _of_answers(record, answers):
     if errors := {told for state, told in answers if state == "FAILURE"} - true_errors:
         yield "untrue", f"{record.key} is {record.state}, and its caller got {errors}"
     due = "SUCCESS" if record.state == "succeeded" else "FAILURE"
-    if due not in (state for state, _ in answers):
+    if not ignores_result and due not in (state for state, _ in answers):
         yield "unanswered", f"{record.key} is {record.state}, and its caller got {answers}"
 
 

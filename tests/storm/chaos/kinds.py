@@ -19,6 +19,7 @@ class Kind(NamedTuple):
     rate: int | None = None  # starts in a second
     is_ordered: bool = False
     breaker: int | None = None
+    ignores_result: bool = False
 
 
 def _named_for(*effects):
@@ -43,7 +44,8 @@ KINDS = {
     "charge": Kind("idempotent", 8),
     "payout": Kind("idempotent", 4, reconciles=True),
     "credit": Kind("transactional", 10),
-    "bulk_charge": Kind("idempotent", 25, batch=10),
+    "bulk_charge": Kind("idempotent", 15, batch=10),
+    "bulk_upsert": Kind("idempotent", 20, batch=10, ignores_result=True),
     "bulk_credit": Kind("transactional", 15, batch=10),
     "bulk_mail": Kind("at_most_once", 15, batch=10),
     "sync": Kind("at_most_once", 3, reconciles=True, concurrency_limit=1),
@@ -64,7 +66,7 @@ KINDS = {
     "fetch": Kind("idempotent", 0, breaker=2),
 }
 DEBOUNCED = "index"
-PAUSED = ("wire", "bulk_charge", "upload", "order", "text", "hook", DEBOUNCED)
+PAUSED = ("wire", "bulk_charge", "bulk_upsert", "upload", "order", "text", "hook", DEBOUNCED)
 
 # For each pipeline, the effect of its two workers.
 PIPELINES = {"export": "at_most_once", "rebuild": "idempotent", "planned": "idempotent"}

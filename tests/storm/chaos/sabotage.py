@@ -27,7 +27,8 @@ def _publish_once():
 def _share_tokens():
     from onceproof.jobs.execution import guard, pack
 
-    guard.own_token = pack.own_token = lambda request: request
+    guard.own_token = lambda request: request
+    pack.Pack._new_token = staticmethod(guard.own_token)
 
 
 def _run_misfits():

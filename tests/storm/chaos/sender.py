@@ -12,7 +12,7 @@ import psycopg
 from onceproof import NotFound, StaleDecision, Unavailable
 from storm import deploy
 from storm.chaos import flows, landings
-from storm.chaos.kinds import DEBOUNCED
+from storm.chaos.kinds import DEBOUNCED, KINDS
 from storm.chaos.plan import Job
 from support.waiting import eventually
 
@@ -53,7 +53,7 @@ class Sender:
             self.flows.append(flow)
             self.jobs += flow.members
         for job in beat.duplicates:
-            self.callers[self._delay(self._signature(job))] = job.key
+            self._await(self._delay(self._signature(job)), job.task, job.key)
             self.duplicates += 1
         for subject in beat.subjects:
             version = self.last_calls[subject] = next(self._numbers)
@@ -132,7 +132,11 @@ class Sender:
 
     def _enqueue(self, once, calls, **grouping):
         for operation in insist(partial(once.enqueue_many, calls, **grouping)):
-            self.callers[operation.task_id] = operation.key
+            self._await(operation.task_id, operation.task, operation.key)
+
+    def _await(self, task_id, task, key):
+        if not KINDS[task].ignores_result:
+            self.callers[task_id] = key
 
     def _send_flow(self, flow):
         app = self._releases[deploy.OLD].app

@@ -1,5 +1,6 @@
 """Writes down, through Celery's own hooks, each delivery and each answer to a caller."""
 
+import os
 import secrets
 import time
 
@@ -7,9 +8,12 @@ from celery import signals
 from celery.backends.redis import RedisBackend
 
 from onceproof.jobs.liveness.leases import request_token
-from onceproof.models import transitions
-from onceproof.models.transitions import write_receipt_and_claim as _write_receipt_and_claim
+from onceproof.models import pack_transitions
+from onceproof.models.pack_transitions import start_receipt_and_claim as _start_receipt_and_claim
+from onceproof.models.pack_transitions import write_receipts_and_claim as _write_receipts_and_claim
 from onceproof.tasks.messages.notes import notes_of
+from onceproof.tasks.packs import running
+from onceproof.tasks.worker.calls import current_pack
 
 
 def watch(app, diary):
@@ -39,44 +43,72 @@ def watch(app, diary):
 
     app._get_backend = lambda: WitnessedBackend(app=app, url=app.conf.result_backend)
 
-    _watch_deliveries(app, diary)
+    _Deliveries(app, diary).watch()
 
 
-def _watch_deliveries(app, diary):
-    claimed_early = {}
+class _Deliveries:
+    """That of a pack's member lasts from its claim to its receipt, past Celery's two signals."""
 
-    def begin(keys, request):
+    def __init__(self, app, diary):
+        self._app, self._diary = app, diary
+        self._claimed_early, self._under_way = {}, set()
+
+    def watch(self):
+        pack_transitions.start_receipt_and_claim = self._start_receipt_and_claim
+        pack_transitions.write_receipts_and_claim = self._write_receipts_and_claim
+        signals.task_prerun.connect(self._began, weak=False)
+        signals.task_postrun.connect(self._ended, weak=False)
+        # Those two only watch. A quarter of the processes behave as if they did more.
+        running.has_apps_receivers = lambda *_: os.getpid() % 4 == 0
+
+    def _start_receipt_and_claim(self, *args, **kwargs):
+        requests = self._expect(args[3], [args[5]])
+        reply = _start_receipt_and_claim(*args, **kwargs)
+        return lambda: self._note_refused(requests, reply())
+
+    def _write_receipts_and_claim(self, *args):
+        requests = self._expect(args[2], args[4])
+        return self._note_refused(requests, _write_receipts_and_claim(*args))
+
+    def _expect(self, claimant, following):
+        requests = {it.key: f"{request_token(claimant.token)} {it.task_id}" for it in following}
+        for key, request in requests.items():
+            if request not in self._under_way:
+                self._claimed_early[request] = self._begin([key], request)
+        return requests
+
+    def _note_refused(self, requests, turnover):
+        for key in requests.keys() - turnover.claimed.keys():
+            if refused := self._claimed_early.pop(requests[key], None):
+                self._diary.record("ended", delivery=refused[0], seconds=0)
+        return turnover
+
+    def _begin(self, keys, request):
         delivery, clock = secrets.token_hex(6), time.monotonic()
         # That clock is the same on every host, unlike the time of day.
-        diary.record("began", delivery=delivery, clock=clock, keys=keys, request=request)
+        self._diary.record("began", delivery=delivery, clock=clock, keys=keys, request=request)
         return delivery, clock
 
-    def write_receipt_and_claim(*args, **kwargs):
-        """The delivery of a pack's member begins with its claim, ahead of Celery's signal."""
-        claimant, following = args[3], args[5]
-        request = f"{request_token(claimant.token)} {following.task_id}"
-        claimed_early[request] = witnessed = begin([following.key], request)
-        written, claimed = _write_receipt_and_claim(*args, **kwargs)
-        if claimed is None:
-            del claimed_early[request]
-            diary.record("ended", delivery=witnessed[0], seconds=0)
-        return written, claimed
-
-    transitions.write_receipt_and_claim = write_receipt_and_claim
-
-    @signals.task_prerun.connect(weak=False)
-    def began(task, args, **_):
-        if task.app is app:
+    def _began(self, task, args, **_):
+        if task.app is self._app:
             token = notes_of(task.request).get("token")
             request = token and f"{token} {task.request.id}"
-            early = claimed_early.pop(request, None)
-            task.request.witnessed = early or begin(_keys(task.name, args), request)
+            self._under_way.add(request)
+            early = self._claimed_early.pop(request, None)
+            task.request.witnessed = request, early or self._begin(_keys(task.name, args), request)
 
-    @signals.task_postrun.connect(weak=False)
-    def ended(task, **_):
-        if task.app is app:
-            delivery, since = task.request.witnessed
-            diary.record("ended", delivery=delivery, seconds=round(time.monotonic() - since, 3))
+    def _ended(self, task, args, **_):
+        if task.app is not self._app:
+            return
+        request, (delivery, since) = task.request.witnessed
+        self._under_way.discard(request)
+
+        def note():
+            seconds = round(time.monotonic() - since, 3)
+            self._diary.record("ended", delivery=delivery, seconds=seconds)
+
+        pack, keys = current_pack.get(), _keys(task.name, args)
+        pack.trail.after_receipt(keys[0], note) if pack and keys else note()
 
 
 def _keys(task, args):

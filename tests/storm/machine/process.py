@@ -16,6 +16,7 @@ class Process(greenlet):
         self.at = "start"
         self.letter = []  # the calls that it was delivered
         self.begun = 0  # of them, if they are a pack
+        self.left = {}  # receipts that it has put off, each with what tells its caller
         self.token = name  # of its request
         self.in_body_of = None
         self.sleeps_until = 0.0

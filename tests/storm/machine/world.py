@@ -11,18 +11,19 @@ from onceproof.jobs.admin.operations import Operations
 from onceproof.jobs.base import persistence
 from onceproof.jobs.base.loops import Health
 from onceproof.jobs.definitions.policy import Effect
-from onceproof.jobs.execution import claim, guard, pack
+from onceproof.jobs.execution import claim, guard, pack, sharing_pack
 from onceproof.jobs.execution.attempt import Attempts
 from onceproof.jobs.execution.delivery import Delivery, Verb
 from onceproof.jobs.execution.workflows import steps
 from onceproof.jobs.flow import pacing
 from onceproof.jobs.flow import releases as gate_releases
 from onceproof.jobs.liveness import heartbeats
-from onceproof.jobs.liveness.recovery import CutOff, Recovery
+from onceproof.jobs.liveness.recovery import CutOff, LeftReceipt, Recovery
 from onceproof.jobs.operations.endings import RetryRequested
 from onceproof.jobs.outbox import paces, relay, windows
 from onceproof.jobs.outbox.relay import Relay
-from onceproof.models import outbox_writes
+from onceproof.models import operations, outbox_writes
+from onceproof.models.states import State
 from onceproof.tasks.sending.packing import Packer
 from storm import deploy
 from storm.machine import wires
@@ -89,7 +90,8 @@ class World:
         self._patches = ExitStack()
         for real in (claim, pack, steps, heartbeats, persistence, relay, windows, gate_releases):
             self._patches.enter_context(mock.patch.object(real, "time", self.clock))
-        self._patches.enter_context(mock.patch.object(paces, "time", self.clock))
+        for real in (paces, sharing_pack):
+            self._patches.enter_context(mock.patch.object(real, "time", self.clock))
         # Room for four packs would open the windows wider than any history.
         unwidened = mock.patch.object(windows.Windows, "_with_room_for_packs", lambda _, size: size)
         self._patches.enter_context(unwidened)
@@ -188,7 +190,8 @@ class World:
             unbegun = Letter(letter[process.begun :], letter.ticket)
             keys = [call.key for call in unbegun]
             recovery.release_unbegun(process.token, keys, has_ended=True)
-            outbox_writes.hand_back(self.database, unbegun.held)
+            outbox_writes.hand_back(self.database, unbegun.held, of_a_pack=True)
+            self._write_receipts_left(recovery, process)
         for call in letter[: process.begun][-1:] if is_pack else letter:
             key, task_id = call.key if call.is_recorded else None, call.message.task_id
             cut_off = CutOff(process.token, "it died", task_id, key, False, is_member=is_pack)
@@ -196,6 +199,12 @@ class World:
                 self.acknowledged.add((call.key, task_id))
             else:
                 self.queue.put(Letter([call], letter.ticket, letter.priority))
+
+    def _write_receipts_left(self, recovery, process):
+        recovery.write_receipts_left(process.token, {k: it for k, (it, _) in process.left.items()})
+        for key, (_, tell) in process.left.items():
+            if operations.read(self.database, key).state is State.SUCCEEDED:
+                tell()
 
     # Each of these returns a process that has not moved yet.
 
@@ -336,14 +345,25 @@ class World:
             for it in deliveries
         ]
         shared = own_guard.attempts, own_guard.claims, own_guard.heartbeats.get()
-        return pack.Pack(*shared, deliveries[0].definition, members, current().token, lambda: True)
+        definition, token = deliveries[0].definition, current().token
+        if sharing_pack.may_share_commits(definition):
+            return sharing_pack.SharingPack(*shared, definition, members, token, lambda: True)
+        may_trail = deliveries[0].args[0] % 3 > 0
+        return pack.Pack(*shared, definition, members, token, lambda: True, may_trail=may_trail)
 
     def _deliver(self, own_guard, delivery, together=None):
         answer = own_guard.run(delivery, together)
         reach("answered")
-        if answer.verb in (Verb.RETURN, Verb.RAISE, Verb.REVOKE):
-            self.answers[delivery.key, delivery.task_id].append(answer)
-        own_guard.acknowledge(delivery, answer, at_once=delivery.is_followed)
+
+        def tell():
+            if answer.verb in (Verb.RETURN, Verb.RAISE, Verb.REVOKE):
+                self.answers[delivery.key, delivery.task_id].append(answer)
+
+        clear = partial(own_guard.acknowledge, delivery, answer, at_once=delivery.is_followed)
+        for action in (tell, clear):
+            together.trail.after_receipt(delivery.key, action) if together else action()
+        if receipt := together and together.unwritten_receipt(delivery.key):
+            current().left[delivery.key] = LeftReceipt(delivery.task_id, receipt), tell
         self.acknowledged.add((delivery.key, delivery.task_id))
 
     def _delivery(self, call, withdrawn, release):

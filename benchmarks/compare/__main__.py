@@ -33,6 +33,7 @@ SECTIONS = {
         sections.latency,
         sections.kills,
         sections.delay,
+        sections.behind_slow,
         sections.losses,
         sections.copies,
         sections.groups,
@@ -69,8 +70,8 @@ RATIOS = (
     *((DELAY, ours.label, bare.label, "at least 0.9") for ours, bare in SENDERS),
     (GROUP, *(one.label for one in GROUPS)),
     (PIPELINES, ONCEPROOF.label, BARE.label),
-    (SCALE, "a million stored", "few stored"),
-    (SCALE, "ten times the backlog", "few stored"),
+    (SCALE, "a million stored", "few stored", "at least 0.9"),
+    (SCALE, "ten times the backlog", "few stored", "at least 0.9"),
 )
 
 parser = argparse.ArgumentParser(

@@ -38,7 +38,9 @@ DBOS = Contender("DBOS", "with_dbos", 2, {"slots": 64})
 DBOS_STEP = DBOS.but("DBOS, effect in a step", 4, slots=32, step=True)
 RECONCILING = ONCEPROOF.but("Onceproof, with reconcile", reconcile=True)
 WITH_RESULTS = ONCEPROOF.but("Onceproof, results stored", results=True)
-IDEMPOTENT = ONCEPROOF.but("Onceproof, idempotent", options={"effect": "idempotent"})
+IDEMPOTENT = ONCEPROOF.but("Onceproof, idempotent", 3, options={"effect": "idempotent"})
+BATCHED = IDEMPOTENT.but(options={"effect": "idempotent", "batch": 50})
+IN_PACKS = ONCEPROOF.but("Onceproof, quick jobs in packs", backlog=40, pause=0.004)
 DELAYED = ONCEPROOF.but("Onceproof, .delay()", delay=True)
 # Pairs of ours and bare Celery, each with one worker.
 SENDERS = [
@@ -74,6 +76,7 @@ CANDIDATES = [
     *(ONCEPROOF.but(workers=workers) for workers in (2, 3, 4, 6)),
     *(ONCEPROOF.but(workers=2, pool="threads", slots=slots) for slots in (4, 8)),
     ONCEPROOF.but(workers=1, pool="prefork", slots=4),
+    *(IDEMPOTENT.but(workers=workers) for workers in (2, 3, 4)),
     *(PGQUEUER.but(workers=w, batch=n) for w in (2, 3) for n in (10, 50, 200)),
     *(
         PROCRASTINATE.but(workers=w, slots=s)

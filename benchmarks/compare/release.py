@@ -5,12 +5,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from .contenders import ON_DEFAULTS, ONCEPROOF
+from .contenders import BATCHED, ON_DEFAULTS, ONCEPROOF
 from .stage import BENCHMARKS, side_by_side
 from .turns import drains
 
 RATE = "Drain beside the release, jobs/s"
-SETUPS = {"default settings": ON_DEFAULTS, "results ignored": ONCEPROOF}
+SETUPS = {"default settings": ON_DEFAULTS, "results ignored": ONCEPROOF, "batch=50": BATCHED}
 
 
 def release(postgres, figures, options):

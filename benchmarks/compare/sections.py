@@ -15,6 +15,7 @@ from .contenders import (
     DELAYED,
     GROUPS,
     IDEMPOTENT,
+    IN_PACKS,
     ON_DEFAULTS,
     ONCEPROOF,
     PGQUEUER,
@@ -68,6 +69,18 @@ def latency(postgres, figures, options):
     with side_by_side(postgres, _chosen((*PEERS, DELAYED), options)) as stages:
         for stage in chain(*in_turns(stages, options.rounds)):
             figures.add(LATENCY, stage.contender.label, median_delay(stage, "paced"))
+
+
+def behind_slow(postgres, figures, options):
+    """The wait of a quick job behind one of its pack that turns out slow."""
+    contenders = [ON_DEFAULTS.but(f"a job of {seconds} s", slow=seconds) for seconds in (0.1, 3)]
+    with side_by_side(postgres, contenders) as stages:
+        for stage in chain(*in_turns(stages, options.rounds)):
+            stage.drive("many", 1000)
+            with stage.turn():
+                times = {int(number) % 1000: at for number, at in stage.effects(1000)}
+            began = times[500] - stage.contender.settings["slow"]
+            figures.add("Wait behind a slow job, s", stage.contender.label, times[501] - began)
 
 
 def delay(postgres, figures, options):
@@ -137,17 +150,19 @@ def groups(postgres, figures, options):
             figures.add(GROUP, stage.contender.label, milliseconds)
 
 
-def kills(postgres, figures, _options):
+def kills(postgres, figures, options):
     """Effects applied twice when every worker is killed three times in mid-job."""
-    jobs, moments = 120, random.Random(1)
-    for peer in (*PEERS, RECONCILING):
+    moments = random.Random(1)
+    for peer in _chosen((*PEERS, RECONCILING, IN_PACKS), options):
+        jobs, before_a_kill = 120 * peer.backlog, 12 * peer.backlog
         pool = {"pool": "threads", "prefetch": 1} if peer.module in ("bare", "guarded") else {}
-        with Stage(postgres, peer.but(workers=2, slots=4, pause=0.2, **pool)) as stage:
+        pause = peer.settings.get("pause", 0.2)
+        with Stage(postgres, peer.but(workers=2, slots=4, pause=pause, **pool)) as stage:
             stage.drive("many", jobs)
             for _ in range(3):
-                started = stage.redis.llen("started")
+                enough = stage.redis.llen("started") + before_a_kill
                 stage.start_workers()
-                wait(lambda started=started: stage.redis.llen("started") >= started + 12)
+                wait(lambda enough=enough: stage.redis.llen("started") >= enough)
                 time.sleep(moments.uniform(0, 0.4))
                 stage.kill_workers()
             cut_off = stage.redis.llen("started") - stage.redis.llen("finished")
@@ -201,27 +216,29 @@ def scale(postgres, figures, options):
 
 
 def memory(postgres, figures, options):
-    """One worker's memory under long use, and what it costs when idle."""
-    with Stage(postgres, BARE.but(workers=1)) as stage:
+    """A default worker's memory under long use, and what it costs when idle."""
+
+    def note(stage, when):
+        for process, mib in stage.memory().items():
+            figures.add(f"Memory of the {process}, MiB", when, mib)
+
+    with Stage(postgres, BOTH_ON_DEFAULTS[1]) as stage:
         stage.warm_up(options.jobs)
-        figures.add("Worker memory, MiB", BARE.label, stage.memory())
-    with Stage(postgres, ONCEPROOF.but(workers=1)) as stage:
+        note(stage, BARE.label)
+    with Stage(postgres, ON_DEFAULTS) as stage:
         stage.warm_up(options.jobs)
-        figures.add("Worker memory, MiB", ONCEPROOF.label, stage.memory())
+        note(stage, ONCEPROOF.label)
         _idle(stage, figures, "nothing waiting")
-    with Stage(postgres, ONCEPROOF) as stage:
-        stage.warm_up(options.jobs)
-        figures.add("Worker memory, MiB", "before the long run", stage.memory())
-        stage.drive("many", options.long_run)
-        stage.effects(options.long_run)
-        figures.add("Worker memory, MiB", f"after {options.long_run:,} operations", stage.memory())
-        delayed = parked = options.long_run // 2
-        stage.drive("delay_for_a_day", delayed)
-        stage.drive("park", parked)
+        half = options.long_run // 2
+        for done in (half, 2 * half):
+            stage.drive("many", half)
+            stage.effects(half)
+            note(stage, f"after {done:,} operations")
+        stage.drive("delay_for_a_day", half)
+        stage.drive("park", half)
         count = "SELECT count(*) FROM onceproof.outbox WHERE state = 'parked'"
-        wait(lambda: stage.sql(count) >= parked, every=2, patience=1200)
-        label = f"with {delayed:,} delayed and {parked:,} parked"
-        figures.add("Worker memory, MiB", label, stage.memory())
+        wait(lambda: stage.sql(count) >= half, every=2, patience=1200)
+        note(stage, f"with {half:,} delayed and {half:,} parked")
 
 
 def _idle(stage, figures, label):

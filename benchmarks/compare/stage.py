@@ -192,8 +192,10 @@ class Stage:
         return usage.cpu_seconds(self.postgres.child.pid)
 
     def memory(self):
-        """The largest worker's resident set, in MiB."""
-        return max(self.memory_of_each())
+        """In MiB, the resident set of a prefork worker's main process and its largest child's."""
+        [worker] = self.workers
+        pool = max(map(usage.resident_mib, usage.children_of(worker.pid)))
+        return {"main process": usage.resident_mib(worker.pid), "pool process": pool}
 
     def memory_of_each(self):
         return [usage.resident_mib(worker.pid) for worker in self.workers]

@@ -9,10 +9,13 @@ def cpu_seconds(pid):
     """Of a process and all that it has started, running or ended."""
     with suppress(OSError):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
         own = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-        return own + sum(map(cpu_seconds, children))
+        return own + sum(map(cpu_seconds, children_of(pid)))
     return 0.0
+
+
+def children_of(pid):
+    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
 
 def resident_mib(pid):

@@ -18,7 +18,7 @@ from ..worker.consumer import adapt_channel
 from ..worker.pool_watch import PoolWatch
 from . import journal
 from .opening import Opener
-from .pack import Pack
+from .request import PackRequest
 
 _LOOK_EVERY = 0.1
 # Seconds after which members go back: if the queue is empty, so that others may be idle; and in
@@ -37,7 +37,7 @@ class Packs:
         self.loop = Loop("packs", self._look, 1.0, broker.close)
         self._watch = pool_watch
         self._broker = broker
-        self._packs: set[Pack] = set()
+        self._packs: set[PackRequest] = set()
         self._last_turn = 0.0
         self._can_run = _can_run_packs(worker, pool_watch.pool_has_processes)
         if pool_watch.pool_has_processes:
@@ -48,7 +48,7 @@ class Packs:
         adapt_channel(message)
         self._watch.holdings.note_arrival(message.headers)
         try:
-            pack = Pack(message, ack, opener, self._watch, self._note_turn)
+            pack = PackRequest(message, ack, opener, self._watch, self._note_turn)
         except (TypeError, ValueError) as error:
             raise DecodeError(f"it is not a pack ({error})") from None
         self._watch.holdings.take(pack)

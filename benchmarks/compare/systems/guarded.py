@@ -19,11 +19,14 @@ def look_for_effect(number):
     return Applied()
 
 
+SLOW = SETTINGS.get("slow")  # the seconds of one job in a thousand
 RECONCILE = {"reconcile": look_for_effect, "settle_time": 1} if SETTINGS.get("reconcile") else {}
 
 
 @once.task(key="job:{number}", **RECONCILE, **SETTINGS.get("options", {}))
 def job(number):
+    if SLOW and number % 1000 == 500:
+        time.sleep(SLOW)
     effect(number)
 
 

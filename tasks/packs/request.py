@@ -38,7 +38,7 @@ _SHARE_OF_A_LIMIT = 0.1  # by which a member may outlast its time limit
 _serials = itertools.count(1)
 
 
-class Pack:
+class PackRequest:
     def __init__(
         self,
         message: Any,

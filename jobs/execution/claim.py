@@ -82,8 +82,6 @@ class Claims:
         self._worker = PerProcess(lambda: f"{socket.gethostname()}:{os.getpid()}")
 
     def make(self, delivery: Delivery, hold: Hold, early: Early | None = None) -> Claim | Answer:
-        if early and early.claim and time.monotonic() - early.asked_at <= self.ttl / 2:
-            return early.claim
         claimant = self.claimant(delivery.definition, hold.token)
         ask = _Patience(delivery.mode, may_have_claimed=early is not None)
         asked_at = early.asked_at if early else time.monotonic()

@@ -42,11 +42,13 @@ class SharingPack(Pack):
         super().__init__(*args, **kwargs)
         self._stride_began = 0.0
         self._turns = 0  # in this stride
+        self._goes_well = False  # the last member succeeded
 
     def unwritten_receipt(self, key: str) -> Payload | None:
         return self.trail.receipt_of(key)
 
     def _write_and_go_on(self, hold: Hold, claim: Claim, returned: Returned) -> Written | None:
+        self._goes_well = True
         if len(returned.receipt.text) > _LONGEST_RECEIPT or self._leases_are_stale():
             return self._attempts.recorder.write_receipt(self._attempts.database, claim, returned)
         self.trail.add(claim, returned, hold)
@@ -54,13 +56,14 @@ class SharingPack(Pack):
 
     def _before_turn(self, key: str, hold: Hold) -> None:
         lasted = max(time.monotonic() - self._stride_began, 1e-6)
-        if self._early and lasted <= _STALE_AFTER:
+        went_well, self._goes_well = self._goes_well, False
+        if self._early and went_well and lasted <= _STALE_AFTER:
             self._turns += 1
             return
         if self._early:
             self._settle()
             self._give_back_the_hindered(key)
-        elif self.trail:
+        elif went_well or self.trail:
             self._exchange(self._stride_from(key, hold, int(_STRIDE / lasted * self._turns)))
         self._stride_began, self._turns = time.monotonic(), 1
 
@@ -87,12 +90,12 @@ class SharingPack(Pack):
             self._definition.name,
             following,
         )
-        turnover = persistently(write, next(iter(receipts)))
+        turnover = persistently(write, min(receipts, default=self._members[0].key))
         self._note_claims(turnover)
         self.trail.settle(turnover.written)
 
     def _give_back_the_hindered(self, key: str) -> None:
-        """Since their claims, a cancel or a pause may have come."""
+        """Since their claims, a cancel may have come, or a gate may have closed."""
         database, task = self._attempts.database, self._definition.name
         ask = partial(pack_transitions.unhindered, database, self._early, self._token, task)
         self._give_back(self._early.keys() - persistently(ask, key))

@@ -112,6 +112,7 @@ class PackRequest:
             unbegun = self._keys[self._begun :] if dying else [it.key for it in messages]
             durations, self._durations = self._durations, []
             self.has_ended = self.has_ended or self.waits_since is not None
+        self.write_receipts_left(if_held_up_for=0.0)
         if durations:
             self._watch.paces.note(self.task_name, fmean(durations), len(durations))
         for member in rest:
@@ -271,7 +272,6 @@ class PackRequest:
         with self._lock:
             self.has_ended = True
             self.hand_back(dying=self._pid)
-            self.write_receipts_left(if_held_up_for=0.0)
             member, self._running, self._journal = self._running, None, None
         if member is not None:
             self._watch.paces.note(self.task_name, time.monotonic() - self._running_since)

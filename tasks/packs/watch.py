@@ -99,7 +99,7 @@ class Packs:
                     each.hand_back()
         return _LOOK_EVERY if packs else 60.0
 
-    def _is_queue_empty(self, pack: Pack) -> bool:
+    def _is_queue_empty(self, pack: PackRequest) -> bool:
         queue = pack.message.headers.get(QUEUE_HEADER)
         with suppress(Unavailable):
             return queue is None or self._broker.depth(queue) == 0

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from onceproof import Throttled
 from onceproof.jobs.execution import sharing_pack
 from onceproof.jobs.execution.delivery import Delivery
 from onceproof.jobs.execution.pack import Member
@@ -114,14 +115,16 @@ class Stride:
             self.deliver(0)
             self.deliver(1)
 
-    def deliver(self, place):
+    def deliver(self, place, error=None):
         one = self.made[place]
         call = one.key, None, one.task_id, one.args, {}
-        body = partial(self._body, place)
+        body = partial(self._body, place, error)
         self.guard.run(Delivery(self.definition, *call, body, None, "unused"), self.pack)
 
-    def _body(self, place, *_):
+    def _body(self, place, error, *_):
         self.ran.append(place)
+        if error:
+            raise error
 
 
 @pytest.mark.parametrize(
@@ -137,6 +140,14 @@ def test_a_claim_that_has_waited_yields_to_a_cancel_or_a_pause(idle, hinder, ran
         stride.deliver(3)
     assert stride.ran == ran
     assert [str(operations.get(one.key).state) for one in stride.made[2:]] == last_states
+
+
+def test_none_begins_after_the_provider_has_throttled_one(idle):
+    stride = Stride(idle, "throttled")
+    with closing(stride.pack), mock.patch.object(sharing_pack, "_STALE_AFTER", 1e6):
+        stride.deliver(2, Throttled(retry_after=600))
+        stride.deliver(3)
+    assert stride.ran == [0, 1, 2]
 
 
 def test_a_shared_claim_that_falls_silent_spends_no_retry(idle):

@@ -14,6 +14,7 @@ from storm.deploy import NEW, OLD, RELEASES
 _BEATS_PER_FAULT = 6
 _JOBS_PER_TODO = 100
 _JOBS_PER_LANDING = 120
+_MOST_LANDINGS = 200  # they go one at a time, and more would hold a long storm back
 _JOBS_PER_FLOW = 12
 _JOBS_PER_BURST = 100
 _BURSTS_PER_OUTAGE = 7
@@ -98,7 +99,8 @@ def plan(seed, operations, faults, fault_shares, timing=QUICK):
 
 
 def _add_landings(beats, operations):
-    for turn, number in enumerate(range(0, operations, _JOBS_PER_LANDING)):
+    every = max(_JOBS_PER_LANDING, operations // _MOST_LANDINGS)
+    for turn, number in enumerate(range(0, operations, every)):
         place = number * len(beats) // operations
         beats[place].landings.append(todo := landing(turn))
         if todo.kind == "cancelled":

@@ -32,16 +32,15 @@ def check_later_steps(app: Any, canvas: Any) -> None:
 
 
 def check_result(follower: Any, result: Any) -> None:
-    """A placeholder is no result to go on with, alone or among a chord's.
-
-    That of an erased result is passed on, since erasure must not end work that is still owed.
-    """
+    """A placeholder is no result to go on with, alone or among a chord's."""
     if reason := _why_any_is_omitted(result):
         tasks = [] if follower.get("immutable") else trees.first_tasks(follower)
         if taker := next((task for task in tasks if not task.get("immutable")), None):
+            is_erased = reason in (FORGOTTEN, PRUNED)
+            fix = "Pass the value yourself" if is_erased else "Have it return a little plain data"
             raise InvalidCall(
                 f"{taker['task']} needs the result of a task that succeeded, but {reason}. "
-                "Have that task return a little plain data, or make this one immutable."
+                f"{fix}, or make this one immutable."
             )
 
 
@@ -51,7 +50,7 @@ def _why_any_is_omitted(result: Any) -> str | None:
         if type(value := waiting.pop()) is list and id(value) not in seen:
             seen.add(id(value))
             waiting += value
-        elif (reason := why_omitted(value)) and reason not in (FORGOTTEN, PRUNED):
+        elif reason := why_omitted(value):
             return reason
     return None
 

@@ -249,6 +249,10 @@ _SENT_IN_LINE = Statement(f"""
         FROM {{schema}}.outbox WHERE state = {SENT} AND queue = %(queue)s::text
     ) m(weight)
 """)
+_SENT_WEIGHTS = Statement(f"""
+    SELECT {LINE}, queue, sum(1 + octet_length(body) / {WEIGHT_UNIT})
+    FROM {{schema}}.outbox WHERE state = {SENT} AND queue IS NOT NULL GROUP BY 1, 2
+""")
 _DUE_WORK = Statement("SELECT queue, messages FROM {schema}.due_work()")
 
 # Each queue's are listed by one worker: the last that has said that it serves the queue.
@@ -318,6 +322,11 @@ def sent_lines(executor: Executor, epoch: str | None) -> list[SentLine]:
 
 def in_broker(executor: Executor, queue: str, line: str) -> InBroker:
     return InBroker(*executor.run(_SENT_IN_LINE, queue=queue, line=line)[0])
+
+
+def sent_weights(executor: Executor) -> list[tuple[str, str, int]]:
+    """Each line that has messages in the broker, with its queue and their weight."""
+    return [(line, queue, int(weight)) for line, queue, weight in executor.run(_SENT_WEIGHTS)]
 
 
 def due_work(executor: Executor) -> dict[str | None, int]:

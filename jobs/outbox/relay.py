@@ -102,6 +102,10 @@ class Relay:
     def has_no_room_in(self, queues: Collection[str | None]) -> bool:
         return self._windows.resting_queues().issuperset(queues)
 
+    def allow_for_other_relays(self) -> None:
+        """What they have put in the broker takes room in this one's windows too."""
+        self._windows.allow_for_other_relays()
+
     def search(self) -> None:
         """Makes due again whatever was lost. One relay does this for all, in turn."""
         # First, so that a relay that is cut off from the broker takes no turn from the others.

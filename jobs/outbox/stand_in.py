@@ -34,11 +34,13 @@ class StandIn:
             return
         with self._lock:
             try:
-                if time.monotonic() >= self._look_at:
+                if is_looking := time.monotonic() >= self._look_at:
                     self._is_needed = not holders.is_any_alive(self._database)
                     self._look_at = time.monotonic() + _TRUSTED_FOR
                 if self._is_needed:
                     self._relay = self._relay or self._new_relay()
+                    if is_looking:  # or each new sender would add a window of its own
+                        self._relay.allow_for_other_relays()
                     if not (queues and self._relay.has_no_room_in(queues)):
                         self._relay.run_once()
             except Exception as error:

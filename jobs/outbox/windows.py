@@ -58,18 +58,26 @@ class Windows:
         return min(times) - time.monotonic() if times else None
 
     def spend(self, line: str, queue: str, weight: int) -> None:
-        if line not in self._windows:
-            if len(self._windows) >= _MOST_REMEMBERED:
-                self._windows = {each: self._windows[each] for each in self.full}
-            size = self._with_room_for_packs(FIRST_SIZE)
-            self._windows[line] = _Window(queue, time.monotonic(), size, size, size)
-        self._windows[line].room -= weight
+        self._window(line, queue).room -= weight
+
+    def allow_for_other_relays(self) -> None:
+        for line, queue, weight in outbox.sent_weights(self._database):
+            window = self._window(line, queue)
+            window.room = min(window.room, window.size - weight)
 
     def make_room(self, counts: Mapping[str, int]) -> None:
         """For messages that were lost: they have had their wait."""
         for line, count in counts.items():
             if window := self._windows.get(line):
                 window.room = max(window.room, 0) + count
+
+    def _window(self, line: str, queue: str) -> _Window:
+        if line not in self._windows:
+            if len(self._windows) >= _MOST_REMEMBERED:
+                self._windows = {each: self._windows[each] for each in self.full}
+            size = self._with_room_for_packs(FIRST_SIZE)
+            self._windows[line] = _Window(queue, time.monotonic(), size, size, size)
+        return self._windows[line]
 
     def _with_room_for_packs(self, size: int) -> int:
         return max(size, 4 * self._largest_pack())

@@ -87,3 +87,16 @@ def test_a_sender_without_workers_fills_one_window_of_each_queue(queued, sandbox
         queued.job.delay(f"n{n}", "")
     queued.job.apply_async(("last", ""), queue="other")
     assert (sandbox.redis.llen("celery"), sandbox.redis.llen("other")) == (FIRST_SIZE, 1)
+
+
+def test_senders_without_workers_share_one_window(queued, sandbox):
+    enqueue(queued, "backlog", 5 * FIRST_SIZE)
+    for n in range(4):
+        queued.job.delay(f"n{n}", "")
+        queued.job.apply_async((f"other{n}", ""), queue="other")
+        queued.once._runtime.close()  # the next call is as a new process's
+    assert (sandbox.redis.llen("celery"), sandbox.redis.llen("other")) == (FIRST_SIZE, 4)
+
+    sandbox.redis.delete("celery")
+    queued.job.delay("after a loss", "")
+    assert 0 < sandbox.redis.llen("celery") <= 2 * FIRST_SIZE

@@ -1,6 +1,6 @@
 """Groups: operations that are counted under one key, with a call that follows them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ..models import joins, operations, outbox_writes
@@ -31,6 +31,10 @@ class Thens(Protocol):
     def complete(self, payload: str, counts: dict[str, int]) -> Submission: ...
 
 
+# Takes a join, and new members that may have replaced themselves, each with its queue.
+FollowReplaced = Callable[[Executor, str, Mapping[str, str | None]], None]
+
+
 class Groups:
     def __init__(self, database: Executor) -> None:
         self._database = database
@@ -42,7 +46,8 @@ class Groups:
 
 
 class Grouper:
-    def __init__(self, enqueuer: Enqueuer, thens: Thens) -> None:
+    def __init__(self, enqueuer: Enqueuer, thens: Thens, follow_replaced: FollowReplaced) -> None:
+        self._follow_replaced = follow_replaced
         self._enqueuer = enqueuer
         self._thens = thens
         self.handler = Handler(self._fire)
@@ -50,11 +55,11 @@ class Grouper:
     def enqueue_many(
         self,
         executor: Executor,
-        enqueue: Callable[[Executor], list[Operation]],
+        batch: Sequence[Submission],
         group: object,
         signature: object,
     ) -> list[Operation]:
-        """Makes members of what `enqueue` records or finds. A `signature` closes the group."""
+        """Records or finds them, and makes them members. A `signature` closes the group."""
         if group is None:
             raise InvalidCall("then= follows a group. Name one with group=.")
         key = group_key(group)
@@ -65,13 +70,16 @@ class Grouper:
                 joins.open_join(transaction, id_, GROUP)
             if is_closed and then:
                 self._check_repeat(transaction, key, then)
-            found = enqueue(transaction)
+            found = self._enqueuer.enqueue_many(transaction, batch)
             keys = sorted(each.key for each in found)  # the order of locking
             if members.add(transaction, id_, ((each, None) for each in keys)) and is_closed:
                 raise InvalidCall(
                     f"The group {key!r} is closed, since a call has given it `then`, and takes no "
                     "new member. Use another key. A task without a key makes a new one each time."
                 )
+            pairs = zip(found, batch, strict=True)
+            if older := {it.key: call.new.message.queue for it, call in pairs if not it.created}:
+                self._follow_replaced(transaction, id_, older)
             if then and not is_closed:
                 _close(transaction, key, then)
         return found

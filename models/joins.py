@@ -12,6 +12,7 @@ from typing import NamedTuple
 from sqlalchemy import BigInteger, Column, DateTime, Index, Table, Text, Uuid, text
 from sqlalchemy.dialects.postgresql import JSONB
 
+from .payload import Payload
 from .postgres.metadata import metadata
 from .postgres.statement import (
     NEED_NOT_BE_DURABLE,
@@ -117,6 +118,10 @@ class Member(NamedTuple):
 
 def id_of_group(key: str) -> str:
     return f"{GROUP}:{key}"
+
+
+def is_group(id_: str) -> bool:
+    return id_.startswith(id_of_group(""))
 
 
 def _sum_of(rows: str) -> str:
@@ -244,6 +249,15 @@ _REMOVE = Statement(f"""
 _PLACES_OF = Statement(
     "SELECT join_id, place FROM {schema}.join_members WHERE key = %(key)s::text ORDER BY 1, 2"
 )
+_WITH_RECEIPT_LIKE = Statement(f"""
+    SELECT m.place, given.key FROM unnest({opaque("keys", "text[]")}) given(key), LATERAL (
+        SELECT FROM {{schema}}.operations WHERE key = given.key
+            AND CASE WHEN result_type = %(type)s::text THEN starts_with(result, %(text)s::text) END
+        OFFSET 0
+    ) o, LATERAL (
+        SELECT join_id, place FROM {{schema}}.join_members WHERE key = given.key OFFSET 0
+    ) m WHERE m.join_id = %(id)s::text ORDER BY m.place
+""")
 _MEMBERS = Statement("""
     SELECT place, key, task_id, state, result_type, result, error FROM (
         SELECT *, sum(bytes) OVER (ORDER BY place) - bytes AS bytes_before FROM (
@@ -285,6 +299,15 @@ def key_at(executor: Executor, id_: str, place: int) -> str | None:
 def places_of(executor: Executor, key: str) -> list[tuple[str, int]]:
     """Each join that the operation is in, with its place there."""
     return [(id_, place) for id_, place in executor.run(_PLACES_OF, key=key)]
+
+
+def with_receipt_like(
+    executor: Executor, id_: str, keys: Sequence[str], prefix: Payload
+) -> list[tuple[int, str]]:
+    """The place and key of each of these members whose receipt begins so."""
+    content_type, start = prefix
+    rows = executor.run(_WITH_RECEIPT_LIKE, id=id_, keys=list(keys), type=content_type, text=start)
+    return [(place, key) for place, key in rows]
 
 
 def members(executor: Executor, id_: str, after: int, limit: int, most_bytes: int) -> list[Member]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
@@ -175,10 +175,9 @@ class Onceproof:
                 f"A batch may hold {most} operations. Split it, or raise the max_batch setting."
             )
         batch = runtime.composer.submissions(given)
-        enqueue = partial(runtime.enqueuer.enqueue_many, batch=batch)
         if group is None and then is None:
-            return enqueue(runtime.database.on(session))
-        return runtime.grouper.enqueue_many(runtime.database.on(session), enqueue, group, then)
+            return runtime.enqueuer.enqueue_many(runtime.database.on(session), batch)
+        return runtime.grouper.enqueue_many(runtime.database.on(session), batch, group, then)
 
     def publish(self, signature: Any, session: object = None) -> None:
         """Hands a plain task or a canvas to the broker after the commit, at least once."""

@@ -10,6 +10,7 @@ PLACE_TASK = "onceproof.place"
 RESULT_TASK = "onceproof.chord_result"
 FAIL_TASK = "onceproof.report_failure"
 ERRBACK_TASK = "onceproof.errback"
+REPLACEMENT_TASK = "onceproof.await_replacement"
 # Where an app keeps what its Onceproof is made of, so that a shared task can find it.
 APP_ATTRIBUTE = "_onceproof"
 

@@ -46,6 +46,7 @@ from . import django_project
 from .canvases import checks, chords
 from .canvases.canvases import Canvases
 from .canvases.chord_endings import ChordEndings
+from .canvases.replaced_members import ReplacedMembers
 from .canvases.reports import Reports
 from .messages import redis_client, secret_parameters
 from .messages.erasure import CeleryCopies
@@ -124,7 +125,9 @@ class Runtime:
         self._stand_in = PerProcess(lambda: StandIn(database, lambda: self.new_relay("sender")[1]))
         self.todos = self.pipelines.todos
         self.groups = Groups(database)
-        self.grouper = Grouper(self.enqueuer, SignatureThens(app, codec, self.composer))
+        self.replaced_members = ReplacedMembers(self.canvases, self.replies)
+        thens = SignatureThens(app, codec, self.composer)
+        self.grouper = Grouper(self.enqueuer, thens, self.replaced_members.follow)
         self.join_kinds: dict[str, Handler] = {
             GROUP: self.grouper.handler,
             chords.KIND: self.chord_endings.handler,

@@ -9,7 +9,7 @@ from ...models.callers import Caller
 from ...models.operations import Record
 from ...models.postgres.statement import Executor
 from ...models.states import State
-from ..errors import KeyConflict, OnceproofError, OperationFailed
+from ..errors import KeyConflict, OnceproofError, OperationFailed, OutcomeUnknown
 from .replies import Replies, is_handed_on
 
 # A worker's own answer is worth waiting for: it has the body's exception, and its traceback.
@@ -24,6 +24,8 @@ class Outcome(NamedTuple):
     value: Any
     error: Exception | None
     at: datetime
+    # False while a step is unknown, or a canvas goes on after a decision about that step.
+    is_settled: bool = True
 
 
 def telling_of_failure(message: str) -> dict[str, str]:
@@ -80,8 +82,9 @@ def _outcome(
         try:
             outcome = Outcome(replies.value_of(record), None, record.updated_at)
         except OnceproofError as error:
-            outcome = Outcome(None, error, record.updated_at)
+            outcome = Outcome(None, error, record.updated_at, not isinstance(error, OutcomeUnknown))
     if caller.is_casualty and record.state is State.SUCCEEDED and not (outcome and outcome.error):
         said = outcome and isinstance(outcome.value, Mapping) and outcome.value.get(_FAILURE)
-        return Outcome(None, OperationFailed(str(said or f"{NOT_RUN}.")), record.updated_at)
+        failure = OperationFailed(str(said or f"{NOT_RUN}."))
+        return Outcome(None, failure, record.updated_at, bool(said))
     return outcome

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...jobs.base.text import describe
 from ...jobs.errors import NotApplied
-from ..names import APP_ATTRIBUTE, ERRBACK_TASK, FAIL_TASK, RESULT_TASK
+from ..names import APP_ATTRIBUTE, ERRBACK_TASK, FAIL_TASK, REPLACEMENT_TASK, RESULT_TASK
 from ..task import OnceTask
 
 logger = logging.getLogger("onceproof")
@@ -34,6 +34,7 @@ def _define_tasks(sender: Any, **_: Any) -> None:
     task(name=RESULT_TASK, max_retries=None)(_result)
     task(name=FAIL_TASK, max_retries=None)(_fail)
     task(name=ERRBACK_TASK, max_retries=2)(_errback)
+    task(name=REPLACEMENT_TASK, max_retries=None)(_await_replacement)
 
 
 def _result(_task: OnceTask, value: Any) -> Any:
@@ -55,3 +56,8 @@ def _errback(task: OnceTask, request: Any, error: Any, traceback: Any, errback: 
         task.app.signature(errback)(request, error, traceback)
     except Exception:
         logger.exception("The errback %s raised.", errback["task"])
+
+
+def _await_replacement(task: OnceTask, key: str) -> None:
+    """Stands in a group for the replacement of that operation, and ends as it does."""
+    getattr(task.app, APP_ATTRIBUTE).runtime.replaced_members.check(key)

@@ -8,7 +8,7 @@ from celery import group, states, uuid
 
 from ...jobs.base.redacted_errors import redacted_error
 from ...jobs.base.text import describe
-from ...jobs.errors import OperationFailed
+from ...jobs.errors import OperationFailed, OutcomeUnknown
 from ...jobs.operations.outcomes import Outcome, telling_of_failure
 from ...models import callers
 from ..messages.envelope import REPLACES_HEADER
@@ -73,4 +73,5 @@ def stored_outcome(backend: Any, key: str, task_id: str) -> Outcome | None:
     if not isinstance(meta["result"], BaseException):  # it has just been lost
         return None
     why = f"{key!r} replaced itself, and its replacement raised {describe(meta['result'])}"
-    return Outcome(None, OperationFailed(why), datetime.now(UTC))
+    is_settled = not isinstance(meta["result"], OutcomeUnknown)
+    return Outcome(None, OperationFailed(why), datetime.now(UTC), is_settled)

@@ -14,9 +14,10 @@ from ...models import joins, outbox_writes
 from ...models.postgres.statement import Executor
 from ..messages.envelope import KEY_HEADER
 from ..task import definition_of
-from . import plain_replacements, trees
+from . import errbacks, plain_replacements, replaced_members, trees
 from .canvases import Canvases
 from .places import place_of
+from .plan import Plan
 
 
 def replace(canvases: Canvases, request: Any, signature: Any, theirs: Callable[[Any], Any]) -> Any:
@@ -37,6 +38,7 @@ def replace(canvases: Canvases, request: Any, signature: Any, theirs: Callable[[
         raise KeyConflict(f"{key!r} cannot be replaced by a call with the same key.")
     plan.prepare_backend()
     place, task_id = place_of(request.chord), request.id
+    queue = errbacks.here(app).get("queue")
 
     def commit(transaction: Executor) -> None:
         if ignore:
@@ -44,6 +46,8 @@ def replace(canvases: Canvases, request: Any, signature: Any, theirs: Callable[[
                 joins.remove(transaction, *place, key)
             outbox_writes.drop_replaced(transaction, key, task_id)
         plan.commit(transaction)
+        if ignore:
+            replaced_members.hand_on(canvases, transaction, key, _heir(plan, task_id), queue)
 
     if ignore is None:  # the task's own `on_replace` has returned, so the body goes on
         with canvases.own_commit() as database:
@@ -52,6 +56,12 @@ def replace(canvases: Canvases, request: Any, signature: Any, theirs: Callable[[
     request.replacements.append(Continued(commit, replaced(task_id)))
     plan.tell_tracers()
     raise ignore
+
+
+def _heir(plan: Plan, task_id: str) -> str | None:
+    """The key of the operation that has taken over the id, if that is recorded already."""
+    recorded = next((send.recorded for send in plan.sends if send.task_id == task_id), None)
+    return recorded.key if recorded and not recorded.conflicts else None
 
 
 def _keep_apart(app: Any, signature: Any) -> None:

@@ -1,5 +1,7 @@
 """`replace()` ends an operation with a receipt, and hands its id and followers on."""
 
+from collections import Counter
+
 import pytest
 from celery import chord, group
 from celery.exceptions import ChordError
@@ -162,11 +164,47 @@ def test_a_direct_duplicate_does_not_wait_for_the_replacement(mill):
         route(1)
 
 
-def test_a_named_group_counts_a_replaced_member_and_not_its_replacement(mill, route):
-    mill.once.enqueue_many([route.s("refused")], group="all", then=mill.total.s())
+def counts_given(mill):
+    return [{state: n for state, n in counts.items() if n} for (counts,) in mill.runs("total")]
+
+
+@pytest.mark.parametrize("joins_late", [False, True])
+def test_a_named_group_waits_for_each_replacement_and_counts_its_outcome(mill, route, joins_late):
+    calls = [route.s(how) for how in [*REPLACEMENTS, *FAILING, *UNRECORDED]]
+    if joins_late:
+        mill.once.enqueue_many(calls)
+        drain(seconds=0)
+    mill.once.enqueue_many(calls, group="all", then=mill.total.s())
+    drain(seconds=600)
+    mill.once.enqueue_many(calls, group="all", then=mill.total.s())  # a repeat changes nothing
+    assert counts_given(mill) == [{"succeeded": 6, "failed": 5}]
+    assert +Counter(mill.once.groups.get("all").counts) == {"succeeded": 6, "failed": 5}
+
+
+UNKNOWN = {
+    "alone": (lambda m: m.shaky.s("unknown"), "outcome_unknown"),
+    "in a chain": (lambda m: m.shaky.s("unknown") | m.add.s(1).set(countdown=60), "pending"),
+}
+
+
+@pytest.mark.parametrize("kind", UNKNOWN)
+def test_an_unknown_replacement_holds_its_group_until_it_is_settled(mill, kind):
+    make, state = UNKNOWN[kind]
+    mill.once.enqueue_many([mill.become.s(signature=make(mill))], group="g", then=mill.total.s())
+    drain(seconds=2)
+    assert (+Counter(mill.once.groups.get("g").counts), mill.runs("total")) == ({state: 1}, [])
+    mill.settle("shaky:unknown", 7)
     drain()
-    [(counts,)] = mill.runs("total")
-    assert (counts["succeeded"], counts["failed"]) == (1, 0)
+    assert (counts_given(mill), mill.ran[-1][0]) == ([{"succeeded": 1}], "total")
+
+
+def test_a_group_follows_a_replacement_that_had_already_replaced_itself(mill, route):
+    route.delay("refused")
+    drain()
+    member = mill.become.s(signature=route.s("refused"))
+    mill.once.enqueue_many([member], group="g", then=mill.total.s())
+    drain()
+    assert counts_given(mill) == [{"failed": 1}]
 
 
 @pytest.mark.parametrize("effect", ["idempotent", "transactional", "steps"])

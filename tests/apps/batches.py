@@ -31,6 +31,13 @@ def fan_out(name, parts):
     once.enqueue_many(calls, current_operation().session, group=name, then=report.s(name))
 
 
+@once.task(key="hand-on:{how}", effect="transactional", bind=True)
+def hand_on(self, how):
+    if how == "chain":
+        raise self.replace(send.si("first of chain") | send.si("last of chain"))
+    raise self.replace(send.s(f"heir {how}", how))
+
+
 @once.task
 def report(counts, name):
     ledger.record(f"report {name}", counts={state: n for state, n in counts.items() if n})

@@ -73,3 +73,14 @@ def test_member_of_a_killed_process_holds_the_group_until_it_is_settled(tasks, m
 def test_transactional_body_makes_a_group_in_its_own_commit(tasks):
     tasks.once.enqueue(tasks.fan_out.s("fanned", 3))
     assert reports(tasks, "fanned") == [{"succeeded": 3}]
+
+
+def test_then_waits_for_the_replacements_of_members(tasks):
+    ways = ["alone", "refused", "chain"]
+    with tasks.ledger.hold("last of chain") as gate:
+        calls = [tasks.hand_on.s(how) for how in ways]
+        tasks.once.enqueue_many(calls, group="replaced", then=tasks.report.s("replaced"))
+        gate.wait_for_arrival()
+        group = tasks.once.groups.get("replaced")
+        assert (group.total, group.ended < 3, group.then_key) == (3, True, None)
+    assert reports(tasks, "replaced") == [{"failed": 1, "succeeded": 2}]

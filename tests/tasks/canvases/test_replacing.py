@@ -198,6 +198,15 @@ def test_an_unknown_replacement_holds_its_group_until_it_is_settled(mill, kind):
     assert (counts_given(mill), mill.ran[-1][0]) == ([{"succeeded": 1}], "total")
 
 
+def test_cancelling_the_wait_for_a_replacement_lets_its_group_end(mill):
+    member = mill.become.s(signature=mill.plain.s(1).set(countdown=3600))
+    mill.once.enqueue_many([member], group="g", then=mill.total.s())
+    [waiter] = [each for each in drain(seconds=1) if each.task == "onceproof.await_replacement"]
+    mill.once.operations.cancel(waiter.key)
+    drain(seconds=0)
+    assert counts_given(mill) == [{"cancelled": 1}]
+
+
 def test_a_group_follows_a_replacement_that_had_already_replaced_itself(mill, route):
     route.delay("refused")
     drain()

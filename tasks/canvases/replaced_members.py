@@ -57,7 +57,7 @@ class ReplacedMembers:
         _await_those_replaced(self._canvases, transaction, join_id, queues)
 
     def check(self, key: str) -> None:
-        """Returns if its replacement has succeeded. Else it fails the attempt, or has it retried."""
+        """Returns if its replacement has succeeded. Else it fails the attempt, or retries it."""
         try:
             with self._canvases.own_commit() as database:
                 if (record := operations.read(database, key)) is None:

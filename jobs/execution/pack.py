@@ -57,6 +57,7 @@ class Pack:
         goes_on_at_once: Callable[[], bool],
         *,
         may_trail: bool = False,
+        before_body: Callable[[], None] = lambda: None,
     ) -> None:
         self.trail = Trail(attempts.recorder, heartbeats)
         self._attempts = attempts
@@ -67,6 +68,7 @@ class Pack:
         self._places = {member.key: place for place, member in enumerate(members)}
         self._goes_on_at_once = goes_on_at_once
         self._may_trail = may_trail
+        self._before_body = before_body
         # Other effects write their receipts together with more.
         self._claims_early = definition.policy.effect in (
             Effect.AT_MOST_ONCE,
@@ -82,6 +84,9 @@ class Pack:
     @property
     def claims_ahead(self) -> int:
         return len(self._early)
+
+    def has_claimed_ahead(self, key: str) -> bool:
+        return key in self._early
 
     def unwritten_receipt(self, _key: str) -> Payload | None:
         """One that Postgres has not been sent, and that another process may have to write."""
@@ -99,8 +104,11 @@ class Pack:
         return hold
 
     def claim(self, delivery: Delivery, hold: Hold) -> Claim | Answer:
-        self._before_turn(delivery.key, hold)
-        entry = self._claims.make(delivery, hold, self._early.get(delivery.key))
+        try:
+            self._before_turn(delivery.key, hold)
+            entry = self._claims.make(delivery, hold, self._early.get(delivery.key))
+        finally:
+            self._before_body()
         self._early.pop(delivery.key, None)
         if isinstance(entry, Answer) or delivery.is_followed or not self._claims_early:
             return entry

@@ -1,7 +1,7 @@
 """Ending the attempts of workers that have died."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -35,6 +35,7 @@ class CutOff(NamedTuple):
     key: str | None  # known only if the message came from the outbox
     is_redelivered: bool
     is_member: bool = False  # of a pack, whose token may also hold the claim of the next
+    is_unentered: Callable[[], bool] = lambda: False  # its body, for certain, once it is dead
 
 
 class LeftReceipt(NamedTuple):
@@ -114,6 +115,8 @@ class Recovery:
     def after_cut_off(self, cut_off: CutOff) -> bool:
         """Whether the outbox sends the message again. If not, the broker must."""
         only = cut_off.key if cut_off.is_member else None
+        if only and cut_off.is_unentered():
+            self.release_unbegun(cut_off.token, [only], has_ended=True)
         if self.after_death(cut_off.token, cut_off.reason, only):
             return True
         key = cut_off.key or self._key_of(cut_off.task_id)

@@ -21,6 +21,7 @@ _PAGES = 512  # only those in use take memory
 _CLOSED = 0
 _PROGRESS = struct.Struct("<Id")  # how many members have begun, and when the last did
 _PROGRESS_AT, _ENTRIES_AT = 4, 16
+_UNENTERED, _UNENTERED_AT = struct.Struct("<H"), 2  # a member's number, from 1
 _ENTRY = struct.Struct("<II")  # its length and its checksum
 
 Outcome = tuple[int, Any, float]  # as Celery's tracer gives it: failed, value, seconds
@@ -76,6 +77,17 @@ class Journal:
             self._note(*before)
             return False
         return True
+
+    def note_unentered(self, place: int | None) -> None:
+        """That member was claimed ahead. Until None is noted, its body has not been entered."""
+        start = self._start + _UNENTERED_AT
+        number = 0 if place is None else place + 1
+        _memory[0][start : start + _UNENTERED.size] = _UNENTERED.pack(number)
+
+    def unentered(self) -> int | None:
+        """This is sure only once the process has died."""
+        [number] = _UNENTERED.unpack_from(_memory[0], self._start + _UNENTERED_AT)
+        return number - 1 if number else None
 
     def end(self, outcome: Outcome, unwritten: Payload | None) -> bool:
         """False if the outcome must go through the pool, at once.

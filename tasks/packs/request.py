@@ -166,6 +166,9 @@ class PackRequest:
             self._begin(time.monotonic())
             return True
 
+    def note_unentered(self, place: int | None) -> None:
+        """What is killed here unwinds, and gives its claim back by itself."""
+
     def end(self, outcome: Outcome, unwritten: Payload | None) -> bool:
         with self._lock:
             self._end(outcome, unwritten)
@@ -272,10 +275,17 @@ class PackRequest:
         with self._lock:
             self.has_ended = True
             self.hand_back(dying=self._pid)
-            member, self._running, self._journal = self._running, None, None
+            member, self._running = self._running, None
+            journal, self._journal = self._journal, None
         if member is not None:
+            if journal is not None:
+                member.is_unentered = partial(self._is_unentered, journal, self._begun - 1)
             self._watch.paces.note(self.task_name, time.monotonic() - self._running_since)
             tell(member)
+
+    def _is_unentered(self, journal: Journal, place: int) -> bool:
+        """A method, so that the journal's page stays this pack's while it may be asked."""
+        return journal.unentered() == place
 
     def _let_go(self, members: Iterable[GuardedRequest]) -> None:
         for each in (*members, self):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from celery import current_app, signals
@@ -53,6 +54,8 @@ class Report(Protocol):
 
     def begin(self, place: int) -> bool: ...
 
+    def note_unentered(self, place: int | None) -> None: ...
+
     def end(self, outcome: Outcome, unwritten: Payload | None) -> bool: ...
 
 
@@ -78,6 +81,7 @@ def run_members(calls: Sequence[Call], token: str, budget: Budget, report: Repor
         token,
         lambda: not (has_hooks or report.is_closed or time.monotonic() > deadline - margin),
         may_trail=may_trail,
+        before_body=partial(report.note_unentered, None),
     )
     reset = current_pack.set(pack)
     try:
@@ -89,6 +93,8 @@ def run_members(calls: Sequence[Call], token: str, budget: Budget, report: Repor
                     if budget.is_strict or overruns < 0:
                         # A claim that goes back takes its message with it.
                         return Ending(place, None, -1 if pack.claims_ahead else overruns)
+                if pack.has_claimed_ahead(members[place].key):
+                    report.note_unentered(place)
                 if not report.begin(place):
                     return Ending(place, None, -1)
                 outcome = tracer(*call)

@@ -27,8 +27,10 @@ def forget_declarations(producer: Any) -> None:
 
 
 def acknowledge_now(request: Any) -> bool:
-    """Without waiting for the consumer's loop. False if the broker has the message back already."""
+    """Without waiting for the consumer's loop. False if that is too late, or under way already."""
     channel = request.message.channel
+    if request.acknowledged:
+        return False
     if getattr(channel, "closed", False) or not getattr(channel, "is_open", True):
         return False
     try:

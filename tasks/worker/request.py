@@ -8,6 +8,7 @@ passed on to the guard instead.
 import logging
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
@@ -48,6 +49,7 @@ class GuardedRequest(MaskedRequest):
         self.token = self._pack_token or new_token()
         self.has_left_broker = self._pack_token is not None
         self._tells_pace = self._pack_token is None  # a pack times its own members
+        self.is_unentered: Callable[[], bool] = lambda: False  # a pack may know better
         self._accepted_on: int | None = None
         self._told_to_end: str | None = None
         self._is_handed_back = False
@@ -188,6 +190,7 @@ class GuardedRequest(MaskedRequest):
             key=headers.get(KEY_HEADER) if is_from_outbox(headers) else None,
             is_redelivered=bool(self.delivery_info.get("redelivered")),
             is_member=self._pack_token is not None,
+            is_unentered=self.is_unentered,
         )
         if pool_watch := self._pool_watch:
             pool_watch.report_cut_off(

@@ -60,10 +60,15 @@ def _tell(name, task_id):
 
 
 signals.task_received.connect(lambda request, **_: _tell("received", request.id), weak=False)
-signals.task_prerun.connect(lambda task_id, **_: _tell("prerun", task_id), weak=False)
 signals.task_success.connect(lambda sender, **_: _tell("success", sender.request.id), weak=False)
 signals.task_failure.connect(lambda task_id, **_: _tell("failure", task_id), weak=False)
 signals.task_retry.connect(lambda request, **_: _tell("retry", request.id), weak=False)
+
+
+@signals.task_prerun.connect(weak=False)
+def _before(task_id, task, args, **_):
+    _tell("prerun", task_id)
+    ledger.checkpoint(f"reached {task.name}:{args[0]}")
 
 
 @signals.task_postrun.connect(weak=False)

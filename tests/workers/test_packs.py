@@ -165,9 +165,10 @@ def test_a_member_that_kills_its_process_costs_the_others_nothing(site, task):
 
 
 @pytest.mark.parametrize("is_late", [False, True])
-def test_a_kill_between_two_members_makes_none_unknown(site, is_late):
-    with site.ledger.hold(f"answered together:between{is_late}1", first=1) as gate:
-        made = send(site, site.together, f"between{is_late}", ["ok"] * 4)
+@pytest.mark.parametrize("moment", ["answered", "reached"])
+def test_a_kill_between_two_bodies_makes_none_unknown(site, moment, is_late):
+    with site.ledger.hold(f"{moment} together:{moment}{is_late}1", first=1) as gate:
+        made = send(site, site.together, f"{moment}{is_late}", ["ok"] * 4)
         pid = gate.wait_for_arrival()
         if is_late:  # the rest have been handed back by then
             ended(site, made[3:])

@@ -86,7 +86,7 @@ def test_forget_erases_steps_and_reviews(clinic, module_sandbox):
 
 def test_forgotten_message_that_is_still_owed_carries_its_outcome_on(clinic, module_sandbox):
     once, signature = clinic.once, clinic.treat.s(4, "rubella", "unsure")
-    signature.link(clinic.follow.s())
+    signature.link(clinic.follow.si("discharged"))
     once.enqueue(signature)
     unknown = once.operations.wait("treat:4", PATIENCE)
     with Session(once._runtime.database.engine) as session, session.begin():
@@ -94,7 +94,8 @@ def test_forgotten_message_that_is_still_owed_carries_its_outcome_on(clinic, mod
         once.operations.forget("treat:4", session=session)
     assert "rubella" not in str(module_sandbox.sql("SELECT * FROM {schema}.outbox"))
     clinic.ledger.wait_for("followed")
-    assert clinic.ledger.entries("followed")[0]["value"] == FORGOTTEN
+    assert clinic.ledger.entries("followed")[0]["value"] == "discharged"
+    assert clinic.app.AsyncResult(unknown.task_id).get(PATIENCE) == FORGOTTEN
 
 
 def test_forget_refuses_unfinished_work(idle):

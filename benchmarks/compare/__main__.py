@@ -106,4 +106,4 @@ for compared in RATIOS:
     figures.add_ratios(*compared)
 print(figures.table(), end="\n\n")
 if draw(figures, options.chart):
-    print(f"Chart: {options.chart}")
+    print(f"Chart: {options.chart.resolve()}")

@@ -208,11 +208,22 @@ def scale(postgres, figures, options):
     )
     with side_by_side(postgres, contenders) as stages:
         stages[0].drive("store_finished", 1_000_000)
+        _index_history(stages[0])
         for stage in stages:
             stage.sql("VACUUM ANALYZE")
         stages[0].administer("CHECKPOINT")
         for who, drained in drains(stages, options.rounds, options.jobs):
             figures.add(SCALE, who.label, drained.rate)
+
+
+def _index_history(stage):
+    """Workers index events for search as they come. These came all at once."""
+    is_indexed = """SELECT max(position) = (SELECT position FROM onceproof.summary_cursor)
+        FROM onceproof.events"""
+    stage.drive("many", 1)
+    with stage.turn():
+        stage.effects(1)
+        wait(lambda: stage.sql(is_indexed), every=0.5, patience=600)
 
 
 def memory(postgres, figures, options):

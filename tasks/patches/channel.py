@@ -1,7 +1,9 @@
-"""Kombu's channels: how they acknowledge, give back and declare."""
+"""Kombu's channels: how they acknowledge, give back, declare and disconnect."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -51,6 +53,33 @@ def adapt(channel: Any, is_in_outbox: IsInOutbox) -> None:
         channel.basic_ack = partial(_settle_or_forget, channel.qos, channel.basic_ack)
         channel.basic_reject = partial(_settle_or_forget, channel.qos, channel.basic_reject)
         channel.qos.restore_unacked = partial(_restore_or_forget, channel.qos.restore_unacked)
+
+
+@cache
+def unwatch_before_closing() -> None:
+    """Kombu closes a Redis socket first, and then it is too late to take it out of epoll.
+
+    While a pool process has a copy, epoll reports it for ever, under a number that another socket
+    may get. The worker then spins, or waits for a reply that it never asked for.
+    """
+    theirs = redis.MultiChannelPoller._register
+
+    def register(cycle: Any, channel: Any, client: Any, kind: str) -> None:
+        theirs(cycle, channel, client, kind)
+        connection = client.connection
+        disconnect = partial(type(connection).disconnect, connection)
+        connection.disconnect = partial(_unwatch, os.getpid(), cycle, connection, disconnect)
+
+    redis.MultiChannelPoller._register = register
+
+
+def _unwatch(
+    pid: int, cycle: Any, connection: Any, then: Callable[..., None], *args: Any, **options: Any
+) -> None:
+    if connection._sock is not None and os.getpid() == pid:  # a fork shares the worker's epoll
+        with suppress(OSError, KeyError, ValueError):
+            cycle.poller.unregister(connection._sock)
+    then(*args, **options)
 
 
 def _settle_or_forget(qos: Any, settle: Callable[..., None], tag: str, **options: Any) -> None:

@@ -23,6 +23,7 @@ NEEDED = {
     "celery.app.task:Task._get_exec_options": "calls would lose their queue and options",
     "celery.app.utils:HIDDEN_SETTINGS": "passwords could be shown",
     "kombu.transport.redis:Channel._do_restore_message": "a message could not be given back",
+    "kombu.transport.redis:MultiChannelPoller._register": "a worker could hang with its messages",
     f"{_QOS}.restore_by_tag": "a message could not be given back",
     f"{_QOS}.pipe_or_acquire": "a message could not be given back",
     f"{_QOS}.restore_unacked": "a worker could exit when Redis restarts",

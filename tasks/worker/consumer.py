@@ -39,6 +39,7 @@ def adapt(consumer: Any) -> None:
     around_unreadable_messages(consumer, partial(_account_for_unreadable, consumer))
     # Redis that is full or read-only answers with an error, at which the worker would exit.
     reconnect_after(consumer, redis.ResponseError)
+    channel.unwatch_before_closing()
     _extend_remote_control()
 
 

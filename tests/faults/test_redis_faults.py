@@ -1,6 +1,10 @@
 """Whatever Redis does, nothing becomes unknown, and the backlog drains once it takes writes."""
 
-from contextlib import contextmanager
+import os
+import re
+import signal
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
@@ -125,3 +129,36 @@ def test_answer_that_redis_refuses_is_given_once_it_takes_writes(scene):
     for call in calls:
         call.ends("succeeded", [1])
     assert all(worker.running for worker in scene.workers)
+
+
+def closed_but_watched(pid):
+    """The inodes of sockets that its epoll reports on, and that it no longer has."""
+    watched, is_open = set(), set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            is_open.add(descriptor.stat().st_ino)
+            about = Path(f"/proc/{pid}/fdinfo/{descriptor.name}").read_text()
+            watched |= {int(ino, 16) for ino in re.findall(r"tfd:.* ino:(\w+)", about)}
+    assert watched
+    return watched - is_open
+
+
+def test_full_worker_with_a_new_pool_process_goes_on_after_its_connection_is_dropped(open_sandbox):
+    with open_sandbox(private_redis=True) as sandbox:
+        scene = Scene(sandbox)
+        worker = scene.worker("prefork", 1)
+        with scene.hold("claimed", "killed") as gate:
+            killed = scene.enqueue("idempotent", "killed")
+            gate.wait_for_arrival()
+            os.kill(gate.arrivals()[0], signal.SIGKILL)
+        killed.ends("succeeded", [2])  # in a fork that has the worker's sockets
+        with scene.hold("claimed", "slow") as gate:
+            scene.enqueue("idempotent", "slow")
+            gate.wait_for_arrival()
+            calls = [scene.direct("at_most_once", f"behind:{n}") for n in range(40)]
+            eventually(lambda: not sandbox.redis.info()["blocked_clients"], "a full worker")
+            sandbox.redis.client_kill_filter(_type="normal")
+        for call in calls:
+            call.ends("succeeded", [1])
+        # Whether one of those hangs the worker depends on what gets its number next.
+        eventually(lambda: not closed_but_watched(worker.pid), "epoll to forget the socket")

@@ -135,6 +135,7 @@ class Call:
         if self.is_followed:
             self.scene.ledger.wait_for(heard)
         self.wait_for_message(None, "kept")
-        assert (self.operation.state, self.effects) == (state, effects)
+        found = self.operation.state, self.effects
+        assert found == (state, effects), (self.key, found, self.scene.events(self.key))
         assert state == "succeeded" or not self.followers
         assert len({e["provider_key"] for e in self.scene.ledger.entries(self.key)}) <= 1

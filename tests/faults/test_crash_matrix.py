@@ -151,6 +151,10 @@ def kill_whole_worker(crash):
     for (_, cell), call in crash.calls.items():
         if cell.endswith("-stored"):
             crash.scene.ledger.wait_for(f"followed {call.key}")
+    # The last member of each pack is handed back meanwhile, and must not be caught in mid-run.
+    for batch, (*_, last) in BATCHES.items():
+        if last is not ONCE:
+            crash.calls[batch][-1].wait_for_message(None)
     doomed.kill()
     let_leases_lapse(crash.scene)
     crash.scene.worker("threads", 4)

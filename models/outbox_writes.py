@@ -615,27 +615,34 @@ _PARK_BEHIND_OTHERS = Statement(f"""
 """)
 
 # Of each first in line, those that follow it for as long as they are like it and have never gone.
+# Without a free seat, they would all be turned back, and then have to travel alone.
 _TAKE_ALONG = Statement(f"""
     WITH heads AS MATERIALIZED (
-        SELECT m.id AS head, m.task AS its_task, m.queue AS its_queue,
-            (SELECT lane FROM {{schema}}.operations WHERE key = m.key) AS name
-        FROM {{schema}}.outbox m WHERE id = ANY({_IDS})
+        SELECT m.id AS head, m.task AS its_task, m.queue AS its_queue, name
+        FROM {{schema}}.outbox m, LATERAL (
+            SELECT lane FROM {{schema}}.operations WHERE key = m.key LIMIT 1
+        ) o(name)
+        WHERE id = ANY({_IDS}) AND (
+            SELECT count(*) FROM {{schema}}.operations WHERE lane = name AND slot IS NOT NULL
+        ) = 0
     ), in_line AS MATERIALIZED (
-        SELECT head, name, m.*, bool_and((
-            m.id = head OR is_parked AND (task, queue) IS NOT DISTINCT FROM (its_task, its_queue)
-        ) IS TRUE) OVER (PARTITION BY head ORDER BY waiting.id) AS follows
+        SELECT head, name, m.*, first_value(m.id) OVER so_far = head AND bool_and((
+            m.id = head OR waits AND (task, queue) IS NOT DISTINCT FROM (its_task, its_queue)
+        ) IS TRUE) OVER so_far AS follows
         FROM heads, LATERAL {first_in_line("name", opaque("most", "int"))} waiting
         LEFT JOIN LATERAL (
             SELECT ctid AS place, id, task, queue,
                 octet_length(body) + octet_length(envelope) AS size,
-                state = {PARKED} AND revision = 1 AND resends = 0 AND line IS NULL AS is_parked
+                (state = {PARKED} OR state = {DUE} AND since <= {NOW} AND gate IS NULL)
+                    AND revision = 1 AND resends = 0 AND line IS NULL AS waits
             FROM {{schema}}.outbox WHERE key = waiting.key AND task_id = waiting.task_id
             FOR UPDATE SKIP LOCKED
         ) m ON true
+        WINDOW so_far AS (PARTITION BY head ORDER BY waiting.id)
     ), chosen AS MATERIALIZED (
         SELECT * FROM (
             SELECT head, place, id, sum(size) OVER (ORDER BY id) AS bytes FROM in_line
-            WHERE follows AND is_parked
+            WHERE follows AND waits
         ) m WHERE bytes <= %(most_bytes)s::bigint
     ), taken AS (
         UPDATE {{schema}}.outbox

@@ -12,6 +12,8 @@ from .broker import Broker, Packing
 from .paces import PackSizes
 
 _MOST_BYTES_ALONG = 8 * 2**20
+# What is taken along goes ahead of other tasks. This is ten seconds of one process's work.
+_MOST_FULL_PACKS = 100
 
 
 def plan_packs(
@@ -21,7 +23,7 @@ def plan_packs(
     definition_of: Callable[[str], Definition | None],
     batch: Taken,
 ) -> tuple[Taken, dict[int, Packing]]:
-    """The first in a concurrency key's line takes along those that are parked behind it."""
+    """The first in a concurrency key's line takes along those that wait behind it."""
     by_task: dict[str, list[Outgoing]] = defaultdict(list)
     for row in batch.messages:
         # One that is sent again goes alone, in case it was what stopped its pack.
@@ -38,6 +40,7 @@ def plan_packs(
         if not in_a_row:
             packing.update(dict.fromkeys((row.id for row in fit), Packing(most)))
         elif fit:
+            most = max(most * _MOST_FULL_PACKS // max(len(fit), _MOST_FULL_PACKS), 1)
             batch, keys = outbox_writes.take_along(database, batch, fit, most, _MOST_BYTES_ALONG)
             packing.update({id_: Packing(most, key) for id_, key in keys.items()})
     return batch, packing

@@ -46,10 +46,42 @@ def test_as_many_are_woken_as_there_are_free_seats_and_none_is_parked_again(shop
     assert [states[f"export:{n}"] for n in (2, 3, 4)] == ["sent", "sent", "parked"]
 
 
-def test_a_task_with_a_concurrency_key_is_never_packed(shop, sandbox, relay_once):
-    shop.once.enqueue_many([shop.index.s(site, site) for site in range(3)])
-    relay_once()
-    assert sandbox.redis.llen("shop") == 3
+@pytest.fixture
+def pack_once(shop, sandbox):
+    """How many messages are in the broker after one pass, and the calls that they hold."""
+    broker, relay = shop.once._runtime.new_relay("test", packs=True)
+
+    def pack_once():
+        relay.run_once()
+        sent = sandbox.sql("SELECT key FROM {schema}.outbox WHERE state = 'sent' ORDER BY id")
+        return sandbox.redis.llen("shop"), [int(key.partition(":")[2]) for (key,) in sent]
+
+    yield pack_once
+    broker.close()
+
+
+def test_the_first_of_each_key_takes_along_what_the_relay_has_yet_to_reach(shop, pack_once):
+    shop.once.enqueue_many([shop.index.s(n % 50, n) for n in range(600)])
+    assert pack_once() == (50, list(range(500)))
+
+
+def test_with_many_keys_the_packs_are_smaller(shop, sandbox, pack_once, monkeypatch):
+    monkeypatch.setattr("onceproof.jobs.outbox.packs._MOST_FULL_PACKS", 2)
+    shop.once.enqueue_many([shop.index.s(n % 4, n) for n in range(40)])
+    assert pack_once() == (4, list(range(20)))
+
+
+def test_a_pack_ends_before_a_message_that_waits_to_be_published_again(shop, sandbox, pack_once):
+    shop.once.enqueue_many([shop.index.s("one", n) for n in range(5)])
+    sandbox.sql("UPDATE {schema}.outbox SET since = now() + '1 h' WHERE key = 'index:3'")
+    assert pack_once() == (1, [0, 1, 2])
+
+
+def test_nothing_is_taken_along_while_the_seat_is_taken(shop, sandbox, pack_once):
+    shop.once.enqueue(shop.index.s("one", 9).set(countdown=600))
+    sandbox.sql("UPDATE {schema}.operations SET slot = 1")
+    shop.once.enqueue_many([shop.index.s("one", n) for n in range(5)])
+    assert pack_once() == (1, [0])
 
 
 def test_an_open_transaction_on_the_head_of_a_concurrency_key_does_not_stop_the_relay(

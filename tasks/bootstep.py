@@ -95,6 +95,9 @@ class OnceproofStep(bootsteps.StartStopStep):
         for loop in (*self._loops, self.packs.loop):
             loop.start()
 
+    def register_with_event_loop(self, _worker: Any, hub: Any) -> None:
+        self._holdings.main_loop.watch(hub)
+
     def stop(self, worker: Any) -> None:
         # The pool watch goes on: a warm shutdown has yet to wait for the running tasks.
         for loop in self._loops:

@@ -14,6 +14,7 @@ from ...models.postgres.database import Database
 from ..messages import tickets
 from ..messages.envelope import TICKET_HEADER
 from ..patches.channel import acknowledge_now
+from .main_loop import MainLoop
 
 logger = logging.getLogger("onceproof")
 
@@ -23,6 +24,7 @@ _MOST_UNREAD = 10_000
 class Holdings:
     def __init__(self, database: Database, worker: Any, ttl: float) -> None:
         self.holder = Holder(database, worker.hostname, ttl, self._held)
+        self.main_loop = MainLoop(worker, ttl)
         self._worker = worker
         # Each with the connection that brought it. Celery forgets those of one that has broken.
         self._requests: dict[Any, Any] = {}
@@ -36,6 +38,7 @@ class Holdings:
         self._unread_tickets.append(headers.get(TICKET_HEADER))
 
     def report(self) -> float:
+        self.main_loop.look()
         while self._unread_tickets:
             if ticket := tickets.read(self._unread_tickets.popleft()):
                 self.holder.note_arrival(ticket)
@@ -61,6 +64,8 @@ class Holdings:
             )
 
     def _held(self) -> Iterator[Held]:
+        if self.main_loop.hangs:
+            return
         current = self.consumer.connection
         for request, connection in self._requests.copy().items():
             if connection is current or request in state.active_requests:

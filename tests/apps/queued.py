@@ -22,6 +22,7 @@ ledger = Ledger()
 @signals.task_received.connect
 def note_arrival(request, **_):
     ledger.record(f"arrived {request.args[0]}")
+    ledger.checkpoint(f"receiving {request.args[0]}")
 
 
 def work(name, padding=""):

@@ -161,6 +161,24 @@ def test_our_last_message_is_missed_though_other_senders_keep_the_queue_busy(sit
     site.ledger.wait_for("ran blocking", 8)
 
 
+def test_a_worker_whose_main_loop_hangs_gives_up_what_it_has_not_begun(site):
+    calls = names("hung", 4)
+    with site.ledger.hold("hung0") as body, site.ledger.hold("receiving hung3", first=1) as loop:
+        site.enqueue(*calls[:3])
+        body.wait_for_arrival()
+        site.ledger.wait_for("arrived hung2")
+        site.enqueue(calls[3])
+        loop.wait_for_arrival()
+        other = site.worker()
+        for name in calls[1:]:
+            site.ledger.wait_for(f"ran {name}")
+        site.running.wait_for_log("main loop has stood still")
+    assert site.finish(*calls)[0] == 1
+    assert "stood still" not in other.output()
+    other.begin_warm_stop()
+    other.wait_exit()
+
+
 def test_a_worker_that_is_told_to_stop_hands_back_what_it_has_not_begun(site):
     with site.ledger.hold("stop0") as gate:
         fill_the_prefetch(site, "stop")

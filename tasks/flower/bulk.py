@@ -14,7 +14,7 @@ from ...jobs.base.redaction import redact
 from ...jobs.errors import InvalidCall, NotFound, OnceproofError, StaleDecision, Unavailable
 from ...jobs.snapshots import Operation
 from . import seen
-from .changes import Form, FormOnPage
+from .changes import Form, FormOnPage, has_reconcile
 from .handler import problem_of
 from .pages import FILTERS, OperationList, criteria_of
 from .wording import ACTIONS, choices
@@ -52,6 +52,8 @@ class BulkQuestion(FormOnPage, OperationList):
         if not operations:
             raise StaleDecision(next(iter(left_out.values()), "No operation matches any more."))
         chosen = [cases[it.key] for it in operations if it.key in cases]
+        if not any(_may_be_reconciled(runtime, case) for case in chosen):
+            usual = [name for name in usual if name != "reconcile"]
         return {
             "operations": operations,
             "left_out": left_out,
@@ -78,6 +80,11 @@ class BulkQuestion(FormOnPage, OperationList):
             except (NotFound, StaleDecision) as error:
                 left_out[one.key] = str(error)
         return found, left_out
+
+
+def _may_be_reconciled(runtime: "Runtime", case: Case) -> bool:
+    """Its task may have been given a `reconcile` since the attempt."""
+    return "reconcile" in case.actions or has_reconcile(runtime, case.record.task)
 
 
 def _offered(usual: list[str], cases: list[Case]) -> list[str]:

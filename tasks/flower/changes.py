@@ -31,6 +31,11 @@ class Question(NamedTuple):
     button: str
 
 
+def has_reconcile(runtime: "Runtime", task: str) -> bool:
+    definition = runtime.definition_of(task)
+    return definition is not None and definition.policy.reconciles
+
+
 class Form(TabHandler):
     SUPPORTED_METHODS = ("POST",)
 
@@ -55,8 +60,7 @@ class Form(TabHandler):
             with as_seen.unchanged_operation(runtime.database, one) as session:
                 runtime.operations.cancel(one.key, self.person, session=session)
         elif action == "reconcile":
-            definition = getattr(runtime.app.tasks.get(operation.task), "_definition", None)
-            has_one = definition is not None and definition.policy.reconciles
+            has_one = has_reconcile(runtime, operation.task)
             ask_reconcile(runtime.database, one.key, self.person, task_has_one=has_one)
         else:
             runtime.operations.resolve(operation, action, self.person, result)

@@ -363,6 +363,11 @@ def test_reconcile_can_be_asked_again(shop, flower):
     eventually(lambda: "next in 9 min" in words(flower.get("/operation", key="wire:1")), "a pause")
     shop.ledger.record("the bank is back")
     chosen = seen.dump([shop.once.operations.get("wire:1")])
+    shop.charge.delay(7700, "no reply")
+    without = seen.dump([reaches(shop, "charge:7700", "outcome_unknown")])
+    for selection in (chosen, without):
+        page = words(flower.post("/operations/ask", {"state": "outcome_unknown"}, seen=selection))
+        assert ("Ask reconcile" in page) == (selection is chosen)
     report = flower.post("/operations/change", {}, action="reconcile", seen=chosen)
     assert "changed 1 of 1" in words(report)
     assert reaches(shop, "wire:1", "succeeded").result == "found"

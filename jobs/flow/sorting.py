@@ -7,7 +7,7 @@ from contextlib import suppress
 from ...models.flow import gates, held_messages
 from ...models.flow.held_messages import Obstruction
 from ...models.outbox import Outgoing
-from ...models.outbox_writes import Taken
+from ...models.outbox_relay import Taken
 from ...models.postgres.database import Database
 from ..base.codec import Receipts
 from ..definitions.task import Definition

@@ -7,7 +7,15 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from ...models import attempts, operations, outbox, outbox_writes, pack_transitions, transitions
+from ...models import (
+    attempts,
+    operations,
+    outbox,
+    outbox_relay,
+    outbox_writes,
+    pack_transitions,
+    transitions,
+)
 from ...models.liveness import heartbeats
 from ...models.operations import Record
 from ...models.payload import Payload
@@ -156,7 +164,7 @@ class Recovery:
                     spared.add(task_id)
             else:
                 # A duplicate. Only a worker that drops its message can tell its chord.
-                outbox_writes.unpark(self._database, record.key, task_id)
+                outbox_relay.unpark(self._database, record.key, task_id)
         return spared
 
     def refuse(self, key: str, task_id: str, reason: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from datetime import datetime
 from itertools import islice
 
-from ...models import outbox_writes
+from ...models import outbox_holdings, outbox_relay
 from ...models.liveness import holders
 from ...models.outbox import Held, Ticket
 from ...models.postgres.database import Database
@@ -43,27 +43,27 @@ class Holder:
         held = set(self._held())
         names = {each.name for each in held}
         for some in _in_batches(each for each in self._reported - held if each.name not in names):
-            outbox_writes.let_go(self._database, self._id, some)
+            outbox_holdings.let_go(self._database, self._id, some)
         self._reported &= held
         for some in _in_batches(held - self._reported):
-            marked = outbox_writes.hold(self._database, self._id, some)
+            marked = outbox_holdings.hold(self._database, self._id, some)
             self._reported.update(each for each in some if each.name in marked)
         if arrivals:
-            outbox_writes.note_overtaken(self._database, arrivals.values())
+            outbox_relay.note_overtaken(self._database, arrivals.values())
             with self._lock:
                 self._latest = dict(self._latest.items() - arrivals.items())
         before, now = holders.renew(self._database, self._id, self._ttl)
         if self._reported_at not in (None, before):
             # Postgres has lost reports, so it may have marks that this worker would never remove.
             self._reported.clear()
-            outbox_writes.let_go_of_all(self._database, self._id)
+            outbox_holdings.let_go_of_all(self._database, self._id)
         self._reported_at = now
         return report_period(self._ttl)
 
     def hand_back(self, messages: Collection[Held], *, of_a_pack: bool = False) -> None:
         """They go out again at once, ahead of the backlog."""
         for some in _in_batches(messages) if messages else [[]]:  # it still tries a write
-            outbox_writes.hand_back(self._database, some, of_a_pack=of_a_pack)
+            outbox_holdings.hand_back(self._database, some, of_a_pack=of_a_pack)
 
     def leave(self) -> None:
         holders.leave(self._database, self._id)

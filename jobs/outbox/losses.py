@@ -8,7 +8,7 @@ none holds it. Nothing is concluded from how long it has waited.
 from collections import Counter
 from collections.abc import Callable
 
-from ...models import outbox, outbox_writes
+from ...models import outbox, outbox_relay
 from ...models.liveness import served_queues
 from ...models.outbox import SentLine
 from ...models.postgres.database import Database
@@ -36,25 +36,23 @@ class Losses:
         """Those that a later message has overtaken are noted by the worker that got it."""
         lines = outbox.sent_lines(self._database, epoch)
         if epoch is not None and any(line.of_old_epoch for line in lines):
-            outbox_writes.note_broker_lost(self._database, epoch, _MOST_AT_ONCE)
+            outbox_relay.note_broker_lost(self._database, epoch, _MOST_AT_ONCE)
         queues = {line.queue for line in lines if line.queue is not None}
         depths = {queue: self._depth(queue) for queue in queues}
         for queue, depth in depths.items():
             if depth == 0:
-                outbox_writes.note_queue_empty(self._database, queue, lines[0].now, _MOST_AT_ONCE)
+                outbox_relay.note_queue_empty(self._database, queue, lines[0].now, _MOST_AT_ONCE)
         unclear = [line for line in lines if self._needs_marker(line, depths.get(line.queue or ""))]
         served = served_queues.served(self._database, self._ttl) if unclear else set()
         for line in unclear:
             if (line.queue is None or line.queue in served) and (
-                last := outbox_writes.take_for_marker(self._database, line.last_id)
+                last := outbox_relay.take_for_marker(self._database, line.last_id)
             ):
                 self._broker.publish_marker(last, line.now)
 
     def resend(self) -> Counter[str]:
         """Makes them due, and counts them by line."""
-        return Counter(
-            outbox_writes.resend_abandoned(self._database, self._patience, _MOST_AT_ONCE)
-        )
+        return Counter(outbox_relay.resend_abandoned(self._database, self._patience, _MOST_AT_ONCE))
 
     def _needs_marker(self, line: SentLine, depth: int | None) -> bool:
         """Nothing of ours comes behind its last message, and others may keep the queue busy."""

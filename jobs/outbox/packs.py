@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from ...models import outbox_writes
+from ...models import outbox_relay
 from ...models.outbox import Outgoing
-from ...models.outbox_writes import Taken
+from ...models.outbox_relay import Taken
 from ...models.postgres.database import Database
 from ..definitions.task import Definition
 from .broker import Broker, Packing
@@ -41,6 +41,6 @@ def plan_packs(
             packing.update(dict.fromkeys((row.id for row in fit), Packing(most)))
         elif fit:
             most = max(most * _MOST_FULL_PACKS // max(len(fit), _MOST_FULL_PACKS), 1)
-            batch, keys = outbox_writes.take_along(database, batch, fit, most, _MOST_BYTES_ALONG)
+            batch, keys = outbox_relay.take_along(database, batch, fit, most, _MOST_BYTES_ALONG)
             packing.update({id_: Packing(most, key) for id_, key in keys.items()})
     return batch, packing

@@ -6,10 +6,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
-from ...models import outbox, outbox_writes
+from ...models import outbox, outbox_relay, outbox_writes
 from ...models.liveness import chores
 from ...models.outbox import WEIGHT_UNIT, Obstacle, Outgoing, Parked
-from ...models.outbox_writes import Rooms, Taken
+from ...models.outbox_relay import Rooms, Taken
 from ...models.postgres.database import Database
 from ..base.codec import Receipts
 from ..base.text import describe
@@ -72,7 +72,7 @@ class Relay:
         self.releases.note_busy()
         rooms, was_holding = self._rooms(), bool(self._held)
         self._held = Counter()
-        taken = outbox_writes.take(self._database, _MOST_AT_ONCE, _MOST_BYTES_AT_ONCE, rooms)
+        taken = outbox_relay.take(self._database, _MOST_AT_ONCE, _MOST_BYTES_AT_ONCE, rooms)
         if taken is None:
             return 0
         self.has_more = taken.left_some or len(taken.messages) == _MOST_AT_ONCE
@@ -87,7 +87,7 @@ class Relay:
                 fates = self._broker.publish(batch.messages, batch.at, packing)
             except Unavailable:
                 self._has_seen_broker = False
-                outbox_writes.put_back(self._database, batch)
+                outbox_relay.put_back(self._database, batch)
                 raise
             self._mark(batch, fates)
         return len(taken.messages)
@@ -151,7 +151,7 @@ class Relay:
             if definition is None or not definition.has_concurrency_key or definition.policy.review:
                 continue
             rows = [row for row in batch.messages if row.message.task == task]
-            ids, concurrency_keys = outbox_writes.park_behind_others(
+            ids, concurrency_keys = outbox_relay.park_behind_others(
                 self._database, batch, rows, definition.policy.concurrency_limit
             )
             parked.update(ids)
@@ -185,15 +185,15 @@ class Relay:
                     weight = 1 + len(body.text) // WEIGHT_UNIT
                     self._windows.spend(batch.lines[row.id], queue, weight)
         if handed_over:
-            outbox_writes.delete(self._database, handed_over)
+            outbox_relay.delete(self._database, handed_over)
         for destination, ids in sent.items():
-            outbox_writes.mark_sent(self._database, batch, ids, *destination, self._epoch)
+            outbox_relay.mark_sent(self._database, batch, ids, *destination, self._epoch)
 
     def _mark_refused(self, batch: Taken, row: Outgoing, reason: str) -> None:
         task, task_id = row.message.task, row.message.task_id
         logger.error("Cannot publish %s[%s] yet: %s", task, task_id, reason)
         error = Obstacle.UNPUBLISHED.preamble + reason
-        outbox_writes.mark_refused(self._database, batch, row.id, error, self._ttl)
+        outbox_relay.mark_refused(self._database, batch, row.id, error, self._ttl)
         if row.key is not None and outbox_writes.drop_needless(self._database, row.key, task_id):
             logger.warning("%r has ended, so its message %s is given up.", row.key, task_id)
 

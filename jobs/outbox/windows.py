@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ...models import outbox
-from ...models.outbox_writes import Rooms
+from ...models.outbox_relay import Rooms
 from ...models.postgres.database import Database
 
 # Counted in messages, of which a large one counts as several.

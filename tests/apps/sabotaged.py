@@ -3,7 +3,7 @@
 import os
 
 from apps.fragile import app
-from onceproof.models import outbox_writes, transitions
+from onceproof.models import outbox_relay, transitions
 from onceproof.models.postgres.statement import Statement
 
 __all__ = ["app"]
@@ -11,7 +11,7 @@ __all__ = ["app"]
 SAFEGUARDS = {
     "fence": (transitions, "_RECEIPT_IN_TRANSACTION", transitions.FENCE, "true"),
     "claim's guard": (transitions, "_CLAIM_FIRST", transitions.UNTOUCHED, "true"),
-    "second publish": (outbox_writes, "_RESEND_ABANDONED", "WHERE state = 'taken'", "WHERE false"),
+    "second publish": (outbox_relay, "_RESEND_ABANDONED", "WHERE state = 'taken'", "WHERE false"),
 }
 
 module, name, safeguard, instead = SAFEGUARDS[os.environ["TAKEN_OUT"]]

@@ -189,4 +189,5 @@ def test_only_its_own_modules_write_the_outbox():
         for path in (models.parent / layer).rglob("*.py")
     ]
     writers = {path.name for path in sources if writes.search(path.read_text())}
-    assert writers == {"outbox_writes.py", "held_messages.py"}
+    ours = {"outbox_writes.py", "outbox_relay.py", "outbox_holdings.py", "held_messages.py"}
+    assert writers == ours

@@ -14,7 +14,14 @@ from onceproof.jobs.operations import endings, signals
 from onceproof.jobs.outbox.holder import Holder
 from onceproof.jobs.outbox.losses import Losses
 from onceproof.jobs.outbox.windows import Windows
-from onceproof.models import operations, outbox_writes, transitions, waits
+from onceproof.models import (
+    operations,
+    outbox_holdings,
+    outbox_relay,
+    outbox_writes,
+    transitions,
+    waits,
+)
 from onceproof.models.flow import debounced, gates, restores, starts
 from onceproof.models.liveness.holders import ALIVE
 from onceproof.models.outbox import SENT_LINE
@@ -71,7 +78,7 @@ def no_guard_on_the_claim():
 
 
 def no_second_publish():
-    return outbox_writes, "resend_abandoned", lambda *_: []
+    return outbox_relay, "resend_abandoned", lambda *_: []
 
 
 def no_settle_time():
@@ -389,23 +396,23 @@ def test_flow_control_fails_when_its_guard_is_taken_out(
 
 
 def no_report_of_what_is_held():
-    return outbox_writes, "hold", lambda *_: set()
+    return outbox_holdings, "hold", lambda *_: set()
 
 
 def no_wait_for_every_report():
-    return without("_RESEND_ABANDONED", "min(reported_at)", "max(reported_at)", outbox_writes)
+    return without("_RESEND_ABANDONED", "min(reported_at)", "max(reported_at)", outbox_relay)
 
 
 def no_lease_on_what_is_held():
-    return without("_RESEND_ABANDONED", f"id {ALIVE})), false)", "holder)), false)", outbox_writes)
+    return without("_RESEND_ABANDONED", f"id {ALIVE})), false)", "holder)), false)", outbox_relay)
 
 
 def no_letting_go():
-    return outbox_writes, "let_go", lambda *_: None
+    return outbox_holdings, "let_go", lambda *_: None
 
 
 def no_lines():
-    return without("_NOTE_OVERTAKEN", f"-> {SENT_LINE}", "-> 'celery 0'", outbox_writes)
+    return without("_NOTE_OVERTAKEN", f"-> {SENT_LINE}", "-> 'celery 0'", outbox_relay)
 
 
 def no_tickets():
@@ -417,11 +424,11 @@ def no_markers():
 
 
 def no_epoch():
-    return outbox_writes, "note_broker_lost", lambda *_: None
+    return outbox_relay, "note_broker_lost", lambda *_: None
 
 
 def no_look_at_an_empty_queue():
-    return outbox_writes, "note_queue_empty", lambda *_: None
+    return outbox_relay, "note_queue_empty", lambda *_: None
 
 
 def no_hand_back():
@@ -429,7 +436,7 @@ def no_hand_back():
 
 
 def no_windows():
-    return Windows, "rooms", lambda _: outbox_writes.Rooms({}, WINDOW)
+    return Windows, "rooms", lambda _: outbox_relay.Rooms({}, WINDOW)
 
 
 def left_in_a_reserve(machine):

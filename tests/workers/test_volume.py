@@ -29,8 +29,8 @@ def test_a_relay_killed_between_publishing_and_marking_loses_and_repeats_nothing
     shop.once.enqueue_many([shop.charge.s(order) for order in range(1000)])
     dies_before_marking = """
 import os, signal, apps.shop as shop
-from onceproof.models import outbox_writes
-outbox_writes.mark_sent = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+from onceproof.models import outbox_relay
+outbox_relay.mark_sent = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 shop.once._runtime.new_relay("doomed")[1].run_once()
 """
     assert sandbox.run("python", "-c", dies_before_marking).returncode == -9

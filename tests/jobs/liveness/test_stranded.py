@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from onceproof.jobs.liveness import stranded
-from onceproof.models import outbox, outbox_writes
+from onceproof.models import outbox, outbox_relay, outbox_writes
 from onceproof.models.admin import stuck
 
 MESSAGES = "SELECT key, task_id, state FROM {schema}.outbox ORDER BY key"
@@ -55,7 +55,7 @@ def test_only_what_waits_for_a_message_gets_one(runtime, module_sandbox, monkeyp
     sweep(runtime)
     states = {"asked": "due", "due": "due", "later": "due", "reviewed": "parked"}
     assert module_sandbox.sql(MESSAGES) == [(k, f"id of {k}", s) for k, s in states.items()]
-    taken = outbox_writes.take(runtime.database, 9, 2**20, outbox_writes.Rooms({}, 9))
+    taken = outbox_relay.take(runtime.database, 9, 2**20, outbox_relay.Rooms({}, 9))
     assert {row.key for row in taken.messages} == {"asked", "due"}
     assert found(runtime) == {}
 

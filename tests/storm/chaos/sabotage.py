@@ -19,9 +19,9 @@ def _retry_blindly():
 
 
 def _publish_once():
-    from onceproof.models import outbox_writes
+    from onceproof.models import outbox_relay
 
-    outbox_writes.resend_abandoned = lambda *_: []
+    outbox_relay.resend_abandoned = lambda *_: []
 
 
 def _share_tokens():

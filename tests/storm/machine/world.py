@@ -22,7 +22,7 @@ from onceproof.jobs.liveness.recovery import CutOff, LeftReceipt, Recovery
 from onceproof.jobs.operations.endings import RetryRequested
 from onceproof.jobs.outbox import paces, relay, windows
 from onceproof.jobs.outbox.relay import Relay
-from onceproof.models import operations, outbox_writes
+from onceproof.models import operations, outbox_holdings
 from onceproof.models.states import State
 from onceproof.tasks.sending.packing import Packer
 from storm import deploy
@@ -190,7 +190,7 @@ class World:
             unbegun = Letter(letter[process.begun :], letter.ticket)
             keys = [call.key for call in unbegun]
             recovery.release_unbegun(process.token, keys, has_ended=True)
-            outbox_writes.hand_back(self.database, unbegun.held, of_a_pack=True)
+            outbox_holdings.hand_back(self.database, unbegun.held, of_a_pack=True)
             self._write_receipts_left(recovery, process)
         for call in letter[: process.begun][-1:] if is_pack else letter:
             key, task_id = call.key if call.is_recorded else None, call.message.task_id

@@ -11,7 +11,7 @@ from celery import chain, group
 from celery.app.task import Context
 
 from onceproof import InvalidCall
-from onceproof.models import outbox_writes
+from onceproof.models import outbox_relay
 from onceproof.tasks.sending.packing import Packer
 from support.commands import Commands
 
@@ -149,7 +149,7 @@ def test_sql_function_has_the_same_limits(shop, module_sandbox, given, complaint
 
 def published(shop):
     runtime = shop.once._runtime
-    [row] = outbox_writes.take(runtime.database, 10, 2**20, outbox_writes.Rooms({}, 10)).messages
+    [row] = outbox_relay.take(runtime.database, 10, 2**20, outbox_relay.Rooms({}, 10)).messages
     return Packer(shop.app, runtime.codec).publication([row]).options
 
 

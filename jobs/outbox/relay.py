@@ -139,6 +139,7 @@ class Relay:
         return rooms._replace(by_line={**rooms.by_line, **grown}) if grown else rooms
 
     def _look_at_broker(self) -> None:
+        self._has_seen_broker = False
         self._epoch = self._broker.epoch()
         self._has_seen_broker = True
 

@@ -31,7 +31,11 @@ class RelayLoop:
         """One pass, including the wait for the next."""
         if time.monotonic() >= self._search_at:
             self._search_at = time.monotonic() + self._relay.search_period
-            self._relay.search()
+            try:
+                self._relay.search()
+            except Exception:
+                self._should_look = True  # a pass that only waits would count as a recovery
+                raise
         found = self._relay.run_once() if self._should_look else 0
         if self._should_look and self._relay.has_more:
             return 0.0

@@ -42,9 +42,9 @@ class MainLoop:
         self._looks_since_turn += 1
         if self._looks_since_turn == _LOOKS:
             logger.error(
-                "This worker's main loop has stood still for %.0f s, so the calls that it has not "
-                "begun go to other workers. Look for a signal handler or a connection that blocks, "
-                "or restart it.",
+                "This worker's main loop has stood still for about %.0f s, so the calls that it "
+                "has not begun go to other workers. Look for a signal handler or a connection "
+                "that blocks, or restart it.",
                 _LOOKS * self._period,
             )
 

@@ -87,6 +87,10 @@ FIRST_IN_LINE = f"""(
 )"""
 # The relay of 0.1.0 notes neither.
 SENT_LINE = f"coalesce(line, {LINE})"
+# One that was sent before goes alone, in case it was what stopped its pack. A worker that has read
+# it, and only makes it wait, lifts that.
+MAY_BE_PACKED = "revision = 1 AND resends = 0 AND line IS NULL"
+PACK_AGAIN = "line = NULL"
 SENT_AT = "CASE WHEN sent_at >= since THEN sent_at ELSE since + interval '10 s' END"
 WEIGHT_UNIT = 2**15  # bytes of a large message that count as one more
 
@@ -155,6 +159,7 @@ class Outgoing(NamedTuple):
     id: int
     key: str | None
     first_time: bool
+    may_be_packed: bool
     message: Message
 
 

@@ -51,7 +51,8 @@ _LET_GO_OF_ALL = Statement(f"""
 """)
 _HAND_BACK = Statement(f"""
     WITH {_GIVEN}
-    UPDATE {{schema}}.outbox SET state = {DUE}, since = created_at, holder = NULL
+    UPDATE {{schema}}.outbox SET state = {DUE}, since = created_at, holder = NULL,
+        line = CASE WHEN key <> ALL(%(to_pack_again)s::text[]) THEN line END
     WHERE {_OF_GIVEN} AND (revision = 1 OR NOT %(of_a_pack)s::bool)
     RETURNING {WAKE_RELAYS}::text
 """)
@@ -70,9 +71,17 @@ def let_go_of_all(executor: Executor, holder: str) -> None:
     executor.run(_LET_GO_OF_ALL, holder=holder)
 
 
-def hand_back(executor: Executor, held: Sequence[Held], *, of_a_pack: bool = False) -> None:
+def hand_back(
+    executor: Executor,
+    held: Sequence[Held],
+    *,
+    of_a_pack: bool = False,
+    to_pack_again: Sequence[str] = (),
+) -> None:
     """A member whose operation has changed, as by a claim that went back, is on its way already."""
-    executor.run(_HAND_BACK, held=_as_json(held), of_a_pack=of_a_pack)
+    executor.run(
+        _HAND_BACK, held=_as_json(held), of_a_pack=of_a_pack, to_pack_again=list(to_pack_again)
+    )
 
 
 def _as_json(held: Sequence[Held]) -> str:

@@ -12,6 +12,7 @@ from .outbox import (
     IS_DUE,
     LINE,
     LINES,
+    MAY_BE_PACKED,
     OLDEST_FIRST,
     PARKED,
     SENT,
@@ -56,7 +57,7 @@ _OF_FIRST_CALLERS = "AND ((key, task_id) IN (SELECT key, task_id FROM behind)) I
 # Its age puts it ahead of the backlog that it has waited behind already.
 _RESEND = f"state = {DUE}, since = created_at, holder = NULL, resends = resends + 1"
 _HAS_LEFT = f"state = {TAKEN}, since = {NOW}"
-_OUTGOING = """id, key, revision = 1 AND resends = 0 AND line IS NULL,
+_OUTGOING = f"""id, key, revision = 1 AND resends = 0 AND sent_at IS NULL, {MAY_BE_PACKED},
     task, task_id, queue, envelope, body_type, body"""
 
 _TAKE = Statement(f"""
@@ -154,11 +155,13 @@ _UNPARK = Statement(
 )
 
 _SEATS = opaque("concurrency_limit", "int")
-# One that has waited or run before is due because its turn has come.
+# One that has waited or run before is due because its turn has come. With one seat, it may also
+# have come back from a pack.
 _PARK_BEHIND_OTHERS = Statement(f"""
     WITH fresh AS MATERIALIZED (
         SELECT key, task_id, lane, id FROM {{schema}}.operations
-        WHERE key = ANY({opaque("keys", "text[]")}) AND revision = 1 AND lane_limit IS NULL
+        WHERE key = ANY({opaque("keys", "text[]")}) AND revision = 1
+            AND (lane_limit IS NULL OR {_SEATS} = 1)
         FOR UPDATE SKIP LOCKED
     ), last_to_go AS MATERIALIZED (
         SELECT name, (
@@ -177,40 +180,41 @@ _PARK_BEHIND_OTHERS = Statement(f"""
     SELECT ARRAY(SELECT id FROM parked), ARRAY(SELECT DISTINCT lane FROM behind)
 """)
 
-# Of each first in line, those that follow it for as long as they are like it and have never gone.
-# Without a free seat, they would all be turned back, and then have to travel alone.
+# Of each first in line, those that follow it for as long as they are like it and may be packed.
+# Without a free seat they would all be turned back, and so would those after a gap. That is why
+# this goes by `id`, which also finds a row that another relay has just parked.
 _TAKE_ALONG = Statement(f"""
     WITH heads AS MATERIALIZED (
-        SELECT m.id AS head, m.task AS its_task, m.queue AS its_queue, name
+        SELECT id AS head, key AS its_key, task AS its_task, queue AS its_queue, name
         FROM {{schema}}.outbox m, LATERAL (
-            SELECT lane FROM {{schema}}.operations WHERE key = m.key LIMIT 1
+            SELECT lane FROM {{schema}}.operations
+            WHERE key = m.key AND task_id = m.task_id COLLATE "C" LIMIT 1
         ) o(name)
         WHERE id = ANY({_IDS}) AND (
             SELECT count(*) FROM {{schema}}.operations WHERE lane = name AND slot IS NOT NULL
         ) = 0
     ), in_line AS MATERIALIZED (
-        SELECT head, name, m.*, first_value(m.id) OVER so_far = head AND bool_and((
-            m.id = head OR waits AND (task, queue) IS NOT DISTINCT FROM (its_task, its_queue)
-        ) IS TRUE) OVER so_far AS follows
+        SELECT head, m.id, size, first_value(waiting.key) OVER so_far = its_key
+            AND bool_and(waiting.key = its_key OR m.id IS NOT NULL) OVER so_far AS follows
         FROM heads, LATERAL {first_in_line("name", opaque("most", "int"))} waiting
         LEFT JOIN LATERAL (
-            SELECT ctid AS place, id, task, queue,
-                octet_length(body) + octet_length(envelope) AS size,
+            SELECT id, octet_length(body) + octet_length(envelope) AS size FROM {{schema}}.outbox
+            WHERE key = waiting.key AND task_id = waiting.task_id AND (
                 (state = {PARKED} OR state = {DUE} AND since <= {NOW} AND gate IS NULL)
-                    AND revision = 1 AND resends = 0 AND line IS NULL AS waits
-            FROM {{schema}}.outbox WHERE key = waiting.key AND task_id = waiting.task_id
+                AND {MAY_BE_PACKED} AND (task, queue) IS NOT DISTINCT FROM (its_task, its_queue)
+            ) IS TRUE
             FOR UPDATE SKIP LOCKED
         ) m ON true
         WINDOW so_far AS (PARTITION BY head ORDER BY waiting.id)
     ), chosen AS MATERIALIZED (
         SELECT * FROM (
-            SELECT head, place, id, sum(size) OVER (ORDER BY id) AS bytes FROM in_line
-            WHERE follows AND waits
+            SELECT head, id, sum(size) OVER (ORDER BY id) AS bytes FROM in_line
+            WHERE follows AND id IS NOT NULL
         ) m WHERE bytes <= %(most_bytes)s::bigint
     ), taken AS (
         UPDATE {{schema}}.outbox
         SET state = {TAKEN}, since = %(taken_at)s::timestamptz, holder = NULL, marked_at = NULL
-        WHERE ctid = ANY(ARRAY(SELECT place FROM chosen)) AND {NEED_NOT_BE_DURABLE}
+        WHERE id = ANY(ARRAY(SELECT id FROM chosen)) AND {NEED_NOT_BE_DURABLE}
         RETURNING {_OUTGOING}
     )
     SELECT taken.*, head, name FROM taken JOIN chosen USING (id) JOIN heads USING (head)
@@ -236,7 +240,7 @@ def take(executor: Executor, limit: int, most_bytes: int, rooms: Rooms) -> Taken
     rows = sorted(executor.run(_TAKE, limit=limit, most_bytes=most_bytes, **bounds))
     if not rows:
         return None
-    return Taken(list(map(_outgoing, rows)), {row[0]: row[9] for row in rows}, *rows[0][10:])
+    return Taken(list(map(_outgoing, rows)), {row[0]: row[10] for row in rows}, *rows[0][11:])
 
 
 def take_along(
@@ -251,8 +255,8 @@ def take_along(
         taken_at=taken.at,
     )
     messages = sorted([*taken.messages, *map(_outgoing, rows)])
-    lines = {**taken.lines, **{row[0]: taken.lines[row[9]] for row in rows}}
-    keys = {id_: row[10] for row in rows for id_ in (row[0], row[9])}
+    lines = {**taken.lines, **{row[0]: taken.lines[row[10]] for row in rows}}
+    keys = {id_: row[11] for row in rows for id_ in (row[0], row[10])}
     return taken._replace(messages=messages, lines=lines), keys
 
 
@@ -262,7 +266,7 @@ def take_for_marker(executor: Executor, id_: int) -> Outgoing | None:
 
 def _outgoing(row: Row) -> Outgoing:
     return Outgoing(
-        row[0], row[1], row[2], Message(row[3], row[4], row[5], row[6], Payload(*row[7:9]))
+        row[0], row[1], row[2], row[3], Message(row[4], row[5], row[6], row[7], Payload(*row[8:10]))
     )
 
 

@@ -9,6 +9,7 @@ from .outbox import (
     DUE,
     IS_STRANDED,
     KEPT,
+    PACK_AGAIN,
     PARKED,
     TAKEN,
     WITHDRAWN,
@@ -292,7 +293,7 @@ _WAIT_FOR_SEAT = Statement(f"""
         WHERE key = %(key)s::text AND revision = %(revision)s::int AND slot IS NULL
         RETURNING task_id
     )
-    UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}, {_UNHINDERED}
+    UPDATE {{schema}}.outbox SET state = {PARKED}, since = {NOW}, {_UNHINDERED}, {PACK_AGAIN}
     WHERE key = %(key)s::text AND task_id = (SELECT task_id FROM waiting)
     RETURNING 1
 """)

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
 from itertools import islice
 
@@ -60,10 +60,18 @@ class Holder:
         self._reported_at = now
         return report_period(self._ttl)
 
-    def hand_back(self, messages: Collection[Held], *, of_a_pack: bool = False) -> None:
+    def hand_back(
+        self,
+        messages: Collection[Held],
+        *,
+        of_a_pack: bool = False,
+        to_pack_again: Sequence[str] = (),
+    ) -> None:
         """They go out again at once, ahead of the backlog."""
         for some in _in_batches(messages) if messages else [[]]:  # it still tries a write
-            outbox_holdings.hand_back(self._database, some, of_a_pack=of_a_pack)
+            outbox_holdings.hand_back(
+                self._database, some, of_a_pack=of_a_pack, to_pack_again=to_pack_again
+            )
 
     def leave(self) -> None:
         holders.leave(self._database, self._id)

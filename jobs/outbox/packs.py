@@ -26,8 +26,7 @@ def plan_packs(
     """The first in a concurrency key's line takes along those that wait behind it."""
     by_task: dict[str, list[Outgoing]] = defaultdict(list)
     for row in batch.messages:
-        # One that is sent again goes alone, in case it was what stopped its pack.
-        if row.key is not None and row.first_time:
+        if row.key is not None and row.may_be_packed:
             by_task[row.message.task].append(row)
     packing: dict[int, Packing] = {}
     for task, rows in by_task.items():

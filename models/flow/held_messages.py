@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..operations import Record
-from ..outbox import DUE, HELD, IS_HELD, SENT, TAKEN
+from ..outbox import DUE, HELD, IS_HELD, PACK_AGAIN, SENT, TAKEN
 from ..postgres.statement import (
     NEED_NOT_BE_DURABLE,
     NOW,
@@ -62,7 +62,7 @@ def _asking_for_a_look(source: str) -> str:
 
 _HOLD = Statement(f"""
     WITH held AS (
-        UPDATE {{schema}}.outbox SET {_HOLDING}, gate = %(gate)s::text
+        UPDATE {{schema}}.outbox SET {_HOLDING}, {PACK_AGAIN}, gate = %(gate)s::text
         WHERE key = %(key)s::text AND task_id = %(task_id)s::text AND revision <= %(revision)s::int
         RETURNING gate, %(most)s::int AS most, %(period)s::float8 AS period
     ) {_asking_for_a_look("held")} RETURNING {WAKE_RELAYS}::text

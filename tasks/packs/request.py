@@ -25,6 +25,7 @@ from ...models.payload import Payload
 from ..messages import tickets
 from ..messages.envelope import KEY_HEADER
 from ..messages.packs import members_of
+from ..task import definition_of
 from ..worker.pool_watch import PoolWatch
 from ..worker.request import GuardedRequest
 from .journal import Journal, Outcome
@@ -99,7 +100,7 @@ class PackRequest:
         self._watch.report_receipts_left(self._token, left)
 
     def hand_back(self, dying: Any = None) -> None:
-        """No further member begins. The rest go back to the outbox, and come again alone."""
+        """No further member begins. The rest go back to the outbox."""
         with self._lock:
             self.is_closed = True
             if self._journal:
@@ -119,7 +120,9 @@ class PackRequest:
             state.task_ready(member)
         if messages or unbegun:
             then = partial(self._let_go, rest)
-            self._watch.report_unbegun(unbegun, messages, self._token, dying, then)
+            self._watch.report_unbegun(
+                unbegun, messages, _to_pack_again(rest), self._token, dying, then
+            )
         elif self.has_ended:
             self._let_go(())
 
@@ -297,6 +300,16 @@ class PackRequest:
             was_acknowledged, self.acknowledged = self.acknowledged, True
         if not was_acknowledged:
             self._ack(logger, self._opener.connection_errors)
+
+
+def _to_pack_again(rest: deque[GuardedRequest]) -> list[str]:
+    """Those that run in a row gain nothing by travelling alone.
+
+    The first of them does, so that a busy worker is not sent the same pack again and again.
+    """
+    if not (rest and definition_of(rest[0].task).runs_in_a_row):
+        return []
+    return [str(member.request_dict[KEY_HEADER]) for member in rest][1:]
 
 
 def _call(member: GuardedRequest) -> Call:

@@ -135,6 +135,7 @@ class PoolWatch:
         self,
         keys: list[str],
         messages: list[Held],
+        to_pack_again: list[str],
         token: str,
         dying: int | None,
         then: Callable[[], None],
@@ -147,7 +148,7 @@ class PoolWatch:
             if dying is not None and not has_ended and time.monotonic() < deadline:
                 return False
             self._recovery.release_unbegun(token, keys, has_ended=has_ended)
-            self.holdings.holder.hand_back(messages, of_a_pack=True)
+            self.holdings.holder.hand_back(messages, of_a_pack=True, to_pack_again=to_pack_again)
             then()
             return True
 

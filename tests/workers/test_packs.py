@@ -227,6 +227,26 @@ def test_a_concurrency_keys_line_travels_together_and_keeps_its_order(site):
     assert passes(site.sql, made) < len(made)
 
 
+@pytest.mark.parametrize("obstacle", ["slow", "pause"])
+def test_a_concurrency_keys_line_is_packed_again_after_it_has_had_to_wait(site, obstacle):
+    names = [f"{obstacle}/{n}" for n in range(10)]
+    in_flight = "SELECT 1 FROM {schema}.outbox WHERE key = %s AND state IN ('sent', 'taken', 'due')"
+    with site.ledger.hold(f"before in_turn:{names[0]}") as gate:
+        made = site.once.enqueue_many([site.in_turn.s(name) for name in names])
+        gate.wait_for_arrival()
+        if obstacle == "pause":
+            site.once.operations.pause(site.in_turn, by="a test")
+        else:
+            eventually(lambda: not site.sql(in_flight, [made[-1].key]), "the rest to be parked")
+    if obstacle == "pause":
+        eventually(lambda: not site.sql(in_flight, [made[-1].key]), "the rest to wait")
+        site.once.operations.resume(site.in_turn, by="a test")
+    ended(site, made)
+    line = [one.key for one in made]
+    assert [entry["name"] for entry in site.ledger.entries() if entry["name"] in line] == line
+    assert passes(site.sql, made) < len(made)
+
+
 def test_only_a_backlog_of_a_task_that_was_seen_quick_is_packed(site):
     first = send(site, site.unasked, "unseen", ["ok"] * 20)
     ended(site, first)

@@ -1,9 +1,12 @@
 """What the relay publishes for a concurrency key, one pass at a time and with no worker."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import psycopg
 import pytest
 
 from onceproof.models import operations, outbox_writes, transitions
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -82,6 +85,26 @@ def test_nothing_is_taken_along_while_the_seat_is_taken(shop, sandbox, pack_once
     sandbox.sql("UPDATE {schema}.operations SET slot = 1")
     shop.once.enqueue_many([shop.index.s("one", n) for n in range(5)])
     assert pack_once() == (1, [0])
+
+
+def test_a_message_that_another_relay_parks_meanwhile_leaves_no_gap(shop, sandbox, pack_once):
+    shop.once.enqueue_many([shop.index.s("one", n) for n in range(5)])
+    sandbox.sql("UPDATE {schema}.outbox SET state = 'parked' WHERE key <> 'index:0'")
+    sandbox.sql("""
+        CREATE OR REPLACE FUNCTION {schema}.clock() RETURNS timestamptz LANGUAGE plpgsql AS $$
+        BEGIN
+            IF strpos(current_query(), 'WITH heads') > 0 THEN
+                PERFORM pg_advisory_xact_lock_shared(7);
+            END IF;
+            RETURN statement_timestamp();
+        END $$""")
+    waits = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND objid = 7 AND NOT granted"
+    with ThreadPoolExecutor(1) as thread, psycopg.connect(sandbox.database_url) as other:
+        other.execute("SELECT pg_advisory_xact_lock(7)")
+        sent = thread.submit(pack_once)
+        eventually(lambda: sandbox.sql(waits), "the relay to begin taking along")
+        sandbox.sql("UPDATE {schema}.outbox SET since = now() WHERE key = 'index:2'")
+    assert sent.result() == (1, [0, 1, 2, 3, 4])
 
 
 def test_an_open_transaction_on_the_head_of_a_concurrency_key_does_not_stop_the_relay(

@@ -190,7 +190,10 @@ class World:
             unbegun = Letter(letter[process.begun :], letter.ticket)
             keys = [call.key for call in unbegun]
             recovery.release_unbegun(process.token, keys, has_ended=True)
-            outbox_holdings.hand_back(self.database, unbegun.held, of_a_pack=True)
+            again = keys[1:]
+            outbox_holdings.hand_back(
+                self.database, unbegun.held, of_a_pack=True, to_pack_again=again
+            )
             self._write_receipts_left(recovery, process)
         for call in letter[: process.begun][-1:] if is_pack else letter:
             key, task_id = call.key if call.is_recorded else None, call.message.task_id
